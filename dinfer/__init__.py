@@ -1,0 +1,1 @@
+"""dinfer: a distributed inference runtime."""

@@ -1,0 +1,62 @@
+"""What a backend implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dinfer.graph import Array, Graph
+
+
+class Workload(ABC):
+    """A compiled subgraph."""
+
+    @abstractmethod
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+        state: MutableMapping[str, Any] | None = None,
+    ) -> Mapping[str, Array]:
+        """Computes the subgraph's outputs, or at least those named in `outputs`.
+
+        Inputs may be read-only, and are not to be changed. Results belong to the caller, so a later run
+        must not overwrite them. String tensors are object arrays of bytes.
+
+        `state` is one sequence's memory: empty at its start, then whatever the last run left there. With
+        None, the run starts fresh and leaves nothing.
+
+        Raises InputError when the request's values or shapes are at fault.
+        """
+
+
+class Backend(ABC):
+    """An engine or device. It is registered under the `dinfer.backends` entry point."""
+
+    summary: ClassVar[str] = ""
+    """One line for `dinfer backends`: what it runs."""
+    defaults: ClassVar[Mapping[str, bool | int | float | str]] = {}
+    """The options that `-O NAME.key=value` can set. Each value is converted to the type of its default."""
+    concurrency: ClassVar[int] = 1
+    """How many runs one worker may have under way at once."""
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        self.options: Mapping[str, Any] = {**self.defaults, **(options or {})}
+        self.threads = 1
+        """The threads that a workload should use. It is set before each call of `compile`."""
+
+    @abstractmethod
+    def support(self, subgraph: Graph) -> Mapping[str, str]:
+        """The reason for each layer that this backend cannot run, by the layer's name. It runs the rest.
+
+        Only small constants are sure to have their values here. Large ones may read as zeros.
+        """
+
+    @abstractmethod
+    def compile(self, subgraph: Graph) -> Workload:
+        """Prepares a subgraph made only of layers that `support` accepted."""
+
+    def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
+        """Optional: the types that this engine knows for tensors whose `dtype` is None."""
+        return {}

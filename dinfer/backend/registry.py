@@ -1,0 +1,100 @@
+"""Finds installed backends, and reads a user's choice of them."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from dinfer.backend.interface import Backend
+from dinfer.errors import BackendError, Error, UsageError, brief, listing
+
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    """One entry of `-c`: `mock`, or `fast=mock` for an instance with a name of its own."""
+
+    name: str
+    kind: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def create(self) -> Backend:
+        backend_class = load_class(self.kind)
+        options = {key: self._convert(key, backend_class.defaults) for key in self.options}
+        try:
+            return backend_class(options)
+        except Error:
+            raise
+        except Exception as error:
+            raise BackendError(f"The backend {self.name!r} failed to start: {brief(error)}") from error
+
+    def _convert(self, key: str, defaults: Mapping[str, Any]) -> Any:
+        if key not in defaults:
+            raise UsageError(
+                f"The backend {self.name!r} has no option {key!r}{_suggestion(key, defaults)}; "
+                f"it has {listing(defaults)}."
+            )
+        value, kind = self.options[key], type(defaults[key])
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+        try:
+            return _BOOLEANS[text.lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
+            raise UsageError(f"The option {self.name}.{key} takes a {kind.__name__}, not {text!r}.") from None
+
+
+@cache
+def installed() -> Mapping[str, EntryPoint]:
+    return {
+        entry.name: entry for entry in sorted(entry_points(group="dinfer.backends"), key=lambda e: e.name)
+    }
+
+
+def check_installed(kinds: Iterable[str]) -> None:
+    if unknown := [kind for kind in kinds if kind not in installed()]:
+        raise UsageError(
+            f"Unknown backend {listing(unknown)}{_suggestion(unknown[0], installed())}; "
+            f"those installed are {listing(installed())}."
+        )
+
+
+def load_class(kind: str) -> type[Backend]:
+    check_installed([kind])
+    try:
+        backend_class: type[Backend] = installed()[kind].load()
+    except Exception as error:
+        raise BackendError(f"The backend {kind!r} cannot be loaded: {brief(error)}") from error
+    return backend_class
+
+
+def parse_choices(
+    backends: str | Sequence[str], options: Mapping[str, Any] | None = None
+) -> list[BackendChoice]:
+    """Backends by preference. An option's prefix names one instance, or a kind and so all its instances."""
+    entries = [backends] if isinstance(backends, str) else backends
+    kinds: dict[str, str] = {}
+    for entry in (part.strip() for entry in entries for part in entry.split(",")):
+        name, _, kind = entry.partition("=")
+        if not name or name in kinds:
+            raise UsageError(
+                f"Each backend needs a name of its own, as in fast=mock,slow=mock; got {entry!r}."
+            )
+        kinds[name] = kind or name
+    if not kinds:
+        raise UsageError("The list of backends is empty.")
+
+    grouped: dict[str, dict[str, Any]] = {}
+    for key, value in (options or {}).items():
+        prefix, _, option = key.partition(".")
+        if not option or (prefix not in kinds and prefix not in kinds.values()):
+            raise UsageError(f"The option {key!r} must be BACKEND.KEY, for one of {listing(kinds)}.")
+        grouped.setdefault(prefix, {})[option] = value
+    return [BackendChoice(n, kind, grouped.get(kind, {}) | grouped.get(n, {})) for n, kind in kinds.items()]
+
+
+def _suggestion(wrong: str, known: Iterable[str]) -> str:
+    return "".join(
+        f" (did you mean {close!r}?)" for close in difflib.get_close_matches(wrong, list(known), 1)
+    )

@@ -1,0 +1,19 @@
+"""The ONNX dialect."""
+
+from dinfer.dialects.dialect import Dialect
+from dinfer.dialects.onnx import facts, reader, shapes, tensors, writer
+
+
+class OnnxDialect(Dialect):
+    name = "onnx"
+    engine = "onnxruntime"
+    platform = "onnx_onnxv1"
+
+    read = staticmethod(reader.read)
+    write = staticmethod(writer.write)
+    decode = staticmethod(tensors.decode)
+    traits = staticmethod(facts.traits)
+    is_identity = staticmethod(facts.is_identity)
+    multiplies = staticmethod(facts.multiplies)
+    typical_shapes = staticmethod(shapes.typical_shapes)
+    infer = staticmethod(shapes.infer)

@@ -1,0 +1,19 @@
+"""The TFLite dialect."""
+
+from dinfer.dialects.dialect import Dialect
+from dinfer.dialects.tflite import facts, reader, tensors, variables, writer
+
+
+class TfliteDialect(Dialect):
+    name = "tflite"
+    engine = "litert"
+    platform = "tflite"
+
+    read = staticmethod(reader.read)
+    write = staticmethod(writer.write)
+    decode = staticmethod(tensors.decode)
+    traits = staticmethod(facts.traits)
+    is_identity = staticmethod(facts.is_identity)
+    multiplies = staticmethod(facts.multiplies)
+    typical_shapes = staticmethod(facts.typical_shapes)
+    expose_state = staticmethod(variables.expose_state)

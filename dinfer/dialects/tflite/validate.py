@@ -1,0 +1,104 @@
+"""Refuses well-formed TFLite graphs that are invalid. LiteRT aborts the process on many of them."""
+
+import math
+
+import numpy as np
+
+from dinfer.dialects.tflite import tensors
+from dinfer.dialects.tflite.facts import CUSTOM
+from dinfer.errors import ModelError
+from dinfer.graph import STRING, Graph, Layer, TensorInfo, Weight
+from dinfer.graph.check import check_dataflow
+
+# LiteRT's kernels count elements in 32 bits.
+MAX_ELEMENTS = 2**31 - 1
+
+# Operators with optional operands, and how many leading ones each requires. Others may omit none.
+_REQUIRED_INPUTS = {
+    **dict.fromkeys(("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), 2),
+    **dict.fromkeys(("CONV_3D_TRANSPOSE", "SVDF", "TRANSPOSE_CONV"), 3),
+    **dict.fromkeys(("LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "RESHAPE"), 1),
+    "BIDIRECTIONAL_SEQUENCE_RNN": 9,
+    **dict.fromkeys(("PAD", "PADV2", "LSH_PROJECTION"), 2),
+}
+_WITHOUT_INPUTS = {"CALL_ONCE", "HASHTABLE", "STABLEHLO_COMPOSITE", "STABLEHLO_IOTA", "VAR_HANDLE"}
+_WITHOUT_OUTPUTS = {"ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE_IMPORT", "IF", "WHILE"}
+_POSITIVE_OPTIONS = ("stride_", "dilation_", "filter_", "block_size", "num_splits")
+
+
+def validate(graph: Graph) -> None:
+    check_dataflow(graph)
+    for info in graph.tensors.values():
+        if math.prod(tensors.stored_shape(info)) > MAX_ELEMENTS:
+            raise ModelError(f"the tensor {info.name!r} has more than {MAX_ELEMENTS} elements")
+        _check_quantization(info)
+    for name, weight in graph.constants.items():
+        _check_constant(graph.tensors[name], weight)
+    for layer in graph.layers:
+        _check_operands(layer)
+        _check_options(layer)
+
+
+def _check_quantization(info: TensorInfo) -> None:
+    quantization, shape = info.quantization, tensors.stored_shape(info)
+    if quantization is None or info.dtype is None or info.dtype.kind == "f":
+        return
+    scales, zero_points, axis = quantization.scales, quantization.zero_points, quantization.axis
+    problem = None
+    if len(zero_points) != len(scales):
+        problem = f"{len(scales)} scales but {len(zero_points)} zero points"
+    elif axis is not None and not (0 <= axis < len(shape) and shape[axis] == len(scales)):
+        problem = f"{len(scales)} scales along axis {axis} of the shape {list(shape)}"
+    # A channel whose weights are all zero can have the scale zero.
+    elif not all(
+        math.isfinite(scale) and (scale > 0 or (scale == 0 and axis is not None)) for scale in scales
+    ):
+        problem = "a scale that is not a positive number"
+    elif info.dtype.kind in "iu":
+        limits = np.iinfo(info.dtype)
+        if not limits.min <= min(zero_points) <= max(zero_points) <= limits.max:
+            problem = f"a zero point outside the range of {info.dtype}"
+    if problem:
+        raise ModelError(f"the tensor {info.name!r} has {problem}")
+
+
+def _check_constant(info: TensorInfo, weight: Weight) -> None:
+    if info.dtype is None:
+        return
+    shape = tensors.stored_shape(info)
+    count = math.prod(shape)
+    if "sparsity" in info.details:
+        try:
+            count = len(tensors.sparse_positions(info.details["sparsity"], shape))
+        except (LookupError, ValueError) as error:
+            raise ModelError(f"the sparse constant {info.name!r} has invalid indices") from error
+    needed = (count + 2) * 4 if info.dtype == STRING else tensors.encoded_bytes(info.dtype, count)
+    if count and weight.length < needed:
+        raise ModelError(
+            f"the constant {info.name!r} has {weight.length} bytes, but {info.dtype} {list(shape)} takes {needed}"
+        )
+    if count and info.dtype == STRING:
+        stated, *offsets = np.frombuffer(weight.view(), np.int32, count + 2).tolist()
+        bounds = [needed, *offsets, weight.length]
+        if stated != count or bounds != sorted(bounds):
+            raise ModelError(f"the string constant {info.name!r} has invalid offsets")
+
+
+def _check_operands(layer: Layer) -> None:
+    if layer.op_type.startswith(CUSTOM):
+        return
+    required = _REQUIRED_INPUTS.get(
+        layer.op_type, max(len(layer.inputs), layer.op_type not in _WITHOUT_INPUTS)
+    )
+    if layer.op_type == "ASSIGN_VARIABLE":
+        required = 2
+    if len(layer.inputs) < required or not all(layer.inputs[:required]):
+        raise ModelError(f"layer {layer.name!r} ({layer.op_type}) lacks a required input")
+    if not all(layer.outputs) or not (layer.outputs or layer.op_type in _WITHOUT_OUTPUTS):
+        raise ModelError(f"layer {layer.name!r} ({layer.op_type}) lacks an output")
+
+
+def _check_options(layer: Layer) -> None:
+    for key, value in layer.attributes.items():
+        if key.startswith(_POSITIVE_OPTIONS) and isinstance(value, int) and value <= 0:
+            raise ModelError(f"layer {layer.name!r} ({layer.op_type}) has {key} = {value}")

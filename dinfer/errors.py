@@ -1,0 +1,95 @@
+"""Every error that dinfer raises. `code` is the gRPC status that it travels as."""
+
+from collections.abc import Iterable
+
+# A longer text would overflow gRPC's trailers, and the status code would be lost with it.
+MAX_MESSAGE_BYTES = 1500
+
+
+class Error(Exception):
+    """The base of every error that dinfer raises."""
+
+    code = "INTERNAL"
+
+
+class UsageError(Error):
+    """An argument or option is wrong."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class InputError(Error):
+    """A request's tensors do not suit the model. Trying again cannot help."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class ModelError(Error):
+    """A model cannot be read, is invalid, or cannot be planned."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class BackendError(Error):
+    """A backend failed to compile or run a subgraph."""
+
+
+class NotFoundError(Error):
+    code = "NOT_FOUND"
+
+
+class UnavailableError(Error):
+    code = "UNAVAILABLE"
+
+
+class LimitError(Error):
+    code = "RESOURCE_EXHAUSTED"
+
+
+class DeadlineError(Error):
+    code = "DEADLINE_EXCEEDED"
+
+
+class TokenError(Error):
+    code = "UNAUTHENTICATED"
+
+
+class UnimplementedError(Error):
+    code = "UNIMPLEMENTED"
+
+
+_BY_CODE = {
+    kind.code: kind
+    for kind in (
+        InputError,
+        ModelError,
+        BackendError,
+        NotFoundError,
+        UnavailableError,
+        LimitError,
+        DeadlineError,
+        TokenError,
+        UnimplementedError,
+    )
+}
+
+
+def from_code(code: str, message: str) -> Error:
+    """The error that another process reported."""
+    error = _BY_CODE.get(code, Error)(message)
+    error.code = code
+    return error
+
+
+def brief(problem: object, limit: int = MAX_MESSAGE_BYTES) -> str:
+    """`problem` as one line of at most about `limit` bytes."""
+    text = " ".join(str(problem).split()) or type(problem).__name__
+    encoded = text.encode(errors="replace")
+    return encoded[:limit].decode(errors="ignore") + ("..." if len(encoded) > limit else "")
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    """Names for a message: quoted, so that odd characters stay visible text."""
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return (", ".join(quoted[:most]) or "none") + more

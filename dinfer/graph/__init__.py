@@ -1,0 +1,21 @@
+"""Graphs as plain immutable data. Nothing here knows an operator or a file format."""
+
+from dinfer.graph.graph import Graph, Layer, State
+from dinfer.graph.tensor import STRING, Array, Dim, Quantization, Shape, TensorInfo, format_shape
+from dinfer.graph.weight import SMALL_WEIGHT_BYTES, MappedFile, Weight
+
+__all__ = [
+    "SMALL_WEIGHT_BYTES",
+    "STRING",
+    "Array",
+    "Dim",
+    "Graph",
+    "Layer",
+    "MappedFile",
+    "Quantization",
+    "Shape",
+    "State",
+    "TensorInfo",
+    "Weight",
+    "format_shape",
+]

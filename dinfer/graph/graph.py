@@ -1,0 +1,148 @@
+"""Layers, and the graphs made of them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from dinfer.graph.tensor import TensorInfo
+from dinfer.graph.weight import Weight
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Layer:
+    name: str
+    op: str
+    """The dialect, then the file's own operator: `onnx.Conv`, `onnx.com.microsoft:Gelu`, `tflite.CONV_2D`."""
+    inputs: tuple[str, ...]
+    """Tensor names. An optional operand that is left out is the empty string, here and in `outputs`."""
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """The operator's options by their names in the format's schema. A body (of If or WHILE) is a Graph."""
+    captures: tuple[str, ...] = ()
+    """Tensors that the layer reads though they are not operands, such as those that its bodies use."""
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What else the file said, as plain data that only the dialect reads."""
+
+    @property
+    def op_type(self) -> str:
+        """The operator without its dialect."""
+        return self.op.partition(".")[2]
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Each tensor that the layer needs, once."""
+        return tuple(dict.fromkeys(name for name in self.inputs + self.captures if name))
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(name for name in self.outputs if name)
+
+    @property
+    def bodies(self) -> tuple["Graph", ...]:
+        return tuple(
+            item
+            for value in self.attributes.values()
+            for item in (value if isinstance(value, tuple) else (value,))
+            if isinstance(item, Graph)
+        )
+
+    def walk(self) -> Iterator["Layer"]:
+        """This layer and every layer inside it."""
+        yield self
+        for body in self.bodies:
+            for layer in body.layers:
+                yield from layer.walk()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class State:
+    """A value that is kept between the runs of one sequence.
+
+    A run finds it in the tensor `before` and leaves it in `after`. They are the same tensor where an
+    operator updates its operand in place.
+    """
+
+    before: str
+    after: str
+    initial: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A model, a subgraph of one, or the body of a layer. Layers stand in an order in which they can run."""
+
+    dialect: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    layers: tuple[Layer, ...] = field(repr=False)
+    tensors: Mapping[str, TensorInfo] = field(repr=False)
+    constants: Mapping[str, Weight] = field(default_factory=dict, repr=False)
+    state: tuple[State, ...] = ()
+    input_aliases: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Further names by which a caller may give an input (a TFLite signature's), to the tensor's own."""
+    output_aliases: Mapping[str, str] = field(default_factory=dict, repr=False)
+    details: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What else the file said, as plain data that only the dialect reads."""
+
+    @cached_property
+    def producers(self) -> Mapping[str, Layer]:
+        return {name: layer for layer in self.layers for name in layer.writes}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, Sequence[Layer]]:
+        """The layers that read each tensor. A tensor that none reads is absent."""
+        found: dict[str, list[Layer]] = {}
+        for layer in self.layers:
+            for name in layer.reads:
+                found.setdefault(name, []).append(layer)
+        return found
+
+    @cached_property
+    def results(self) -> frozenset[str]:
+        """The tensors that must outlive a run: outputs and state."""
+        return frozenset(self.outputs) | {state.after for state in self.state}
+
+    def weights(self) -> Iterator[Weight]:
+        """Every weight, those of bodies and the initial state included."""
+        yield from self.constants.values()
+        yield from (state.initial for state in self.state)
+        for layer in self.layers:
+            for body in layer.bodies:
+                yield from body.weights()
+
+    def subgraph(self, layers: Sequence[Layer], outputs: Iterable[str], name: str = "") -> "Graph":
+        """`layers` as a graph of their own, with the constants and state that they use.
+
+        Whatever else they read from outside becomes an input.
+        """
+        touched = dict.fromkeys(tensor for layer in layers for tensor in layer.reads + layer.writes)
+        state = tuple(item for item in self.state if item.before in touched or item.after in touched)
+        touched.update(dict.fromkeys(tensor for item in state for tensor in (item.before, item.after)))
+        constants = {tensor: self.constants[tensor] for tensor in touched if tensor in self.constants}
+        inside = {tensor for layer in layers for tensor in layer.writes} | {item.before for item in state}
+        return Graph(
+            dialect=self.dialect,
+            name=name or self.name,
+            inputs=tuple(tensor for tensor in touched if tensor not in inside and tensor not in constants),
+            outputs=tuple(outputs),
+            layers=tuple(layers),
+            tensors={tensor: self.tensors[tensor] for tensor in touched},
+            constants=constants,
+            state=state,
+            details=self.details,
+        )
+
+    def with_layers(self, layers: Iterable[Layer], constants: Mapping[str, Weight] | None = None) -> "Graph":
+        """This graph with other layers and further constants, less whatever nothing uses any more."""
+        layers = tuple(layers)
+        used = {tensor for layer in layers for tensor in layer.reads + layer.writes}
+        used.update(self.inputs, self.results, (state.before for state in self.state))
+        weights = {**self.constants, **(constants or {})}
+        return replace(
+            self,
+            layers=layers,
+            tensors={name: info for name, info in self.tensors.items() if name in used},
+            constants={name: weight for name, weight in weights.items() if name in used},
+        )
