@@ -1,0 +1,100 @@
+"""Turns a graph into a program: builds each kernel, and evaluates what depends only on constants."""
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, cast
+
+from dinfer.dialects import Trait, constant_value, get_dialect
+from dinfer.errors import Error, InputError, brief
+from dinfer.graph import Array, Graph, Layer, TensorInfo
+from dinfer_workers.backends.reference.kernel import Body, Refusal, Site, kernel_table, require
+from dinfer_workers.backends.reference.program import Program, Step, read_only
+
+
+class Scope:
+    """The tensors that the layers of one graph can see. While planning, none has a value."""
+
+    def __init__(self, model: Graph, tensors: Mapping[str, TensorInfo], planning: bool = False) -> None:
+        self.model = model
+        self.tensors = tensors
+        self.planning = planning
+        self.values: dict[str, Any] = {}
+
+    def constant(self, name: str) -> Array | None:
+        return self.values.get(name)
+
+    def body(self, graph: Graph, captures: Sequence[str]) -> Body:
+        require(not graph.state, "state inside a body is not implemented")
+        layered = cast(list[MutableMapping[str, TensorInfo]], [graph.tensors, self.tensors])
+        inner = Scope(self.model, ChainMap(*layered), self.planning)
+        # The captures are those of all the layer's bodies. This one may use such a name for its own.
+        own = {*graph.inputs, *graph.constants, *graph.producers}
+        inner.values = {
+            name: self.values[name] for name in captures if name in self.values and name not in own
+        }
+        program = compile_graph(graph, inner)
+        input_names, output_names = graph.inputs, graph.outputs
+
+        def call(inputs: Sequence[Any], captured: Sequence[Any]) -> tuple[Any, ...]:
+            feeds = {name: value for name, value in zip(captures, captured, strict=True) if name not in own}
+            feeds.update(zip(input_names, inputs, strict=True))
+            values = program.run(feeds, output_names)
+            return tuple(values[name] for name in output_names)
+
+        return call
+
+
+def compile_graph(graph: Graph, scope: Scope) -> Program:
+    values = scope.values
+    steps: list[Step] = []
+    kept = set(graph.results)
+
+    def load(names: Sequence[str]) -> None:
+        for name in names:
+            if name in graph.constants and name not in values and not scope.planning:
+                values[name] = read_only(constant_value(graph, name).copy())  # no view may pin the file
+
+    for layer in graph.layers:
+        load(layer.reads)
+        step = _build_step(layer, scope)
+        is_constant = not scope.planning and all(name in values for name in layer.reads)
+        if not (is_constant and _fold(graph, layer, step, scope)):
+            steps.append(step)
+            kept.update(step.reads)
+        # One at a time, so that a model's weights are never all held in both raw and prepared form.
+        for name in layer.reads:
+            if name not in kept and graph.consumers[name][-1] is layer:
+                values.pop(name, None)
+    load(tuple(graph.results))
+    return Program(steps, {name: value for name, value in values.items() if name in kept})
+
+
+def _build_step(layer: Layer, scope: Scope) -> Step:
+    site = Site(layer, scope)
+    try:
+        kernel = kernel_table(scope.model.dialect).build(site)
+    except Refusal as refusal:
+        raise Refusal(f"layer {layer.name!r} ({layer.op_type}): {refusal}") from None
+    except (ValueError, IndexError) as error:
+        raise InputError(f"Layer {layer.name!r} has an invalid constant: {brief(error, 300)}") from error
+    operands = ("" if index in site.absorbed else name for index, name in enumerate(layer.inputs))
+    return Step(
+        label=f"{layer.name!r} ({layer.op_type})",
+        kernel=kernel,
+        reads=(*operands, *layer.captures),
+        writes=(*layer.outputs, *site.updated),
+        dtypes=(*site.output_dtypes, *(scope.tensors[name].dtype for name in site.updated)),
+    )
+
+
+def _fold(graph: Graph, layer: Layer, step: Step, scope: Scope) -> bool:
+    if get_dialect(graph.dialect).traits(graph, layer) & (Trait.RANDOM | Trait.HIDDEN_STATE):
+        return False
+    try:
+        step.execute(scope.values)
+    except Error:
+        if graph is scope.model:
+            raise
+        return False  # a body may never run, and then its failure is nobody's
+    scope.values.update({name: read_only(scope.values[name]) for name in layer.writes})
+    return True

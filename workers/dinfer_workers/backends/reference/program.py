@@ -1,0 +1,93 @@
+"""Runs kernels one after another, for any dialect."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dinfer.errors import BackendError, InputError, brief, listing
+from dinfer_workers.backends.reference.kernel import Kernel
+
+# Callers choose the outputs, so there is no end to the schedules that they could ask for.
+_MOST_SCHEDULES = 16
+
+
+def read_only(value: Any) -> Any:
+    """A view through which a faulty kernel cannot change the array. Other values are left as they are."""
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    label: str
+    kernel: Kernel
+    reads: tuple[str, ...]
+    """The empty name stands for an operand that the kernel is not given, here and in `writes`."""
+    writes: tuple[str, ...]
+    dtypes: tuple[np.dtype[Any] | None, ...]
+
+    def execute(self, values: MutableMapping[str, Any]) -> None:
+        operands = [values[name] if name else None for name in self.reads]
+        try:
+            results = self.kernel(*operands)
+        except (InputError, ValueError, IndexError, ArithmeticError) as error:
+            shapes = ", ".join(str(list(item.shape)) for item in operands if isinstance(item, np.ndarray))
+            raise InputError(
+                f"Layer {self.label} cannot run on operands of shape {shapes}: {brief(error, 600)}"
+            ) from error
+        except Exception as error:
+            raise BackendError(f"Layer {self.label} failed: {brief(error, 600)}") from error
+        results = results if isinstance(results, tuple) else (results,)
+        if any(self.writes[len(results) :]):
+            raise BackendError(f"Layer {self.label} gave only {len(results)} of its outputs.")
+        for name, dtype, result in zip(self.writes, self.dtypes, results, strict=False):
+            if name:
+                # NumPy turns rank-0 results into scalars.
+                is_tensor = dtype is not None or isinstance(result, np.generic)
+                values[name] = np.asarray(result, dtype) if is_tensor else result
+
+
+@dataclass(frozen=True, slots=True)
+class _Schedule:
+    needs: frozenset[str]
+    """What must be fed."""
+    steps: tuple[tuple[Step, tuple[str, ...]], ...]
+    """Each step, with the values that nothing needs after it."""
+
+
+class Program:
+    def __init__(self, steps: Sequence[Step], constants: Mapping[str, Any]) -> None:
+        self._steps = steps
+        self._constants = constants
+        self._schedules: dict[tuple[str, ...], _Schedule] = {}
+
+    def run(self, feeds: Mapping[str, Any], wanted: tuple[str, ...]) -> Mapping[str, Any]:
+        """The values of at least `wanted`. They may share memory with the feeds and constants."""
+        schedule = self._schedules.get(wanted) or self._schedule(wanted)
+        if missing := schedule.needs.difference(feeds):
+            raise InputError(f"No value was given for the input {listing(sorted(missing))}.")
+        values = {**feeds, **self._constants}
+        for step, finished in schedule.steps:
+            step.execute(values)
+            for name in finished:
+                del values[name]
+        return values
+
+    def _schedule(self, wanted: tuple[str, ...]) -> _Schedule:
+        live = set(wanted)
+        steps = []
+        for step in reversed(self._steps):
+            if live.isdisjoint(step.writes):
+                continue
+            reads, writes = set(step.reads) - {""}, set(step.writes) - {""}
+            steps.append((step, tuple((reads | writes) - live)))
+            live -= writes
+            live |= reads
+        schedule = _Schedule(frozenset(live.difference(self._constants)), tuple(reversed(steps)))
+        if len(self._schedules) < _MOST_SCHEDULES:
+            self._schedules[wanted] = schedule
+        return schedule
