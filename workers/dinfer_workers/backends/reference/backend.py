@@ -90,7 +90,8 @@ class ReferenceWorkload(Workload):
         return results
 
     def _borrow(self, array: Array) -> Array:
-        return read_only(self._strings_in(array) if _holds_strings(array) else array)
+        view: Array = read_only(self._strings_in(array) if _holds_strings(array) else array)
+        return view
 
 
 def _detach(array: Array) -> Array:

@@ -37,7 +37,8 @@ def shift_right(values: Array, bits: Array | int) -> Array:
 
 
 def shift_left(values: Array, bits: int) -> Array:
-    return np.clip(values << bits, -ONE - 1, ONE)
+    saturated: Array = np.clip(values << bits, -ONE - 1, ONE)
+    return saturated
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,7 @@ class Multiplier:
 
 
 def _constant(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
+    return round(math.ldexp(real, 31 - integer_bits))
 
 
 def exp_of_negative(values: Array) -> Array:

@@ -24,10 +24,8 @@ def window_counts(image: Array, size: Shape, sliding: Sliding) -> Array:
 
 def _reduce(combine: np.ufunc, windows: Array) -> Array:
     rank = windows.ndim // 2 - 1
-    result: Array
     if math.prod(windows.shape[1 + rank : -1]) > math.prod(windows.shape[1 : 1 + rank]):
-        result = combine.reduce(windows, axis=tuple(range(1 + rank, 1 + 2 * rank)), dtype=windows.dtype)
-        return result
+        return np.asarray(combine.reduce(windows, tuple(range(1 + rank, 1 + 2 * rank)), windows.dtype))
     # With many small windows, a pass over the image per place is several times faster.
     first, *others = taps(windows)
     result = first.copy()

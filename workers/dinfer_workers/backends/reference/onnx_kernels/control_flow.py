@@ -20,12 +20,11 @@ def branch(site: Site) -> Kernel:
 @kernel("Loop", outputs=None)
 def loop(site: Site) -> Kernel:
     body, operand_count = site.body("body"), len(site.layer.inputs)
-    require(any(site.layer.inputs[:2]), "it has neither a trip count nor a condition")
     carried_count = len(site.option("body").inputs) - 2
     scanned = _body_outputs(site)[1 + carried_count :]
 
     def run(*operands: Any) -> tuple[Any, ...]:
-        limit, condition = (*operands[:operand_count], None)[:2]
+        limit, condition = (*operands[:operand_count], None, None)[:2]
         carried, captured = operands[2:operand_count], operands[operand_count:]
         # With no condition given, the specification ignores the body's. Engines honour it all the same.
         condition = np.array(True) if condition is None else condition

@@ -19,7 +19,8 @@ def dequantize_linear(site: Site) -> Kernel:
         shape = (
             () if scale.size == 1 else (-1, *[1] * (data.ndim - 1 - normalize_axis_index(axis, data.ndim)))
         )
-        return _dequantize(data, scale.reshape(shape), None if zero is None else zero.reshape(shape))
+        centred = data if zero is None else data.astype(np.int32) - zero.reshape(shape)
+        return np.asarray(centred.astype(np.float32) * scale.reshape(shape))
 
     return run
 
@@ -44,19 +45,22 @@ def qlinear_add(site: Site) -> Kernel:
         scale: Array,
         zero: Array | None = None,
     ) -> Array:
-        total = _dequantize(left, left_scale.reshape(()), _scalar(left_zero))
-        total = total + _dequantize(right, right_scale.reshape(()), _scalar(right_zero))
+        # Only onnxruntime defines this operator. Its order of operations decides which way near-ties fall.
+        left_ratio, right_ratio = (_scalar(own) / _scalar(scale) for own in (left_scale, right_scale))
+        offset = _scalar(zero) - _multiply_add(
+            left_ratio, _scalar(left_zero), right_ratio * _scalar(right_zero)
+        )
+        total = _multiply_add(left, left_ratio, _multiply_add(right, right_ratio, offset))
         limits = np.iinfo(left.dtype)
-        stored = np.rint(total / scale.reshape(())) + _scalar(zero)
-        return np.asarray(stored.clip(limits.min, limits.max), left.dtype)
+        return np.asarray(np.rint(total).clip(limits.min, limits.max), left.dtype)
 
     return run
 
 
-def _scalar(zero: Array | None) -> Array:
-    return np.zeros((), np.int8) if zero is None else zero.reshape(())
+def _scalar(parameter: Array | None) -> Array:
+    return np.asarray(0 if parameter is None else parameter.item(), np.float32)
 
 
-def _dequantize(data: Array, scale: Array, zero: Array | None) -> Array:
-    centred = data if zero is None else data.astype(np.int32) - zero
-    return np.asarray(centred.astype(np.float32) * scale)
+def _multiply_add(left: Array, right: Array, addend: Array) -> Array:
+    """Fused: the product is not rounded to float32 before the sum."""
+    return np.asarray(np.multiply(left, right, dtype=np.float64) + addend, np.float32)

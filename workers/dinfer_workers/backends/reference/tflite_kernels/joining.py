@@ -19,8 +19,7 @@ def concatenation(site: Site) -> Kernel:
     converters = [_converter(info, site.output) for info in site.inputs]
 
     def run(*parts: Array) -> Array:
-        converted = [convert(part) for convert, part in zip(converters, parts, strict=True)]
-        return np.concatenate([np.atleast_1d(part) for part in converted], axis)  # scalars make a vector
+        return np.concatenate([convert(part) for convert, part in zip(converters, parts, strict=True)], axis)
 
     return run
 
