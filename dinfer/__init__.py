@@ -1,1 +1,36 @@
-"""dinfer: a distributed inference runtime."""
+"""dinfer: a distributed inference runtime for ONNX and TFLite models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dinfer.client import AsyncClient, Client
+    from dinfer.coordinator.server import Server, serve
+    from dinfer.errors import Error
+    from dinfer.runtime.model import Model, load
+
+__all__ = ["AsyncClient", "Client", "Error", "Model", "Server", "load", "serve"]
+
+# Imported at first use, so that a client never pays for Ray or an engine.
+_HOMES = {
+    "AsyncClient": "dinfer.client",
+    "Client": "dinfer.client",
+    "Error": "dinfer.errors",
+    "Model": "dinfer.runtime.model",
+    "Server": "dinfer.coordinator.server",
+    "load": "dinfer.runtime.model",
+    "serve": "dinfer.coordinator.server",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("dinfer")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dinfer' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

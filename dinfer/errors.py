@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 # A longer text would overflow gRPC's trailers, and the status code would be lost with it.
-MAX_MESSAGE_BYTES = 1500
+MAX_TEXT_BYTES = 1500
 
 
 class Error(Exception):
@@ -81,7 +81,7 @@ def from_code(code: str, message: str) -> Error:
     return error
 
 
-def brief(problem: object, limit: int = MAX_MESSAGE_BYTES) -> str:
+def brief(problem: object, limit: int = MAX_TEXT_BYTES) -> str:
     """`problem` as one line of at most about `limit` bytes."""
     text = " ".join(str(problem).split()) or type(problem).__name__
     encoded = text.encode(errors="replace")

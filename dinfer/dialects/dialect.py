@@ -75,6 +75,10 @@ class Dialect(ABC):
         """The graph with the types and shapes that can be worked out from its inputs and constants."""
         return graph
 
+    def keeps_state(self, graph: Graph) -> bool:
+        """Whether a run can affect the next one of its sequence."""
+        return bool(graph.state)
+
     def expose_state(self, graph: Graph) -> Graph:
         """The graph with as much as possible of its hidden state turned into `Graph.state`."""
         return graph

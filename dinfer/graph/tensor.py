@@ -49,7 +49,7 @@ class TensorInfo:
 
     @property
     def can_cross(self) -> bool:
-        """Whether every engine can hand this value over as a NumPy array, so that a boundary may lie on it."""
+        """Whether a boundary may lie on this value: every engine can hand it over as a NumPy array."""
         return self.dtype is not None and self.dtype.type.__module__ == "numpy"
 
     def admits(self, shape: Sequence[int]) -> bool:

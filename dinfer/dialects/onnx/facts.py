@@ -11,7 +11,8 @@ from dinfer.graph import Graph, Layer, Shape
 
 SHAPE_READERS = {"Shape", "Size"}
 SHAPE_ARITHMETIC = set(
-    ["Add", "Cast", "Ceil", "Concat", "ConstantOfShape", "Div", "Equal", "Floor", "Gather", "Identity", "Max", "Min", "Mod", "Mul", "Neg", "ReduceProd", "Reshape", "Slice", "Split", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where"]
+    "Add Cast Ceil Concat ConstantOfShape Div Equal Floor Gather Identity Max Min Mod Mul Neg ReduceProd "
+    "Reshape Slice Split Squeeze Sub Transpose Unsqueeze Where".split()
 )
 
 # For each, the position of the weights among its operands.
@@ -25,7 +26,7 @@ _CONVOLUTIONS = {
 _RECURRENT = {"GRU", "LSTM", "RNN"}
 _MATRIX_PRODUCTS = {"Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"} | {
     f"com.microsoft:{name}"
-    for name in ["Attention", "DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QGemm"]
+    for name in "Attention DynamicQuantizeMatMul FusedGemm FusedMatMul MatMulNBits QGemm".split()
 }
 
 _TRAITS = {

@@ -16,4 +16,5 @@ class TfliteDialect(Dialect):
     is_identity = staticmethod(facts.is_identity)
     multiplies = staticmethod(facts.multiplies)
     typical_shapes = staticmethod(facts.typical_shapes)
+    keeps_state = staticmethod(facts.keeps_state)
     expose_state = staticmethod(variables.expose_state)

@@ -46,6 +46,10 @@ def traits(graph: Graph, layer: Layer) -> Trait:
     return found
 
 
+def keeps_state(graph: Graph) -> bool:
+    return bool(graph.state) or changes_hidden_state(graph)
+
+
 def changes_hidden_state(graph: Graph) -> bool:
     """Whether a run leaves something in the interpreter that the next one would see."""
     return any(

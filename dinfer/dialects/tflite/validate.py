@@ -75,7 +75,8 @@ def _check_constant(info: TensorInfo, weight: Weight) -> None:
     needed = (count + 2) * 4 if info.dtype == STRING else tensors.encoded_bytes(info.dtype, count)
     if count and weight.length < needed:
         raise ModelError(
-            f"the constant {info.name!r} has {weight.length} bytes, but {info.dtype} {list(shape)} takes {needed}"
+            f"the constant {info.name!r} has {weight.length} bytes, "
+            f"but {info.dtype} {list(shape)} takes {needed}"
         )
     if count and info.dtype == STRING:
         stated, *offsets = np.frombuffer(weight.view(), np.int32, count + 2).tolist()

@@ -1,0 +1,3 @@
+from dinfer.cli.main import main
+
+main()

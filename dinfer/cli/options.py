@@ -1,0 +1,80 @@
+"""Flags that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dinfer.errors import UsageError
+
+ModelFile = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx or .tflite file, or hf://OWNER/REPO/FILE.", show_default=False
+    ),
+]
+Compute = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-c",
+        "--compute",
+        metavar="A,B",
+        help="Backends by preference; NAME=BACKEND names an instance. [default: the format's engine, reference]",
+    ),
+]
+Stages = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Cut the model into N stages of similar cost.")
+]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Threads for each worker's engine.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1,128", help="The typical shape of an input with free dimensions."),
+]
+SignatureName = Annotated[str | None, typer.Option("--signature", metavar="NAME", help="A TFLite signature.")]
+BackendOptions = Annotated[
+    list[str] | None,
+    typer.Option("-O", "--option", metavar="BACKEND.KEY=VALUE", help="An option of a backend."),
+]
+Remote = Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Use this `dinfer worker`.")]
+TokenFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds the workers' token, in place of DINFER_TOKEN.")
+]
+Url = Annotated[str, typer.Option("-u", "--url", metavar="HOST:PORT", help="The server.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+DEFAULT_URL = "127.0.0.1:8001"
+
+_SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse_options(entries: list[str] | None) -> dict[str, str]:
+    options = {}
+    for entry in entries or ():
+        key, equals, value = entry.partition("=")
+        if not key or not equals:
+            raise UsageError(f"-O takes BACKEND.KEY=VALUE, not {entry!r}.")
+        options[key] = value
+    return options
+
+
+def parse_shapes(entries: list[str] | None) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for entry in entries or ():
+        match = re.fullmatch(r"(.+)=\s*([0-9]+(?:\s*[,x]\s*[0-9]+)*)", entry)
+        if match is None:
+            raise UsageError(f"--shape takes NAME=1,128, not {entry!r}.")
+        shapes[match[1]] = tuple(map(int, re.split("[,x]", match[2])))
+    return shapes
+
+
+def parse_size(text: str) -> int:
+    """64MiB and 64M are powers of 1024; 64MB is a power of 1000."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*([kmgt]?)(i?b?)", text.strip().lower())
+    if match is None:
+        raise UsageError(f"{text!r} is not a size; expected one such as 64MiB or 1GiB.")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _SIZE_UNITS[match[2]])
+
+
+def split_commas(entries: list[str] | None) -> list[str]:
+    return [part for entry in entries or () for part in entry.split(",")]

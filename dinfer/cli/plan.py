@@ -1,0 +1,35 @@
+from functools import cache
+from typing import Annotated
+
+import typer
+
+from dinfer.cli import options as flags
+
+
+def plan(
+    model: flags.ModelFile,
+    compute: flags.Compute = None,
+    stages: flags.Stages = None,
+    shape: flags.Shapes = None,
+    signature: flags.SignatureName = None,
+    option: flags.BackendOptions = None,
+    remote: flags.Remote = None,
+    token_file: flags.TokenFile = None,
+    layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Show where each layer of a model goes, and why."""
+    from dinfer.cli import console, views
+    from dinfer.coordinator.backends import open_backends
+    from dinfer.dialects.files import read_model
+    from dinfer.planner import make_plan
+    from dinfer.planner.explain import explain
+
+    shapes, options = flags.parse_shapes(shape), flags.parse_options(option)
+    graph = read_model(model, signature)
+    with open_backends(graph, compute, options, remote or (), token_file) as backends:
+        explained = explain(make_plan(graph, list(backends.choices), cache(backends.advisor), stages, shapes))
+    if as_json:
+        console.print_json(explained)
+    else:
+        views.print_plan(explained, layers)

@@ -1,0 +1,44 @@
+import contextlib
+import pkgutil
+from typing import Annotated
+
+import typer
+
+from dinfer.cli import options as flags
+from dinfer.cli.lifetime import stopping_on_signals, wait_for_ever
+from dinfer.errors import UsageError
+
+
+def worker(
+    compute: Annotated[
+        str, typer.Option("-c", "--compute", metavar="BACKEND", help="The backend to host, or NAME=BACKEND.")
+    ],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes any free one.")
+    ] = "127.0.0.1:8100",
+    threads: flags.Threads = None,
+    option: flags.BackendOptions = None,
+    token_file: flags.TokenFile = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Host one backend with no Ray, for others to use with --remote."""
+    with stopping_on_signals():
+        from dinfer.backend.registry import parse_choices
+        from dinfer.cli import console
+        from dinfer.wire.address import is_loopback, split_address
+        from dinfer.wire.tokens import configured_token, user_token
+
+        choice, *others = parse_choices(compute, flags.parse_options(option))
+        if others:
+            raise UsageError(f"A worker hosts one backend, not {compute!r}; start one for each.")
+        host, port = split_address(listen)
+        token = configured_token(token_file)
+        if token is None and not is_loopback(host):
+            raise UsageError(f"A worker on {host} needs a token: set DINFER_TOKEN, or give --token-file.")
+        start = pkgutil.resolve_name("dinfer_workers.service:Worker")
+        with contextlib.closing(start(choice, host, port, token or user_token(), threads)) as running:
+            if as_json:
+                console.print_json({"address": running.address, "backend": choice.name}, one_line=True)
+            else:
+                console.print_line(f"Hosting {choice.name} on {running.address}")
+            wait_for_ever()

@@ -1,0 +1,121 @@
+"""Requests from arrays, and plain values from responses."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dinfer.errors import InputError, LimitError
+from dinfer.graph import STRING, Array
+from dinfer.graph.strings import string_array
+from dinfer.wire.arrays import from_buffer, to_buffer
+from dinfer.wire.datatypes import CONTENTS_FIELDS, DATATYPES, DTYPES
+from dinfer.wire.generated import control_pb2, inference_pb2
+from dinfer.wire.rpc import MAX_MESSAGE_BYTES
+
+
+def infer_request(
+    model: str, inputs: Mapping[str, Any], version: int | str | None, outputs: Sequence[str] | None
+) -> inference_pb2.ModelInferRequest:
+    request = inference_pb2.ModelInferRequest(model_name=model, model_version=version_text(version))
+    total = 0
+    for name, value in inputs.items():
+        array = _as_array(name, value)
+        data = to_buffer(array)
+        total += len(data)
+        if total > MAX_MESSAGE_BYTES:
+            raise LimitError("The inputs take over 2 GiB, which one request cannot hold.")
+        request.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+        request.raw_input_contents.append(bytes(data))
+    for name in [outputs] if isinstance(outputs, str) else outputs or ():
+        request.outputs.add(name=name)
+    return request
+
+
+def version_text(version: int | str | None) -> str:
+    return "" if version is None else str(version)
+
+
+def _as_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"The input {name!r} is not an array: {error}") from None
+    if array.dtype.kind in "SUT":
+        return np.asarray(value, STRING)  # from the value itself: a fixed-width type drops trailing zeros
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
+    if array.dtype not in DATATYPES:
+        raise InputError(f"The input {name!r} is {array.dtype}, which the protocol cannot carry.")
+    return array
+
+
+def output_arrays(response: inference_pb2.ModelInferResponse) -> dict[str, Array]:
+    arrays = {}
+    for index, tensor in enumerate(response.outputs):
+        dtype, shape = DTYPES[tensor.datatype], tuple(tensor.shape)
+        if response.raw_output_contents:
+            arrays[tensor.name] = from_buffer(response.raw_output_contents[index], dtype, shape).copy()
+        else:  # as some other servers answer
+            values = list(getattr(tensor.contents, CONTENTS_FIELDS[tensor.datatype][0]))
+            arrays[tensor.name] = (
+                string_array(values, shape) if dtype == STRING else np.array(values, dtype).reshape(shape)
+            )
+    return arrays
+
+
+def metadata_dict(response: inference_pb2.ModelMetadataResponse) -> dict[str, Any]:
+    inputs, outputs = (
+        [
+            {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.shape)}
+            for tensor in tensors
+        ]
+        for tensors in (response.inputs, response.outputs)
+    )
+    return {
+        "name": response.name,
+        "versions": list(response.versions),
+        "platform": response.platform,
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+
+
+def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
+    return {
+        "models": [
+            {
+                "name": model.name,
+                "version": model.version,
+                "ready": model.ready,
+                "stages": [
+                    {"backend": stage.backend, "workers": list(stage.workers)} for stage in model.stages
+                ],
+            }
+            for model in reply.models
+        ],
+        "workers": [_worker_dict(worker) for worker in reply.workers],
+        "gateway": {
+            "pid": reply.gateway.pid,
+            "requests_in_flight": reply.gateway.requests_in_flight,
+            "live_handles": reply.gateway.live_handles,
+        },
+    }
+
+
+def _worker_dict(worker: control_pb2.StatusReply.Worker) -> dict[str, Any]:
+    info = worker.info
+    return {
+        "id": info.id,
+        "backend": info.backend,
+        "host": info.host,
+        "pid": info.pid,
+        "address": worker.address,
+        "reachable": worker.reachable,
+        "partitions": [
+            {"model": key.model, "version": key.version, "index": key.index} for key in info.partitions
+        ],
+        "queued": info.queued,
+        "live_handles": info.live_handles,
+        "handles_sent": {way: info.handles_sent[way] for way in ("inline", "shared_memory", "stream")},
+    }

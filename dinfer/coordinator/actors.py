@@ -1,0 +1,55 @@
+"""Ray actors, with dinfer's errors and a limit on every wait."""
+
+import contextlib
+import pkgutil
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from dinfer.errors import Error, UnavailableError, brief
+
+WORKER = "dinfer_workers.actor:WorkerActor"
+GATEWAY = "dinfer.gateway.server:Gateway"
+
+START_SECONDS = 180.0
+_STOP_SECONDS = 10.0
+
+
+def launch(import_path: str, on_this_node: bool = False) -> Any:
+    """It asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return (
+        _actor_class(import_path)
+        .options(num_cpus=0, scheduling_strategy=here if on_this_node else "SPREAD")
+        .remote()
+    )
+
+
+def result(call: Any, what: str) -> Any:
+    try:
+        return ray.get(call, timeout=START_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        raise UnavailableError(f"Ray did not start {what} within {START_SECONDS:.0f} s.") from None
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, Error):
+            raise cause from None
+        raise UnavailableError(f"Could not start {what}: {brief(cause or error, 600)}") from error
+
+
+def stop(actors: Sequence[Any]) -> None:
+    """Lets each clean up, then ends it."""
+    if not actors or not ray.is_initialized():
+        return
+    with contextlib.suppress(ray.exceptions.RayError):
+        ray.wait([actor.stop.remote() for actor in actors], num_returns=len(actors), timeout=_STOP_SECONDS)
+        for actor in actors:
+            ray.kill(actor)
+
+
+@cache
+def _actor_class(import_path: str) -> Any:
+    return ray.remote(pkgutil.resolve_name(import_path))

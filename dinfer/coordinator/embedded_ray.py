@@ -1,0 +1,89 @@
+"""A Ray that stays on this machine.
+
+By default Ray listens on every interface, asks cloud metadata addresses where it is, and reports usage.
+"""
+
+import contextlib
+import os
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from dinfer.errors import UnavailableError, brief
+from dinfer.planner.place import available_cores
+from dinfer.wire.tokens import new_token
+
+_LOOPBACK_ONLY = {
+    # Despite its name this works on Linux. Without it Ray finds its address by a route to a public server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, each worker reinstalls the project
+}
+# Ray's sockets lie deep in its folder, and a socket's path may have 107 bytes.
+_LONGEST_TEMP_PATH = 20
+
+
+@contextlib.contextmanager
+def embedded_ray() -> Iterator[str]:
+    """Starts a Ray, sets this process up to join it, and gives its address."""
+    settings = {**_LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": new_token()}
+    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+    folder = Path(tempfile.mkdtemp(prefix="dinfer-", dir=None if short_enough else "/tmp"))
+    # With this file in its home, Ray takes the cloud to be known and asks no metadata address.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    private_home = {
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+    }
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "dinfer.coordinator.ray_head", str(folder), str(available_cores())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env={"GRPC_VERBOSITY": "ERROR", **os.environ, **settings, **private_home},
+            start_new_session=True,  # Ctrl-C is for this process, which then ends Ray in order
+        ) as head,
+    ):
+        assert head.stdin is not None
+        assert head.stdout is not None
+        try:
+            with _joining(settings):
+                address = head.stdout.readline().strip()
+                if not address:
+                    log.seek(0)
+                    raise UnavailableError(f"The embedded Ray did not start: {brief(log.read()[-600:])}")
+                yield address
+        finally:
+            head.stdin.close()
+            head.wait()
+
+
+@contextlib.contextmanager
+def _joining(settings: Mapping[str, str]) -> Iterator[None]:
+    """Ray reads its settings once, perhaps before dinfer was called, so they are also set in place."""
+    saved = {name: os.environ.get(name) for name in settings}
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    was_clustered = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(settings)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        for name, value in saved.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        ray_constants.ENABLE_RAY_CLUSTER = was_clustered
+        AuthenticationTokenLoader.instance().reset_cache()

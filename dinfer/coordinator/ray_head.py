@@ -1,0 +1,67 @@
+"""The process that owns an embedded Ray: `python -m dinfer.coordinator.ray_head FOLDER CORES`.
+
+It prints Ray's address and runs until its standard input closes, which happens however its parent ends.
+Then it stops Ray and removes what that leaves behind.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+
+import psutil
+
+from dinfer.transport.shared_memory import remove_abandoned
+
+# dinfer keeps no tensor in Ray's object store. This is about the least that Ray accepts.
+_OBJECT_STORE_BYTES = 80 << 20
+_EXIT_SECONDS = 10.0
+
+
+def main(folder: str, cores: str) -> None:
+    address_pipe = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    import ray
+
+    try:
+        context = ray.init(
+            "local",
+            num_cpus=int(cores),
+            include_dashboard=False,
+            log_to_driver=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=folder,
+        )
+        with address_pipe:
+            print(context.address_info["gcs_address"], file=address_pipe)
+        sys.stdin.read()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _end_descendants()
+        remove_abandoned()
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)  # Ray's own exit hook would wait for the processes that are now gone
+
+
+def _end_descendants() -> None:
+    """Ray's shutdown returns while its workers and agents still run."""
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while any(map(_is_running, descendants)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

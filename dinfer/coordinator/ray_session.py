@@ -1,0 +1,89 @@
+"""This process's connection to Ray, shared by all its servers."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+from dinfer.coordinator.embedded_ray import embedded_ray
+from dinfer.errors import UnavailableError, UsageError, brief
+from dinfer.wire.address import split_address
+
+logger = logging.getLogger(__name__)
+
+EMBEDDED = "local"
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.address: str | None = None  # None while the Ray is the caller's own
+        self.cleanup = contextlib.ExitStack()
+
+
+_session = _Session()
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None = None) -> Iterator[bool]:
+    """Uses the Ray that is running in this process, or else joins or starts one. Gives whether it is embedded."""
+    with _session.lock:
+        if not _session.users:
+            _connect(address)
+        elif address not in (None, _session.address) and _session.address is not None:
+            raise UsageError(
+                f"This process already uses the Ray at {_session.address!r}, and can join only one."
+            )
+        _session.users += 1
+    try:
+        yield _session.address == EMBEDDED
+    finally:
+        with _session.lock:
+            _session.users -= 1
+            if not _session.users:
+                _session.cleanup.close()
+
+
+def _connect(address: str | None) -> None:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        _session.address = None
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or EMBEDDED
+    logger.info("Starting Ray" if address == EMBEDDED else f"Joining the Ray at {address}")
+    with contextlib.ExitStack() as cleanup:
+        target = cleanup.enter_context(embedded_ray()) if address == EMBEDDED else _checked(address)
+        import ray
+
+        try:
+            with _keeping_sigterm_handler():
+                ray.init(target, logging_level=logging.ERROR)
+        except Exception as error:
+            raise UnavailableError(f"Cannot join the Ray at {target}: {brief(error, 400)}") from error
+        cleanup.callback(ray.shutdown)
+        _session.address, _session.cleanup = address, cleanup.pop_all()
+
+
+def _checked(address: str) -> str:
+    """Ray would go on trying a dead address for minutes."""
+    if address != "auto" and "://" not in address:
+        try:
+            socket.create_connection(split_address(address), timeout=5).close()
+        except OSError as error:
+            raise UnavailableError(f"Cannot reach a Ray at {address}: {error.strerror or error}.") from None
+    return address
+
+
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """`ray.init` replaces the program's handler with its own."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,48 @@
+"""The planner's result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dinfer.graph import Graph, Layer
+
+MEM_COPY = "dinfer.MemCopy"
+"""The operator that brings a tensor into a partition. Its attribute `source` is the producing partition."""
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """A subgraph on one backend."""
+
+    index: int
+    backend: str
+    stage: int
+    subgraph: Graph = field(repr=False)
+    copies: tuple[Layer, ...] = field(repr=False)
+    """One MemCopy layer for each input that another partition produces."""
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.copies + self.subgraph.layers
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The partitions that one worker runs."""
+
+    backend: str
+    partitions: tuple[int, ...]
+    cost_share: float
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph = field(repr=False)
+    """The whole model, optimized."""
+    partitions: tuple[Partition, ...]
+    """Each comes after those that it reads from."""
+    stages: tuple[Stage, ...]
+    refusals: Mapping[str, Mapping[str, str]] = field(repr=False)
+    """For each layer that is not on the first backend: why each earlier backend does not have it."""
+    typical_bytes: Mapping[str, int] = field(repr=False)
+    """The estimated size of each tensor that crosses a boundary."""
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,102 @@
+"""Cuts the backends' runs into stages of similar cost, at narrow places."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dinfer.graph import Graph
+from dinfer.planner.costs import Costs
+from dinfer.planner.partition import Run
+from dinfer.planner.units import Unit
+
+# A cut is judged in shares of a stage's cost. It may stray this far from an even split...
+_REACH = 0.35
+# ...to halve the bytes that cross it, which is worth this much...
+_PER_DOUBLING = 0.12
+# ...or to come just before a heavy layer. Elsewhere it may break a pattern that the engine fuses.
+_INSIDE_A_PATTERN = 0.3
+# What sending a tensor costs apart from its size, as bytes.
+_PER_TENSOR_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The units of one partition."""
+
+    backend: str
+    stage: int
+    units: Sequence[Unit]
+
+
+def cut_into_stages(graph: Graph, runs: Sequence[Run], costs: Costs, wanted: int) -> list[Piece]:
+    """Each backend gets one stage, and the costliest get more until there are `wanted` or no cut is left."""
+    work: dict[str, list[float]] = {}
+    for run in runs:
+        work.setdefault(run.backend, []).extend(map(costs.of_unit, run.units))
+    totals = {backend: sum(values) for backend, values in work.items()}
+    counts = dict.fromkeys(work, 1)
+    for _ in range(min(wanted, sum(map(len, work.values()))) - len(work)):
+        divisible = (backend for backend in work if counts[backend] < len(work[backend]))
+        counts[max(divisible, key=lambda backend: totals[backend] / counts[backend])] += 1
+
+    part_of: dict[Unit, int] = {}
+    for backend, count in counts.items():
+        own = [run for run in runs if run.backend == backend]
+        penalties = [p for run in own for p in _penalties(graph, run.units, costs)] if count > 1 else []
+        cuts = set(_choose_cuts(work[backend], penalties, count))
+        part = 0
+        for index, unit in enumerate(unit for run in own for unit in run.units):
+            part += index in cuts
+            part_of[unit] = part
+
+    stages: dict[tuple[str, int], int] = {}
+    return [
+        Piece(run.backend, stages.setdefault((run.backend, part), len(stages)), list(units))
+        for run in runs
+        for part, units in itertools.groupby(run.units, part_of.__getitem__)
+    ]
+
+
+def _penalties(graph: Graph, units: Sequence[Unit], costs: Costs) -> list[float]:
+    """How bad a cut just before each unit would be. Before the first there is a boundary anyway."""
+    position = {layer: index for index, unit in enumerate(units) for layer in unit.layers}
+    change = [0] * (len(units) + 1)
+    before_heavy = [False] * (len(units) + 1)
+    for layer, index in position.items():
+        for name in layer.writes:
+            readers = [
+                reader for reader in graph.consumers.get(name, ()) if position.get(reader, index) > index
+            ]
+            if readers:
+                size = costs.bytes[name] + _PER_TENSOR_BYTES
+                change[index + 1] += size
+                change[max(map(position.__getitem__, readers)) + 1] -= size
+                before_heavy[index + 1] |= any(_has_heavy(units[position[r]], costs) for r in readers)
+    return [
+        _PER_DOUBLING * math.log2(width / _PER_TENSOR_BYTES) + _INSIDE_A_PATTERN * (not clean) if width else 0
+        for width, clean in zip(itertools.accumulate(change[:-1]), before_heavy, strict=False)
+    ]
+
+
+def _has_heavy(unit: Unit, costs: Costs) -> bool:
+    """A group of layers is a whole pattern in itself."""
+    return len(unit.layers) > 1 or unit.layers[0] in costs.heavy
+
+
+def _choose_cuts(work: Sequence[float], penalties: Sequence[float], count: int) -> list[int]:
+    """The index at which each part after the first begins. Each cut aims to split what is left evenly."""
+    before = [0.0, *itertools.accumulate(work)]
+    cuts = [0]
+    for remaining in range(count, 1, -1):
+        start = cuts[-1]
+        share = (before[-1] - before[start]) / remaining
+        errors = {}
+        for index in range(start + 1, len(work) - remaining + 2):
+            error = (before[index] - before[start]) / share - 1
+            errors[index] = abs(error)
+            if error > _REACH:
+                break
+        reach = max(_REACH, min(errors.values()))
+        cuts.append(min((error + penalties[i], i) for i, error in errors.items() if error <= reach)[1])
+    return cuts[1:]

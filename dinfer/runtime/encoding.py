@@ -1,0 +1,108 @@
+"""The runtime's messages and partitions, to and from their protobuf form."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from dinfer.errors import brief, from_code
+from dinfer.graph import Array
+from dinfer.runtime.messages import Cancel, Execute, Failure, Message, Request, RequestId, Result
+from dinfer.runtime.wiring import Destination, PartitionKey, PartitionSpec
+from dinfer.transport.memcopy import MemCopyWorkload
+from dinfer.wire.generated import workload_pb2 as pb
+from dinfer.wire.graphs import GraphDecoder, GraphEncoder
+
+Export = Callable[[Array, pb.TensorHandle], None]
+
+
+def encode_message(message: Message, proto: pb.Message, export: Export) -> None:
+    if isinstance(message, Execute):
+        request, execute = message.request, proto.execute
+        _set_id(execute.id, request.id)
+        key = execute.partition
+        key.model, key.version, key.plan_id, key.index = (
+            request.model,
+            request.version,
+            request.plan_id,
+            message.partition,
+        )
+        execute.route.extend(request.route)
+        execute.outputs.extend(request.outputs)
+        if request.deadline is not None:
+            execute.seconds_left = request.deadline - time.monotonic()
+        execute.priority, execute.sequence = request.priority, request.sequence
+        execute.trace_context = request.trace_context
+        for name, array in message.tensors.items():
+            export(array, execute.tensors[name])
+    elif isinstance(message, Result):
+        _set_id(proto.result.id, message.id)
+        for name, array in message.tensors.items():
+            export(array, proto.result.tensors[name])
+    elif isinstance(message, Failure):
+        _set_id(proto.failure.id, message.id)
+        proto.failure.code, proto.failure.text = message.error.code, brief(message.error)
+    else:
+        _set_id(proto.cancel, message.id)
+
+
+def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
+    tensors = {name: memcopy.run(name, handle) for name, handle in handles_of(proto).items()}
+    request_id = id_of(proto)
+    match proto.WhichOneof("kind"):
+        case "execute":
+            execute, key = proto.execute, proto.execute.partition
+            request = Request(
+                request_id,
+                key.model,
+                key.version,
+                key.plan_id,
+                tuple(execute.route),
+                tuple(execute.outputs),
+                time.monotonic() + execute.seconds_left if execute.HasField("seconds_left") else None,
+                execute.priority,
+                execute.sequence,
+                execute.trace_context,
+            )
+            return Execute(request, key.index, tensors)
+        case "result":
+            return Result(request_id, tensors)
+        case "failure":
+            return Failure(request_id, from_code(proto.failure.code, proto.failure.text))
+    return Cancel(request_id)
+
+
+def handles_of(proto: pb.Message) -> Mapping[str, pb.TensorHandle]:
+    return proto.execute.tensors if proto.HasField("execute") else proto.result.tensors
+
+
+def id_of(proto: pb.Message) -> RequestId:
+    kind = proto.WhichOneof("kind")
+    found = proto.cancel if kind in ("cancel", None) else getattr(proto, str(kind)).id
+    return RequestId(found.driver, found.number, found.attempt)
+
+
+def _set_id(proto: pb.RequestId, request: RequestId) -> None:
+    proto.driver, proto.number, proto.attempt = request
+
+
+def encode_key(key: PartitionKey) -> pb.PartitionKey:
+    return pb.PartitionKey(model=key.model, version=key.version, plan_id=key.plan_id, index=key.position)
+
+
+def encode_partition(spec: PartitionSpec, encoder: GraphEncoder) -> pb.Partition:
+    return pb.Partition(
+        key=encode_key(spec.key),
+        subgraph=encoder.graph(spec.subgraph),
+        destinations=[
+            pb.Destination(stage=s, partition=p, tensors=names) for s, p, names in spec.destinations
+        ],
+        results=spec.results,
+    )
+
+
+def decode_partition(proto: pb.Partition, decoder: GraphDecoder) -> PartitionSpec:
+    return PartitionSpec(
+        PartitionKey(proto.key.model, proto.key.version, proto.key.plan_id, proto.key.index),
+        decoder.graph(proto.subgraph),
+        tuple(Destination(item.stage, item.partition, tuple(item.tensors)) for item in proto.destinations),
+        tuple(proto.results),
+    )

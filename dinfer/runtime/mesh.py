@@ -1,0 +1,125 @@
+"""A process's gRPC links to its peers: it dials, accepts, and notices when one is lost."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from dinfer.errors import Error, UnavailableError
+from dinfer.runtime.grpc_link import Dialled, GrpcLink, Receiver
+from dinfer.runtime.messages import Link
+from dinfer.transport.handles import HandleStore
+from dinfer.wire import rpc
+from dinfer.wire.generated.workload_pb2 import Frame, WorkerInfo
+from dinfer.wire.loop import Tasks
+
+DIAL_SECONDS = 10.0
+_REDIAL_SECONDS = 1.0
+_EXPIRY_PERIOD_SECONDS = 5.0
+
+
+class Mesh:
+    """It is made and used on one event loop. Its `links` are safe from any thread."""
+
+    def __init__(self, token: str) -> None:
+        self.store = HandleStore()
+        self.id = self.store.owner
+        self.links: dict[str, Link] = {}
+        self._metadata = rpc.bearer(token)
+        self._channels: dict[str, Dialled] = {}
+        self._dialling: dict[str, asyncio.Lock] = {}
+        self._tasks = Tasks()
+
+    def start(self, receiver: Receiver, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` is called when a link is made or lost."""
+        self._receiver = self.links[self.id] = receiver
+        self._on_change = on_change
+        self._tasks.spawn(self._expire_leases())
+
+    async def describe(self, address: str, seconds: float = DIAL_SECONDS) -> WorkerInfo:
+        with rpc.calling(address):
+            stub = self._dialled(address).stub
+            info: WorkerInfo = await stub.Describe(None, metadata=self._metadata, timeout=seconds)
+        return info
+
+    async def dial(self, address: str) -> None:
+        """Links to the worker at `address` if there is no link yet, and again whenever that breaks."""
+        async with self._dialling.setdefault(address, asyncio.Lock()):
+            if (await self.describe(address)).id not in self.links:
+                peer, call = await self._open(address)
+                self._tasks.spawn(
+                    self._stay_linked(address, peer, self._add(peer, call, self._dialled(address)))
+                )
+
+    async def accept(self, context: Any) -> None:
+        """Serves a stream that a peer opened."""
+        hello = await context.read()
+        if hello is grpc.aio.EOF or not hello.peer_id or hello.peer_id == self.id:
+            return
+        await context.write(Frame(peer_id=self.id))
+        await self._serve(hello.peer_id, self._add(hello.peer_id, context, None))
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        for dialled in self._channels.values():
+            await dialled.channel.close()
+        self.store.close()
+
+    def _dialled(self, address: str) -> Dialled:
+        if address not in self._channels:
+            channel = grpc.aio.insecure_channel(address, rpc.WORKER_CLIENT_OPTIONS)
+            stub = rpc.Stub(channel, rpc.WORKLOAD_SERVICE, raw=["Execute"])
+            self._channels[address] = Dialled(channel, stub, self._metadata)
+        return self._channels[address]
+
+    async def _open(self, address: str) -> tuple[str, Any]:
+        call = self._dialled(address).stub.Execute(metadata=self._metadata)
+        try:
+            async with asyncio.timeout(DIAL_SECONDS):
+                await call.write(Frame(peer_id=self.id).SerializeToString())
+                hello = await call.read()
+        except (grpc.RpcError, TimeoutError, asyncio.InvalidStateError):
+            hello = grpc.aio.EOF
+        if hello is grpc.aio.EOF:
+            call.cancel()
+            raise UnavailableError(f"The worker at {address} did not accept a link.")
+        return hello.peer_id, call
+
+    def _add(self, peer: str, stream: Any, dialled: Dialled | None) -> GrpcLink:
+        link = self.links[peer] = GrpcLink(peer, stream, dialled, self.store, self._receiver, self.links)
+        self._on_change()
+        return link
+
+    async def _serve(self, peer: str, link: GrpcLink) -> None:
+        try:
+            with contextlib.suppress(grpc.RpcError):
+                await link.run()
+        finally:
+            if self.links.get(peer) is link:
+                del self.links[peer]
+                self._receiver.peer_lost(peer)
+                self.store.expire(peer)
+                self._on_change()
+
+    async def _stay_linked(self, address: str, peer: str, link: GrpcLink) -> None:
+        """Ends when another incarnation answers at the address: that one has none of our partitions."""
+        while True:
+            await self._serve(peer, link)
+            found, call = await self._reopen(address)
+            if found != peer:
+                call.cancel()
+                return
+            link = self._add(peer, call, self._dialled(address))
+
+    async def _reopen(self, address: str) -> tuple[str, Any]:
+        while True:
+            await asyncio.sleep(_REDIAL_SECONDS)
+            with contextlib.suppress(Error):
+                return await self._open(address)
+
+    async def _expire_leases(self) -> None:
+        while True:
+            await asyncio.sleep(_EXPIRY_PERIOD_SECONDS)
+            self.store.expire()

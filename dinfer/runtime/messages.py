@@ -1,0 +1,75 @@
+"""What drivers and hosts say to each other, and the links that carry it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from dinfer.errors import Error
+from dinfer.graph import Array
+from dinfer.runtime.caller import Caller
+
+
+class RequestId(NamedTuple):
+    driver: str
+    number: int
+    attempt: int = 0
+
+
+@dataclass(slots=True)
+class Request:
+    """What travels with every part of a request."""
+
+    id: RequestId
+    model: str
+    version: str
+    plan_id: str
+    route: tuple[str, ...]
+    """The host chosen for each stage."""
+    outputs: tuple[str, ...]
+    deadline: float | None = None
+    """On this process's monotonic clock."""
+    priority: int = 0
+    sequence: str = ""
+    trace_context: str = ""
+    caller: Caller | None = None
+    """The thread that waits for the answer, if it is in this process."""
+
+
+@dataclass(slots=True)
+class Execute:
+    """Some or all of one partition's inputs."""
+
+    request: Request
+    partition: int
+    tensors: dict[str, Array]
+
+
+@dataclass(slots=True)
+class Result:
+    id: RequestId
+    tensors: dict[str, Array]
+
+
+@dataclass(slots=True)
+class Failure:
+    id: RequestId
+    error: Error
+
+
+@dataclass(slots=True)
+class Cancel:
+    id: RequestId
+
+
+Message: TypeAlias = Execute | Result | Failure | Cancel
+
+
+class Link(Protocol):
+    """The way to a host or a driver. Within one process, each is its own link."""
+
+    def send(self, message: Message) -> None:
+        """Safe from any thread, and never waits."""
+
+
+Links: TypeAlias = Mapping[str, Link]
+"""By the id of the peer. One that is lost is absent."""

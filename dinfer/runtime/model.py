@@ -1,0 +1,137 @@
+"""A model that runs in this process: hosts and a driver over local links."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import PurePath
+from typing import Any, Self
+
+from dinfer.backend import Backend
+from dinfer.backend.registry import check_installed, parse_choices
+from dinfer.dialects.files import read_model
+from dinfer.errors import Error, UsageError
+from dinfer.graph import Array, TensorInfo
+from dinfer.planner import Plan, make_plan
+from dinfer.planner.place import available_cores, check_counts, default_backends
+from dinfer.runtime.caller import Caller
+from dinfer.runtime.driver import Driver
+from dinfer.runtime.host import PartitionHost
+from dinfer.runtime.messages import Link
+from dinfer.runtime.wiring import wire
+
+_DRIVER = "driver"
+
+
+class Model:
+    """What `dinfer.load` returns. It is safe to use from many threads."""
+
+    def __init__(self, name: str, plan: Plan, backends: Sequence[Backend], threads: int) -> None:
+        self._plan = plan
+        self._wiring, specs = wire(plan, name)
+        self._links: dict[str, Link] = {}
+        self._driver = Driver(_DRIVER, self._links)
+        self._hosts = [
+            PartitionHost(stage.backend, backend, self._links)
+            for stage, backend in zip(plan.stages, backends, strict=True)
+        ]
+        self._replicas = [(f"stage {index}",) for index in range(len(self._hosts))]
+        self._links.update({ids[0]: host for ids, host in zip(self._replicas, self._hosts, strict=True)})
+        self._links[_DRIVER] = self._driver
+        for partition, spec in zip(plan.partitions, specs, strict=True):
+            self._hosts[partition.stage].load(spec, threads)
+        self._finalizer = weakref.finalize(self, _shut_down, self._hosts, self._driver, self._links)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self._wiring.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._wiring.signature.outputs
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        sequence: int | str | None = None,
+    ) -> dict[str, Array]:
+        """Gives the outputs named, or all of them.
+
+        A model with internal state starts fresh, unless the run continues a `sequence`.
+        """
+        if not self._links:
+            raise UsageError("The model is closed.")
+        signature = self._wiring.signature
+        arrays, wanted = signature.check_inputs(inputs), signature.check_outputs(outputs)
+        caller = Caller()
+        key = "" if sequence is None or not self._wiring.stateful else repr(sequence)
+        request = self._driver.submit(
+            self._wiring, self._replicas, arrays, tuple(wanted.values()), caller.finish, None, key, caller
+        )
+        try:
+            outcome = caller.wait()
+        except BaseException:
+            self._driver.cancel(request)
+            raise
+        if isinstance(outcome, Error):
+            raise outcome
+        return {name: outcome[tensor] for name, tensor in wanted.items()}
+
+    def end_sequence(self, sequence: int | str) -> None:
+        """Frees a sequence's state. Its id then starts fresh."""
+        for host in self._hosts:
+            host.end_sequence(repr(sequence))
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _shut_down(hosts: Sequence[PartitionHost], driver: Driver, links: dict[str, Link]) -> None:
+    peers = list(links)
+    links.clear()
+    for peer in peers:
+        driver.peer_lost(peer)
+    for host in hosts:
+        host.close()
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    backends: str | Sequence[str] | None = None,
+    stages: int | None = None,
+    threads: int | None = None,
+    signature: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Loads an .onnx or .tflite file, or `hf://owner/repo/file`, to run in this process.
+
+    Args:
+        backends: By preference. The default is the format's own engine, then `reference`.
+        stages: Cut the model into this many stages of similar cost.
+        threads: For each engine. The default is all cores.
+        signature: One of a TFLite file's signatures. The default is its first.
+        shapes: Typical shapes of inputs that have free dimensions, to estimate costs by.
+        options: For backends, as in `{"mock.layer_ms": 5}`.
+    """
+    check_counts(stages=stages, threads=threads)
+    graph = read_model(model, signature)
+    listed = parse_choices(default_backends(graph) if backends is None else backends, options)
+    check_installed(choice.kind for choice in listed)
+    choices = {choice.name: choice for choice in listed}
+    plan = make_plan(graph, list(choices), cache(lambda name: choices[name].create()), stages, shapes)
+    instances = [choices[stage.backend].create() for stage in plan.stages]
+    return Model(PurePath(model).stem, plan, instances, threads or available_cores())

@@ -1,0 +1,93 @@
+"""A model's inputs and outputs, and the checks on what a caller gives and asks for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dinfer.errors import InputError, listing
+from dinfer.graph import STRING, Array, Graph, TensorInfo, format_shape
+from dinfer.graph.strings import map_to_bytes
+from dinfer.wire.arrays import dtype_name
+
+_BOOL = np.dtype(bool)
+
+
+class Signature:
+    def __init__(self, graph: Graph) -> None:
+        self.inputs = tuple(graph.tensors[name] for name in dict.fromkeys(graph.inputs))
+        self.outputs = tuple(graph.tensors[name] for name in dict.fromkeys(graph.outputs))
+        self._inputs = {alias: graph.tensors[name] for alias, name in graph.input_aliases.items()}
+        self._inputs.update((info.name, info) for info in self.inputs)
+        self._all_outputs = {info.name: info.name for info in self.outputs}
+        self._outputs = {**graph.output_aliases, **self._all_outputs}
+
+    def input(self, name: str) -> TensorInfo:
+        """By its own name or an alias."""
+        if name not in self._inputs:
+            raise InputError(
+                f"The model has no input {name!r}; it takes {listing(i.name for i in self.inputs)}."
+            )
+        return self._inputs[name]
+
+    def check_inputs(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        """The values as arrays that engines take, by the tensors' own names."""
+        arrays = {}
+        for name, value in values.items():
+            info = self.input(name)
+            if info.name in arrays:
+                raise InputError(f"The input {info.name!r} is given twice.")
+            arrays[info.name] = value if info.dtype is None else _as_array(info, value)
+        if len(arrays) < len(self.inputs):
+            missing = [info for info in self.inputs if info.name not in arrays]
+            raise InputError(f"The request lacks {'; '.join(map(describe, missing[:12]))}.")
+        return arrays
+
+    def check_outputs(self, names: Sequence[str] | None) -> Mapping[str, str]:
+        """Each name that the caller asked for, to the tensor's own. Asking for none means all."""
+        if not names:
+            return self._all_outputs
+        for name in (names := [names] if isinstance(names, str) else names):
+            if name not in self._outputs:
+                raise InputError(f"The model has no output {name!r}; it gives {listing(self._all_outputs)}.")
+        return {name: self._outputs[name] for name in names}
+
+
+def describe(info: TensorInfo) -> str:
+    kind = "not a tensor" if info.dtype is None else f"{dtype_name(info.dtype)} {format_shape(info.shape)}"
+    return f"the input {info.name!r} ({kind})"
+
+
+def check_shape(info: TensorInfo, shape: tuple[int, ...]) -> None:
+    if not info.admits(shape):
+        raise InputError(
+            f"The input {info.name!r} has the shape {format_shape(shape)}; expected {format_shape(info.shape)}."
+        )
+
+
+def _as_array(info: TensorInfo, value: Any) -> Array:
+    array = value if type(value) is np.ndarray else _convert(info, value)
+    if info.dtype == STRING and array.dtype.kind in "OSUT":
+        array = map_to_bytes(array)
+    elif array.dtype != info.dtype:
+        assert info.dtype is not None
+        raise InputError(f"The input {info.name!r} is {array.dtype}; expected {dtype_name(info.dtype)}.")
+    elif array.dtype == _BOOL:  # any byte but 0 is true, while engines count on 0 and 1
+        array = np.asarray(array.view(np.uint8) != 0)
+    check_shape(info, array.shape)
+    return array
+
+
+def _convert(info: TensorInfo, value: Any) -> Array:
+    """Python's numbers and lists take the input's type, so long as no value changes its kind."""
+    try:
+        if info.dtype is None or hasattr(value, "dtype"):
+            return np.asarray(value)
+        if info.dtype == STRING:
+            return np.asarray(value, STRING)
+        natural = np.asarray(value)
+        whole = natural.dtype.kind in "iu" and info.dtype.kind in "iu"
+        fits = whole or not natural.size or np.can_cast(natural.dtype, info.dtype, "same_kind")
+        return np.asarray(value, info.dtype) if fits else natural
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {describe(info)} from this {type(value).__name__}: {error}.") from None

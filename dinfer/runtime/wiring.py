@@ -1,0 +1,103 @@
+"""A plan as the runtime needs it: who sends which tensors where."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dinfer.dialects import constant_value, get_dialect
+from dinfer.graph import STRING, Array, Graph
+from dinfer.graph.strings import map_to_bytes
+from dinfer.planner import Plan
+from dinfer.runtime.signature import Signature
+
+
+class PartitionKey(NamedTuple):
+    model: str
+    version: str
+    plan_id: str
+    position: int
+
+
+class Destination(NamedTuple):
+    stage: int
+    partition: int
+    tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class PartitionSpec:
+    """What a host needs to run one partition."""
+
+    key: PartitionKey
+    subgraph: Graph
+    destinations: tuple[Destination, ...]
+    results: tuple[str, ...]
+    """The model's outputs among the subgraph's."""
+
+    @property
+    def reports(self) -> bool:
+        """Every partition leads to one that reports, so a request ends only when all have run."""
+        return bool(self.results) or not self.destinations
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """What a driver needs to run one model."""
+
+    name: str
+    version: str
+    plan_id: str
+    platform: str
+    signature: Signature
+    feeds: tuple[Destination, ...]
+    reports: int
+    constant_outputs: Mapping[str, Array]
+    stage_backends: tuple[str, ...]
+    stateful: bool
+
+
+def wire(plan: Plan, name: str, version: str = "1") -> tuple[Wiring, Sequence[PartitionSpec]]:
+    plan_id, graph = secrets.token_hex(8), plan.graph
+    feeds: list[Destination] = []
+    destinations: list[list[Destination]] = [[] for _ in plan.partitions]
+    for partition in plan.partitions:
+        by_source: dict[int, list[str]] = {}
+        for copy in partition.copies:
+            by_source.setdefault(copy.attributes["source"], []).append(copy.name)
+        for source, names in by_source.items():
+            destinations[source].append(Destination(partition.stage, partition.index, tuple(names)))
+        given = tuple(tensor for tensor in partition.subgraph.inputs if tensor not in graph.producers)
+        if given or not by_source:  # a partition with no inputs still has to be told to run
+            feeds.append(Destination(partition.stage, partition.index, given))
+    specs = [
+        PartitionSpec(
+            PartitionKey(name, version, plan_id, partition.index),
+            partition.subgraph,
+            tuple(destinations[partition.index]),
+            tuple(tensor for tensor in partition.subgraph.outputs if tensor in graph.outputs),
+        )
+        for partition in plan.partitions
+    ]
+    dialect = get_dialect(graph.dialect)
+    wiring = Wiring(
+        name=name,
+        version=version,
+        plan_id=plan_id,
+        platform=dialect.platform,
+        signature=Signature(graph),
+        feeds=tuple(feeds),
+        reports=sum(spec.reports for spec in specs),
+        constant_outputs={
+            n: _own_copy(constant_value(graph, n)) for n in graph.outputs if n in graph.constants
+        },
+        stage_backends=tuple(stage.backend for stage in plan.stages),
+        stateful=dialect.keeps_state(graph),
+    )
+    return wiring, specs
+
+
+def _own_copy(array: Array) -> Array:
+    return map_to_bytes(array) if array.dtype == STRING else np.array(array)

@@ -1,0 +1,1 @@
+"""How tensors cross between processes: as handles to inline bytes, shared memory or a stream."""

@@ -1,0 +1,1 @@
+"""Protobuf messages, their conversions, and gRPC plumbing."""

@@ -1,0 +1,51 @@
+"""HOST:PORT addresses."""
+
+import ipaddress
+import socket
+
+import grpc
+
+from dinfer.errors import UnavailableError, UsageError
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not (port.isascii() and port.isdigit()) or int(port) > 65535:
+        raise UsageError(f"{address!r} is not an address; expected HOST:PORT, such as 127.0.0.1:8001.")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_port_is_free(host: str, port: int) -> None:
+    """gRPC says only that it failed to bind. The operating system says why."""
+    if not 0 <= port <= 65535:
+        raise UsageError(f"A port is a number from 0 to 65535, not {port}.")
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address[:2], family=family).close()
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0].lower()
+        raise UnavailableError(
+            f"Cannot listen on {join_address(host, port)}: {reason}. Choose another, or port 0 for any free one."
+        ) from None
+
+
+def listen(server: grpc.aio.Server, host: str, port: int) -> str:
+    """Binds the server, and gives the address that it got."""
+    check_port_is_free(host, port)
+    try:
+        return join_address(host, server.add_insecure_port(join_address(host, port)))
+    except RuntimeError:
+        raise UnavailableError(
+            f"Cannot listen on {join_address(host, port)}: the port was just taken."
+        ) from None

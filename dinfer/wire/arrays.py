@@ -1,0 +1,51 @@
+"""Arrays as row-major, little-endian bytes."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from dinfer.graph import STRING, Array, format_shape
+from dinfer.graph.strings import pack_strings, unpack_strings
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype == STRING else dtype.name
+
+
+@cache
+def parse_dtype(name: str) -> np.dtype[Any]:
+    if name == "string":
+        return STRING
+    if name in ("bool", *(f"{kind}{bits}" for kind in _KINDS for bits in _KINDS[kind])):
+        return np.dtype(name)
+    import ml_dtypes
+
+    if not isinstance(getattr(ml_dtypes, name, None), type):
+        raise ValueError(f"the type {name!r} is unknown")
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+_KINDS = {"int": (8, 16, 32, 64), "uint": (8, 16, 32, 64), "float": (16, 32, 64), "complex": (64, 128)}
+
+
+def to_buffer(array: Array) -> memoryview:
+    """Without a copy, where the array is contiguous."""
+    if array.dtype == STRING:
+        return memoryview(pack_strings(array))
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def from_buffer(data: bytes | memoryview | Array, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+    """A view of `data`. Raises ValueError unless that is exactly as long as the type and shape imply."""
+    if shape and min(shape) < 0:
+        raise ValueError(f"the shape {format_shape(shape)} has a negative size")
+    if dtype == STRING:
+        return unpack_strings(data.data if isinstance(data, np.ndarray) else data, tuple(shape))
+    expected = math.prod(shape) * dtype.itemsize
+    if len(data) != expected:
+        raise ValueError(f"expected {expected} bytes for {dtype} {format_shape(shape)}, but got {len(data)}")
+    return np.ndarray(shape, dtype, data)

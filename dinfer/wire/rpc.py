@@ -1,0 +1,151 @@
+"""gRPC servers and stubs made from service descriptors, with dinfer's errors as statuses."""
+
+import contextlib
+import hmac
+import logging
+import re
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
+
+from dinfer.errors import Error, InputError, TokenError, UnavailableError, brief, from_code
+from dinfer.wire.pool import POOL
+
+logger = logging.getLogger(__name__)
+
+WORKLOAD_SERVICE = "dinfer.v1.WorkloadService"
+CONTROL_SERVICE = "dinfer.v1.ControlService"
+INFERENCE_SERVICE = "inference.GRPCInferenceService"
+
+CHUNK_BYTES = 1 << 20
+MAX_MESSAGE_BYTES = 2**31 - 2**20  # protobuf stops at 2 GiB
+
+CLIENT_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's back-off
+)
+WORKER_CLIENT_OPTIONS = (*CLIENT_OPTIONS, ("grpc.enable_http_proxy", 0))
+
+Handler = Callable[[Any, Any], Awaitable[Any]]
+Metadata = tuple[tuple[str, str], ...]
+
+
+def bearer(token: str) -> Metadata:
+    return (("authorization", f"Bearer {token}"),)
+
+
+class Stub:
+    """A service's methods as attributes. Those that `raw` names are given requests already serialized."""
+
+    def __init__(
+        self, channel: grpc.Channel | grpc.aio.Channel, service: str, raw: Sequence[str] = ()
+    ) -> None:
+        for method in POOL.FindServiceByName(service).methods:
+            call = getattr(channel, _arity(method))(
+                f"/{service}/{method.name}",
+                request_serializer=None if method.name in raw else _serialize,
+                response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
+            )
+            setattr(self, method.name, call)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)  # only here to tell type checkers that the attributes are dynamic
+
+
+def to_error(failure: grpc.RpcError, address: str) -> Error:
+    code, details = failure.code(), failure.details() or ""
+    if code == grpc.StatusCode.UNAVAILABLE and re.search(
+        "failed to connect|resolv|socket closed", details, re.I
+    ):
+        cause = re.split(r": (?=[A-Z])", details)[-1]
+        return UnavailableError(f"Cannot reach {address} ({brief(cause, 120)}); is it running there?")
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return TokenError(f"{address} refused the token; set DINFER_TOKEN to the one that it was given.")
+    return from_code(code.name, details)
+
+
+@contextlib.contextmanager
+def calling(address: str) -> Iterator[None]:
+    """Turns a failed call into a dinfer error."""
+    try:
+        yield
+    except grpc.RpcError as failure:
+        raise to_error(failure, address) from None
+
+
+def create_server(max_message_bytes: int = -1) -> grpc.aio.Server:
+    # With port reuse, a second server would silently share a taken port.
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes)]
+    return grpc.aio.server(options=options)
+
+
+def add_service(
+    server: grpc.aio.Server, service: str, implementation: object, token: str | None = None
+) -> None:
+    """Serves each method `DoThis` by the coroutine `implementation.do_this(request, context)`.
+
+    Where requests stream, it reads them from the context. It may answer with a message or with its bytes.
+    """
+    handlers = {}
+    for method in POOL.FindServiceByName(service).methods:
+        handler = getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
+        parse = message_factory.GetMessageClass(method.input_type).FromString
+        handlers[f"/{service}/{method.name}"] = getattr(grpc, f"{_arity(method)}_rpc_method_handler")(
+            _with_status(handler, None if method.client_streaming else parse),
+            request_deserializer=parse if method.client_streaming else None,
+            response_serializer=_serialize,
+        )
+    server.add_generic_rpc_handlers([_Router(handlers, token)])
+
+
+class _Router(grpc.GenericRpcHandler):
+    """Checks the token before a byte of the request is parsed."""
+
+    def __init__(self, handlers: dict[str, Any], token: str | None) -> None:
+        self._handlers = handlers
+        self._expected = None if token is None else bearer(token)[0][1].encode()
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        if self._expected is not None:
+            given = dict(handler_call_details.invocation_metadata).get("authorization", "")
+            if not hmac.compare_digest(str(given).encode(), self._expected):
+                return grpc.stream_stream_rpc_method_handler(_refuse)
+        return self._handlers.get(handler_call_details.method)
+
+
+async def _refuse(_requests: Any, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
+
+
+def _with_status(handler: Handler, parse: Callable[[bytes], Any] | None) -> Handler:
+    async def call(request: Any, context: Any) -> Any:
+        try:
+            return await handler(parse(request) if parse else request, context)
+        except DecodeError:
+            code, text = InputError.code, "The request is not a valid message for this call."
+        except Error as error:
+            code, text = error.code, brief(error)
+        except Exception as error:
+            logger.exception("%s failed", handler.__name__)
+            code, text = Error.code, brief(f"{type(error).__name__}: {error}")
+        # `abort` would raise, and its traceback would keep the request's tensors until the next collection.
+        context.set_code(grpc.StatusCode[code])
+        context.set_details(text)
+        return None
+
+    return call
+
+
+def _arity(method: MethodDescriptor) -> str:
+    return "_".join(
+        "stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)
+    )
+
+
+def _serialize(message: Any) -> bytes:
+    return message if isinstance(message, bytes) else b"" if message is None else message.SerializeToString()

@@ -1,0 +1,153 @@
+"""ONNX subgraphs on onnxruntime's CPU provider."""
+
+import os
+import re
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, TensorInfo, Workload
+from dinfer.dialects.onnx.tensors import to_dtype
+from dinfer.dialects.onnx.writer import to_model
+from dinfer.errors import brief
+from dinfer.graph import STRING, Array, Weight
+from dinfer.graph.strings import map_to_bytes, map_to_text
+from dinfer_workers.backends.probing import kind_of
+
+# Unless this is set before it loads, onnxruntime stores a device id and reports usage to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+_FATAL_ONLY = 4  # errors reach the caller as exceptions, and need not be printed too
+_SOURCE_LOCATION = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:[^(]*\([^)]*\)\S* )?"
+)
+_ABOUT_SHAPES = re.compile(r"broadcast|shape|dimension|out of (?:data )?(?:bounds|range)", re.IGNORECASE)
+
+
+class OnnxRuntimeBackend(Backend):
+    summary = f"ONNX: every layer that onnxruntime {onnxruntime.__version__} has a CPU kernel for"
+
+    def support(self, subgraph: Graph) -> Mapping[str, str]:
+        if subgraph.dialect != "onnx":
+            return {layer.name: "it runs only ONNX layers" for layer in subgraph.layers}
+        refusals = _probe_layers(subgraph)[0]
+        for name in (*subgraph.inputs, *subgraph.outputs):
+            info = subgraph.tensors[name]
+            if info.dtype is not None and not info.can_cross:
+                producer = [subgraph.producers[name]] if name in subgraph.producers else []
+                for layer in producer or subgraph.consumers.get(name, ()):
+                    refusals[layer.name] = f"it cannot exchange {info.dtype} with NumPy"
+        return refusals
+
+    def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
+        tensors = _probe_layers(subgraph)[1] if subgraph.dialect == "onnx" else {}
+        return {name: info.dtype for name, info in tensors.items() if info.dtype is not None}
+
+    def compile(self, subgraph: Graph) -> Workload:
+        options = _session_options(self.threads)
+        # Without it the int8 kernels saturate on AVX2, which can move an answer by a quarter of its peak.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        # A pool that spins after its run would take the cores from the next stage.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        files: dict[str, memoryview] = {}
+
+        def locate(_name: str, weight: Weight) -> tuple[str, int]:
+            files[file := f"weight{len(files)}"] = weight.view()
+            return file, 0
+
+        model = to_model(subgraph, locate).SerializeToString()
+        if files:
+            views = list(files.values())
+            options.add_external_initializers_from_files_in_memory(list(files), views, list(map(len, views)))
+        try:
+            return _Session(subgraph, _open(model, options))
+        except Exception as error:
+            raise BackendError(_explain(error)) from error
+
+
+class _Session(Workload):
+    def __init__(self, subgraph: Graph, session: Any) -> None:
+        self._session = session
+        self._outputs = list(subgraph.outputs)
+        self._text_inputs = [name for name in subgraph.inputs if subgraph.tensors[name].dtype == STRING]
+        self._text_outputs = [name for name in subgraph.outputs if subgraph.tensors[name].dtype == STRING]
+
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+        state: MutableMapping[str, Any] | None = None,
+    ) -> Mapping[str, Array]:
+        if self._text_inputs:
+            inputs = {**inputs, **{name: map_to_text(inputs[name]) for name in self._text_inputs}}
+        try:
+            results = dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+        except Exception as error:
+            callers_fault = isinstance(error, InvalidArgument) or _ABOUT_SHAPES.search(str(error))
+            raise (InputError if callers_fault else BackendError)(_explain(error)) from None
+        for name in self._text_outputs:
+            results[name] = map_to_bytes(results[name])
+        return results
+
+
+def _session_options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def _open(model: bytes, options: Any) -> Any:
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def _explain(error: Exception) -> str:
+    return brief(_SOURCE_LOCATION.sub("", str(error)), 600)
+
+
+def _probe_layers(graph: Graph) -> tuple[dict[str, str], dict[str, TensorInfo]]:
+    """The refusals, and the tensors with the types that onnxruntime gave to those that had none."""
+    refusals, tensors = {}, dict(graph.tensors)
+    accepted: dict[Hashable, list[np.dtype[Any] | None]] = {}
+    for layer in graph.layers:
+        if any(tensors[name].dtype is None and not tensors[name].details for name in layer.reads):
+            continue  # it stays with the layer that made the untyped value, and shares its verdict
+        kind = kind_of(graph, layer, tensors)
+        verdict = accepted[kind] if kind in accepted else _probe(graph, layer, tensors)
+        if isinstance(verdict, str):
+            refusals[layer.name] = verdict
+            continue
+        accepted[kind] = verdict
+        for name, dtype in zip(layer.writes, verdict, strict=True):
+            if tensors[name].dtype is None:
+                tensors[name] = replace(tensors[name], dtype=dtype)
+    return refusals, tensors
+
+
+def _probe(graph: Graph, layer: Layer, tensors: Mapping[str, TensorInfo]) -> str | list[np.dtype[Any] | None]:
+    """Loads the layer alone, with its large weights as inputs. Gives its outputs' types, or a refusal."""
+    infos = {name: tensors[name] for name in layer.reads} | {name: TensorInfo(name) for name in layer.writes}
+    constants = {name: graph.constants[name] for name in layer.reads if name in graph.constants}
+    constants = {name: weight for name, weight in constants.items() if weight.is_small}
+    inputs = tuple(name for name in layer.reads if name not in constants)
+    alone = replace(layer, name=layer.op_type)
+    probe = Graph("onnx", "probe", inputs, layer.writes, (alone,), infos, constants, details=graph.details)
+    options = _session_options(threads=1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = _open(to_model(probe).SerializeToString(), options)
+    except Exception as error:
+        return brief(_explain(error), 240)
+    return [_parse_type(output.type) for output in session.get_outputs()]
+
+
+def _parse_type(text: str) -> np.dtype[Any] | None:
+    match = re.fullmatch(r"tensor\((\w+)\)", text)
+    element_type = getattr(TensorProto, match[1].upper(), None) if match else None
+    return None if element_type is None else to_dtype(element_type)
