@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import logging
 import os
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, Self

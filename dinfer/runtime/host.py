@@ -2,7 +2,6 @@
 
 import threading
 import time
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from dinfer.backend import Backend, Workload
-from dinfer.errors import BackendError, DeadlineError, Error, NotFoundError, UnavailableError, brief
+from dinfer.errors import BackendError, DeadlineError, Error, UnavailableError, brief
 from dinfer.graph import Array
 from dinfer.runtime.messages import Cancel, Execute, Failure, Links, Message, Request, RequestId, Result
 from dinfer.runtime.wiring import PartitionKey, PartitionSpec
@@ -91,6 +90,14 @@ class PartitionHost:
                 if len(self._cancelled) > _CANCELLATIONS_KEPT:
                     self._cancelled.popitem(last=False)
 
+    def run_alone(self, key: PartitionKey, inputs: Mapping[str, Array], sequence: str) -> Mapping[str, Array]:
+        """Runs a partition that is a whole model, on this thread: there is nothing to route or to join."""
+        loaded = self._loaded.get((key.plan_id, key.position))
+        if loaded is None:
+            raise _not_loaded(key.model, key.position)
+        with self._turn:
+            return self._execute(loaded, inputs, sequence)
+
     def wants(self, request: RequestId) -> bool:
         return request not in self._cancelled and request.driver in self._links
 
@@ -102,9 +109,7 @@ class PartitionHost:
         request, inputs = message.request, message.tensors
         loaded = self._loaded.get((request.plan_id, message.partition))
         if loaded is None:
-            self._fail(
-                request, NotFoundError(f"Partition {message.partition} of {request.model!r} is not loaded.")
-            )
+            self._fail(request, _not_loaded(request.model, message.partition))
             return
         needed = len(loaded.spec.subgraph.inputs)
         if len(inputs) < needed:
@@ -143,19 +148,28 @@ class PartitionHost:
                     return
                 if request.deadline is not None and time.monotonic() > request.deadline:
                     raise DeadlineError("The deadline passed while the request was queued.")
-                state = loaded.sequences.setdefault(request.sequence, {}) if request.sequence else None
-                outputs = loaded.workload.run(inputs, None, state)
+                outputs = self._execute(loaded, inputs, request.sequence)
             if on_caller and request.caller:
                 request.caller.free()
             self._pass_on(loaded.spec, request, outputs)
         except Exception as problem:
-            self._fail(request, self._in_context(problem, loaded.spec))
+            self._fail(
+                request, problem if isinstance(problem, Error) else self._in_context(problem, loaded.spec)
+            )
+
+    def _execute(self, loaded: _Loaded, inputs: Mapping[str, Array], sequence: str) -> Mapping[str, Array]:
+        try:
+            return loaded.workload.run(
+                inputs, None, loaded.sequences.setdefault(sequence, {}) if sequence else None
+            )
+        except Exception as problem:
+            raise self._in_context(problem, loaded.spec) from problem
 
     def _pass_on(self, spec: PartitionSpec, request: Request, outputs: Mapping[str, Array]) -> None:
         for stage, partition, names in spec.destinations:
             link = self._links.get(request.route[stage])
             if link is None:
-                raise UnavailableError(f"the worker of stage {stage} cannot be reached.")
+                raise UnavailableError(f"The worker of stage {stage} cannot be reached.")
             link.send(Execute(request, partition, {name: outputs[name] for name in names}))
         if spec.reports and (driver := self._links.get(request.id.driver)):
             driver.send(Result(request.id, {n: outputs[n] for n in spec.results if n in request.outputs}))
@@ -164,10 +178,12 @@ class PartitionHost:
         where = f"Partition {spec.key.position} of {spec.key.model!r} failed on {self.name}"
         if isinstance(problem, Error):
             return type(problem)(f"{where}: {brief(problem)}")
-        error = BackendError(f"{where}: {type(problem).__name__}: {brief(problem)}")
-        error.add_note("".join(traceback.format_exception(problem))[-4000:])
-        return error
+        return BackendError(f"{where}: {type(problem).__name__}: {brief(problem)}")
 
     def _fail(self, request: Request, error: Error) -> None:
         if driver := self._links.get(request.id.driver):
             driver.send(Failure(request.id, error))
+
+
+def _not_loaded(model: str, partition: int) -> Error:
+    return UnavailableError(f"Partition {partition} of {model!r} is not loaded.")

@@ -8,9 +8,11 @@ from typing import Any
 import grpc
 
 from dinfer.errors import Error, UnavailableError
-from dinfer.runtime.grpc_link import Dialled, GrpcLink, Receiver
+from dinfer.runtime.grpc_link import Dialled, GrpcLink
+from dinfer.runtime.inbox import Inbox, Receiver
 from dinfer.runtime.messages import Link
 from dinfer.transport.handles import HandleStore
+from dinfer.transport.mailbox import Mailbox
 from dinfer.wire import rpc
 from dinfer.wire.generated.workload_pb2 import Frame, WorkerInfo
 from dinfer.wire.loop import Tasks
@@ -27,6 +29,7 @@ class Mesh:
         self.store = HandleStore()
         self.id = self.store.owner
         self.links: dict[str, Link] = {}
+        self._mailbox = Mailbox(self.id)
         self._metadata = rpc.bearer(token)
         self._channels: dict[str, Dialled] = {}
         self._dialling: dict[str, asyncio.Lock] = {}
@@ -34,7 +37,9 @@ class Mesh:
 
     def start(self, receiver: Receiver, on_change: Callable[[], None] = lambda: None) -> None:
         """`on_change` is called when a link is made or lost."""
-        self._receiver = self.links[self.id] = receiver
+        self.links[self.id] = receiver
+        self._inbox = Inbox(self.store, receiver, self.links)
+        asyncio.get_running_loop().add_reader(self._mailbox.socket, self._read_mail)
         self._on_change = on_change
         self._tasks.spawn(self._expire_leases())
 
@@ -58,14 +63,22 @@ class Mesh:
         hello = await context.read()
         if hello is grpc.aio.EOF or not hello.peer_id or hello.peer_id == self.id:
             return
-        await context.write(Frame(peer_id=self.id))
-        await self._serve(hello.peer_id, self._add(hello.peer_id, context, None))
+        link = self._add(hello.peer_id, context, None)  # before the peer hears of it, and may use it
+        link.write(Frame(peer_id=self.id).SerializeToString())
+        await self._serve(hello.peer_id, link)
 
     async def close(self) -> None:
         await self._tasks.cancel()
         for dialled in self._channels.values():
             await dialled.channel.close()
+        asyncio.get_running_loop().remove_reader(self._mailbox.socket)
+        self._mailbox.socket.close()
         self.store.close()
+
+    def _read_mail(self) -> None:
+        for data in self._mailbox.collect():
+            for message in Frame.FromString(data).messages:
+                self._inbox.deliver(message)
 
     def _dialled(self, address: str) -> Dialled:
         if address not in self._channels:
@@ -88,7 +101,7 @@ class Mesh:
         return hello.peer_id, call
 
     def _add(self, peer: str, stream: Any, dialled: Dialled | None) -> GrpcLink:
-        link = self.links[peer] = GrpcLink(peer, stream, dialled, self.store, self._receiver, self.links)
+        link = self.links[peer] = GrpcLink(peer, stream, dialled, self.store, self._inbox)
         self._on_change()
         return link
 
@@ -99,7 +112,7 @@ class Mesh:
         finally:
             if self.links.get(peer) is link:
                 del self.links[peer]
-                self._receiver.peer_lost(peer)
+                self._inbox.receiver.peer_lost(peer)
                 self.store.expire(peer)
                 self._on_change()
 

@@ -40,6 +40,8 @@ class Model:
         self._links[_DRIVER] = self._driver
         for partition, spec in zip(plan.partitions, specs, strict=True):
             self._hosts[partition.stage].load(spec, threads)
+        ends = [(len(spec.subgraph.inputs), len(spec.results)) for spec in specs]
+        self._whole = specs[0].key if ends == [(len(self.inputs), len(self.outputs))] else None
         self._finalizer = weakref.finalize(self, _shut_down, self._hosts, self._driver, self._links)
 
     @property
@@ -69,10 +71,19 @@ class Model:
             raise UsageError("The model is closed.")
         signature = self._wiring.signature
         arrays, wanted = signature.check_inputs(inputs), signature.check_outputs(outputs)
-        caller = Caller()
         key = "" if sequence is None or not self._wiring.stateful else repr(sequence)
+        if self._whole is None:
+            results = self._drive(arrays, tuple(wanted.values()), key)
+        else:
+            results = self._hosts[0].run_alone(self._whole, arrays, key)
+        return {name: results[tensor] for name, tensor in wanted.items()}
+
+    def _drive(
+        self, inputs: Mapping[str, Array], outputs: tuple[str, ...], sequence: str
+    ) -> Mapping[str, Array]:
+        caller = Caller()
         request = self._driver.submit(
-            self._wiring, self._replicas, arrays, tuple(wanted.values()), caller.finish, None, key, caller
+            self._wiring, self._replicas, inputs, outputs, caller.finish, None, sequence, caller
         )
         try:
             outcome = caller.wait()
@@ -81,7 +92,7 @@ class Model:
             raise
         if isinstance(outcome, Error):
             raise outcome
-        return {name: outcome[tensor] for name, tensor in wanted.items()}
+        return outcome
 
     def end_sequence(self, sequence: int | str) -> None:
         """Frees a sequence's state. Its id then starts fresh."""

@@ -38,14 +38,14 @@ def _root() -> Path | None:
     return Path(root) if root else None
 
 
-def _folder(owner: str) -> Path | None:
+def folder_of(owner: str) -> Path | None:
     root = _root()
     return root / f"{_PREFIX}{owner}" if root and re.fullmatch(r"[0-9a-f]+", owner) else None
 
 
 def is_shared_with(owner: str) -> bool:
     """Host names prove nothing: two pods on one node each have their own /dev/shm."""
-    folder = _folder(owner)
+    folder = folder_of(owner)
     try:
         return folder is not None and folder.stat().st_uid == os.geteuid()
     except OSError:
@@ -56,7 +56,7 @@ def remove_abandoned() -> None:
     """Removes the folders of processes that were killed."""
     root = _root()
     for folder in root.glob(f"{_PREFIX}*") if root else ():
-        if folder != _folder(folder.name.removeprefix(_PREFIX)):
+        if folder != folder_of(folder.name.removeprefix(_PREFIX)):
             continue
         with contextlib.suppress(OSError):  # locked, gone already, or another user's
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -87,7 +87,7 @@ class SegmentPool:
         self._lock = threading.Lock()
         self._by_size: dict[int, list[_Segment]] = {}
         self._numbers = itertools.count(1)
-        self._folder = _folder(owner)
+        self._folder = folder_of(owner)
         self._folder_lock = -1
         if self._folder is None:
             return
@@ -191,7 +191,7 @@ class SegmentReader:
                 self._mapped.pop(key, None)
 
     def _map(self, owner: str, number: int) -> mmap.mmap:
-        folder = _folder(owner)
+        folder = folder_of(owner)
         if folder is None:
             raise LookupError("its owner is unknown")
         try:
