@@ -75,15 +75,13 @@ def parse_choices(
     """Backends by preference. An option's prefix names one instance, or a kind and so all its instances."""
     entries = [backends] if isinstance(backends, str) else backends
     kinds: dict[str, str] = {}
-    for entry in (part.strip() for entry in entries for part in entry.split(",")):
+    for entry in map(str.strip, ",".join(entries).split(",")):
         name, _, kind = entry.partition("=")
         if not name or name in kinds:
             raise UsageError(
                 f"Each backend needs a name of its own, as in fast=mock,slow=mock; got {entry!r}."
             )
         kinds[name] = kind or name
-    if not kinds:
-        raise UsageError("The list of backends is empty.")
 
     grouped: dict[str, dict[str, Any]] = {}
     for key, value in (options or {}).items():

@@ -20,7 +20,8 @@ Compute = Annotated[
         "-c",
         "--compute",
         metavar="A,B",
-        help="Backends by preference; NAME=BACKEND names an instance. [default: the format's engine, reference]",
+        help="Backends by preference; NAME=BACKEND names an instance. "
+        "[default: the format's engine, reference]",
     ),
 ]
 Stages = Annotated[

@@ -71,7 +71,7 @@ def _joining(settings: Mapping[str, str]) -> Iterator[None]:
     """Ray reads its settings once, perhaps before dinfer was called, so they are also set in place."""
     saved = {name: os.environ.get(name) for name in settings}
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     was_clustered = ray_constants.ENABLE_RAY_CLUSTER
     os.environ.update(settings)

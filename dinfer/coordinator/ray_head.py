@@ -26,7 +26,7 @@ def main(folder: str, cores: str) -> None:
     import ray
 
     try:
-        context = ray.init(
+        ray.init(
             "local",
             num_cpus=int(cores),
             include_dashboard=False,
@@ -35,7 +35,7 @@ def main(folder: str, cores: str) -> None:
             _temp_dir=folder,
         )
         with address_pipe:
-            print(context.address_info["gcs_address"], file=address_pipe)
+            print(ray.get_runtime_context().gcs_address, file=address_pipe)
         sys.stdin.read()
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

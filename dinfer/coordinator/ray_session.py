@@ -31,7 +31,7 @@ _session = _Session()
 
 @contextlib.contextmanager
 def ray_session(address: str | None = None) -> Iterator[bool]:
-    """Uses the Ray that is running in this process, or else joins or starts one. Gives whether it is embedded."""
+    """Uses the Ray that this process has, or else joins or starts one. Gives whether it is embedded."""
     with _session.lock:
         if not _session.users:
             _connect(address)

@@ -65,7 +65,9 @@ def serve(
     token_file: str | os.PathLike[str] | None = None,
     max_request_bytes: int = 1 << 30,
 ) -> Server:
-    """Serves a model from Ray workers, and returns once it is ready. See `dinfer.load` for the shared arguments.
+    """Serves a model from Ray workers, and returns once it is ready.
+
+    The arguments that are not listed here are as for `dinfer.load`.
 
     Args:
         name: What clients call the model. The default is the file's stem.

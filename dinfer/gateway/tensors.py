@@ -22,10 +22,10 @@ def decode_inputs(request: pb.ModelInferRequest, signature: Signature, limit: in
     """Names, types, shapes and sizes are checked before any data is touched."""
     raw = request.raw_input_contents
     arrays, total = {}, 0
-    for tensor in (*request.inputs, *request.outputs):
-        if tensor.parameters:
-            _check_parameters(tensor.parameters)
+    for output in request.outputs:
+        _check_parameters(output.parameters)
     for index, tensor in enumerate(request.inputs):
+        _check_parameters(tensor.parameters)
         name, datatype, shape = tensor.name, tensor.datatype, tuple(tensor.shape)
         info = signature.input(name)
         assert info.dtype is not None  # or the model would not be served

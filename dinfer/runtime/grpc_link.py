@@ -33,7 +33,7 @@ class Dialled:
 
 
 class GrpcLink:
-    """Messages may overtake each other: some go by the peer's mailbox, and large tensors by their own calls."""
+    """Messages may overtake each other: some go by the peer's mailbox, and some wait for a transfer."""
 
     def __init__(
         self, peer: str, stream: Any, dialled: Dialled | None, store: HandleStore, inbox: Inbox
@@ -53,7 +53,7 @@ class GrpcLink:
         """Tensors are exported on the calling thread, which keeps a worker's copies off its event loop."""
         frame = pb.Frame()
         encode_message(message, proto := frame.messages.add(), self._export)
-        data, handles = frame.SerializeToString(), _streamed(proto)
+        data, handles = frame.SerializeToString(), self._store.holds_streams and _streamed(proto)
         if handles and self._dialled:
             self._loop.call_soon_threadsafe(
                 self._tasks.spawn, self._put_then_write(self._dialled, proto, data)

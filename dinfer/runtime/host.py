@@ -59,7 +59,8 @@ class PartitionHost:
                 workload = self._backend.compile(spec.subgraph)
             except Exception as error:
                 raise BackendError(
-                    f"{self.name} could not compile partition {spec.key.position} of {spec.key.model!r}: {brief(error)}"
+                    f"{self.name} could not compile partition {spec.key.position} "
+                    f"of {spec.key.model!r}: {brief(error)}"
                 ) from error
         self._loaded[spec.key.plan_id, spec.key.position] = _Loaded(spec, workload)
 

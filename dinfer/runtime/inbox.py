@@ -1,14 +1,17 @@
 """Turns the messages that reach a process into the runtime's, running the MemCopy of each tensor."""
 
 import contextlib
+import logging
 from typing import Protocol
 
-from dinfer.errors import Error
+from dinfer.errors import Error, brief
 from dinfer.runtime.encoding import decode_message, handles_of, id_of
 from dinfer.runtime.messages import Failure, Link, Links, RequestId
 from dinfer.transport.handles import HandleStore
 from dinfer.transport.memcopy import MemCopyWorkload
 from dinfer.wire.generated import workload_pb2 as pb
+
+logger = logging.getLogger(__name__)
 
 
 class Receiver(Link, Protocol):
@@ -30,6 +33,9 @@ class Inbox:
             self.receiver.send(decode_message(message, self._memcopy))
         except Error as error:
             self.abandon(message, error)
+        except Exception as error:  # whatever it is, the caller must not be left waiting
+            logger.exception("A message could not be delivered")
+            self.abandon(message, Error(f"A message could not be delivered: {brief(repr(error))}"))
 
     def abandon(self, message: pb.Message, error: Error) -> None:
         """Fails the message's request."""
@@ -41,5 +47,5 @@ class Inbox:
     def discard(self, message: pb.Message) -> None:
         """Ends the message's leases: an array that nobody keeps releases its handle."""
         for name, handle in handles_of(message).items():
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Exception):
                 self._memcopy.run(name, handle)

@@ -76,9 +76,8 @@ class Mesh:
         self.store.close()
 
     def _read_mail(self) -> None:
-        for data in self._mailbox.collect():
-            for message in Frame.FromString(data).messages:
-                self._inbox.deliver(message)
+        for message in Frame.FromString(self._mailbox.take()).messages:
+            self._inbox.deliver(message)
 
     def _dialled(self, address: str) -> Dialled:
         if address not in self._channels:

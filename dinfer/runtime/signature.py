@@ -61,7 +61,8 @@ def describe(info: TensorInfo) -> str:
 def check_shape(info: TensorInfo, shape: tuple[int, ...]) -> None:
     if not info.admits(shape):
         raise InputError(
-            f"The input {info.name!r} has the shape {format_shape(shape)}; expected {format_shape(info.shape)}."
+            f"The input {info.name!r} has the shape {format_shape(shape)}; "
+            f"expected {format_shape(info.shape)}."
         )
 
 

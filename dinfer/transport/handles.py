@@ -56,6 +56,10 @@ class HandleStore:
             handle.segment = segment
         self.sent["stream" if segment is None else "shared_memory"] += 1
 
+    @property
+    def holds_streams(self) -> bool:
+        return bool(self._held)
+
     def hold(self, handle: TensorHandle, data: memoryview, peer: str) -> None:
         """Keeps a stream handle's bytes, be they on their way to `peer` or just come from it."""
         self._held[handle.owner, handle.lease] = _Held(data, peer, time.monotonic())

@@ -6,7 +6,6 @@ folder's owner can reach the socket, and it never loses a datagram: one that doe
 
 import contextlib
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 
 from dinfer.transport.shared_memory import folder_of
@@ -34,14 +33,12 @@ class Mailbox:
         with contextlib.suppress(OSError):  # with no shared memory, nothing ever arrives
             self.socket.bind(str(_path(owner)))
 
-    def collect(self) -> Iterator[memoryview]:
-        """What is waiting. Each view is valid until the next."""
-        while True:
-            try:
-                length = self.socket.recv_into(self._buffer)
-            except BlockingIOError:
-                return
-            yield self._buffer[:length]
+    def take(self) -> bytes:
+        """The next datagram, or nothing."""
+        try:
+            return bytes(self._buffer[: self.socket.recv_into(self._buffer)])
+        except BlockingIOError:
+            return b""
 
 
 class MailSlot:

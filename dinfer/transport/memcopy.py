@@ -22,7 +22,7 @@ class MemCopyWorkload:
         except ValueError as error:
             raise InputError(f"The handle of {name!r} is invalid: {error}.") from None
 
-    def _bytes(self, handle: TensorHandle) -> bytes | memoryview | Array:
+    def _bytes(self, handle: TensorHandle) -> bytes | memoryview:
         if handle.segment:
             return self._store.segments.read(handle.owner, handle.segment, handle.lease, handle.length)
         return self._store.take(handle) if handle.stream else handle.inline

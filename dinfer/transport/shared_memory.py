@@ -20,8 +20,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dinfer.graph import Array
-
 ROOT_VARIABLE = "DINFER_SHARED_MEMORY"
 MAX_SEGMENTS = 256  # each holds a file descriptor, in its owner and in its readers
 IDLE_SECONDS = 30.0
@@ -112,8 +110,12 @@ class SegmentPool:
                 return None
             _LEASE.pack_into(segment.memory, 0, lease)
             segment.reader, segment.leased_at = reader, time.monotonic()
-        # NumPy's copy lets go of the GIL.
-        np.frombuffer(segment.memory, np.uint8, len(data), _HEADER_BYTES)[:] = np.frombuffer(data, np.uint8)
+        if needed <= _LARGE_STEP:
+            segment.memory[_HEADER_BYTES:needed] = data
+        else:  # NumPy's copy lets go of the GIL
+            np.frombuffer(segment.memory, np.uint8, len(data), _HEADER_BYTES)[:] = np.frombuffer(
+                data, np.uint8
+            )
         return segment.number
 
     def leased(self) -> int:
@@ -167,23 +169,26 @@ class SegmentReader:
 
     def __init__(self) -> None:
         self._mapped: dict[tuple[str, int], mmap.mmap] = {}
+        self._leases: dict[int, tuple[object, mmap.mmap, int]] = {}
 
-    def read(self, owner: str, number: int, lease: int, length: int) -> Array:
-        """The bytes, in place. The lease ends when the last view of them is gone.
+    def read(self, owner: str, number: int, lease: int, length: int) -> memoryview:
+        """The bytes, in place and read-only. The lease ends when the last array over them is gone.
 
         Raises LookupError for a stale handle, and ValueError for one that is longer than its segment.
         """
         memory = self._mapped.get((owner, number)) or self._map(owner, number)
         if lease in (_FREE, _RETIRED) or _lease_of(memory) != lease:
             raise LookupError("its lease has ended")
-        try:
-            data = np.frombuffer(memory, np.uint8, length, _HEADER_BYTES)
-        except (ValueError, OverflowError):
+        if _HEADER_BYTES + length > len(memory):
             _release(memory, lease)
-            raise ValueError(f"it claims {length} bytes, more than its segment has") from None
-        data.flags.writeable = False
-        weakref.finalize(data, _release, memory, lease)
-        return data
+            raise ValueError(f"it claims {length} bytes, more than its segment has")
+        data = np.frombuffer(memory, np.uint8, length, _HEADER_BYTES)
+        reference = weakref.ref(data, self._end_lease)
+        self._leases[id(reference)] = reference, memory, lease
+        return data.data.toreadonly()
+
+    def _end_lease(self, reference: object) -> None:
+        _release(*self._leases.pop(id(reference))[1:])
 
     def unmap_retired(self, lost_owner: str | None = None) -> None:
         for key, memory in list(self._mapped.items()):

@@ -36,7 +36,8 @@ def check_port_is_free(host: str, port: int) -> None:
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0].lower()
         raise UnavailableError(
-            f"Cannot listen on {join_address(host, port)}: {reason}. Choose another, or port 0 for any free one."
+            f"Cannot listen on {join_address(host, port)}: {reason}. "
+            f"Choose another port, or 0 for any free one."
         ) from None
 
 

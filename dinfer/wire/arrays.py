@@ -1,10 +1,12 @@
 """Arrays as row-major, little-endian bytes."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from dinfer.graph import STRING, Array, format_shape
@@ -20,32 +22,28 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 def parse_dtype(name: str) -> np.dtype[Any]:
     if name == "string":
         return STRING
-    if name in ("bool", *(f"{kind}{bits}" for kind in _KINDS for bits in _KINDS[kind])):
-        return np.dtype(name)
-    import ml_dtypes
-
-    if not isinstance(getattr(ml_dtypes, name, None), type):
+    scalar = getattr(ml_dtypes, name, None) or getattr(np, name, None)
+    if not isinstance(scalar, type) or not re.fullmatch(r"bool|(u?int|b?float|complex)\d\w*", name):
         raise ValueError(f"the type {name!r} is unknown")
-    return np.dtype(getattr(ml_dtypes, name))
-
-
-_KINDS = {"int": (8, 16, 32, 64), "uint": (8, 16, 32, 64), "float": (16, 32, 64), "complex": (64, 128)}
+    return np.dtype(scalar)
 
 
 def to_buffer(array: Array) -> memoryview:
     """Without a copy, where the array is contiguous."""
     if array.dtype == STRING:
         return memoryview(pack_strings(array))
+    if array.dtype.isbuiltin == 1 and array.size and (view := array.data).c_contiguous:
+        return view.cast("B")
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def from_buffer(data: bytes | memoryview | Array, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+def from_buffer(data: bytes | memoryview, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
     """A view of `data`. Raises ValueError unless that is exactly as long as the type and shape imply."""
     if shape and min(shape) < 0:
         raise ValueError(f"the shape {format_shape(shape)} has a negative size")
     if dtype == STRING:
-        return unpack_strings(data.data if isinstance(data, np.ndarray) else data, tuple(shape))
+        return unpack_strings(data, tuple(shape))
     expected = math.prod(shape) * dtype.itemsize
     if len(data) != expected:
         raise ValueError(f"expected {expected} bytes for {dtype} {format_shape(shape)}, but got {len(data)}")
-    return np.ndarray(shape, dtype, data)
+    return np.frombuffer(data, dtype).reshape(shape)

@@ -14,7 +14,7 @@ _ALIGNMENT = 64
 
 
 class WeightStore:
-    """A weight stays for as long as a loaded partition uses it, in a file with no name that no crash leaks."""
+    """A weight stays while a loaded partition uses it, in a file with no name, which no crash can leak."""
 
     def __init__(self) -> None:
         self._weights: WeakValueDictionary[str, Weight] = WeakValueDictionary()

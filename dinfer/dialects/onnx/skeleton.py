@@ -5,8 +5,8 @@ is walked first, and each large `raw_data` is replaced by a reference to its pla
 """
 
 from collections.abc import Iterator
+from typing import Any
 
-from google.protobuf.descriptor import Descriptor
 from onnx import ModelProto, TensorProto
 
 from dinfer.errors import ModelError
@@ -22,7 +22,7 @@ def parse_skeleton(data: memoryview) -> ModelProto:
     return ModelProto.FromString(_strip(data, 0, len(data), ModelProto.DESCRIPTOR))
 
 
-def _strip(data: memoryview, start: int, end: int, message: Descriptor) -> bytes:
+def _strip(data: memoryview, start: int, end: int, message: Any) -> bytes:
     parts: list[bytes | memoryview] = []
     reference = b""
     for number, field_start, payload, field_end in _fields(data, start, end):
