@@ -1,4 +1,7 @@
-"""32-bit fixed point, rounded as gemmlowp rounds it. Values are held in int64, where products fit."""
+"""Fixed point, rounded as gemmlowp rounds it. Values are held in int64, where products fit.
+
+A number has `width` bits, 32 or 16: a sign, some integer bits, and the rest for its fraction.
+"""
 
 import math
 from dataclasses import dataclass
@@ -20,11 +23,11 @@ def round_half_away(values: ArrayLike) -> Array:
     return rounded
 
 
-def multiply(left: Array, right: Array | int) -> Array:
-    """The product over 2**31, with ties rounded upwards."""
+def multiply(left: Array, right: Array | int, width: int = 32) -> Array:
+    """The product over 2**(width - 1), with ties rounded upwards."""
     product: Array = np.multiply(left, right, dtype=np.int64)
-    product += 1 << 30
-    product >>= 31
+    product += 1 << width - 2
+    product >>= width - 1
     return product
 
 
@@ -36,8 +39,12 @@ def shift_right(values: Array, bits: Array | int) -> Array:
     return shifted
 
 
-def shift_left(values: Array, bits: int) -> Array:
-    saturated: Array = np.clip(values << bits, -ONE - 1, ONE)
+def shift_left(values: Array, bits: Array | int, width: int = 32) -> Array:
+    return saturate(values << bits, width)
+
+
+def saturate(values: Array, width: int = 32) -> Array:
+    saturated: Array = np.minimum(np.maximum(values, -_one(width) - 1), _one(width))
     return saturated
 
 
@@ -63,38 +70,93 @@ class Multiplier:
             values = np.left_shift(values, np.maximum(self.exponent, 0), dtype=np.int64).astype(np.int32)
         return shift_right(multiply(values, self.mantissa), np.maximum(-self.exponent, 0))
 
+    def apply_wide(self, values: Array) -> Array:
+        """For 64-bit sums: the mantissa is cut to 16 bits, and there is one rounding, ties upwards."""
+        mantissa = np.minimum((self.mantissa + (1 << 15)) >> 16, 2**15 - 1)
+        bits = 15 - self.exponent
+        rounded: Array = (values * mantissa + (1 << bits - 1)) >> bits
+        return rounded
 
-def _constant(real: float, integer_bits: int = 0) -> int:
-    return round(math.ldexp(real, 31 - integer_bits))
+
+def _one(width: int) -> int:
+    return (1 << width - 1) - 1
 
 
-def exp_of_negative(values: Array) -> Array:
-    """From values of at most 0 with EXP_INTEGER_BITS integer bits, to results with none."""
-    fraction_bits = 31 - EXP_INTEGER_BITS
+def _constant(real: float, integer_bits: int = 0, width: int = 32) -> int:
+    return int(round_half_away(round(math.ldexp(real, 31 - integer_bits)) / 2 ** (32 - width)))
+
+
+def exp_of_negative(values: Array, integer_bits: int = EXP_INTEGER_BITS, width: int = 32) -> Array:
+    """From values of at most 0, to results with no integer bits."""
+    fraction_bits = width - 1 - integer_bits
     quarter = 1 << fraction_bits - 2
     last_quarter = (values & quarter - 1) - quarter
     # A Taylor series about -1/8 covers [-1/4, 0). Each bit of the remainder is then one constant factor.
-    x = shift_left(last_quarter, EXP_INTEGER_BITS) + _constant(1 / 8)
-    x2 = multiply(x, x)
-    x3, x4 = multiply(x2, x), multiply(x2, x2)
-    series = x + shift_right(multiply(shift_right(x4, 2) + x3, _constant(1 / 3)) + x2, 1)
-    centre = _constant(math.exp(-1 / 8))
-    result = centre + multiply(series, centre)
+    x = shift_left(last_quarter, integer_bits, width) + _constant(1 / 8, 0, width)
+    x2 = multiply(x, x, width)
+    x3, x4 = multiply(x2, x, width), multiply(x2, x2, width)
+    series = x + shift_right(multiply(shift_right(x4, 2) + x3, _constant(1 / 3, 0, width), width) + x2, 1)
+    centre = _constant(math.exp(-1 / 8), 0, width)
+    result = saturate(centre + multiply(series, centre, width), width)
     remainder = last_quarter - values
-    for power in range(-2, EXP_INTEGER_BITS):
-        scaled = multiply(result, _constant(math.exp(-(2.0**power))))
+    for power in range(-2, min(integer_bits, 5)):
+        scaled = multiply(result, _constant(math.exp(-(2.0**power)), 0, width), width)
         result = np.where(remainder & 1 << fraction_bits + power, scaled, result)
-    return np.where(values == 0, ONE, result)
+    return np.select([values == 0, values < -32 << fraction_bits], [_one(width), 0], result)
+
+
+def _two_over_one_plus(fraction: Array, width: int) -> Array:
+    """Three Newton-Raphson steps. The result has two integer bits."""
+    half = (fraction + _one(width) + 1) >> 1
+    estimate = _constant(48 / 17, 2, width) + multiply(half, _constant(-32 / 17, 2, width), width)
+    for _ in range(3):
+        error = _constant(1, 2, width) - multiply(half, estimate, width)
+        estimate = estimate + shift_left(multiply(estimate, error, width), 2, width)
+    return estimate
+
+
+def bit_length(values: Array) -> Array:
+    lengths: Array = np.frexp(values)[1].astype(np.int64)
+    return lengths
 
 
 def reciprocal(values: Array, integer_bits: int) -> tuple[Array, Array]:
     """For positive values: r with no integer bits, and n, such that 1 / value = r / 2**n."""
-    length = np.frexp(values)[1].astype(np.int64)
+    length = bit_length(values)
     fraction = (values << 32 - length) - 2**31
-    half = (fraction + ONE + 1) >> 1
-    # Three Newton-Raphson steps towards 1 / half, with two integer bits.
-    estimate = _constant(48 / 17, 2) + multiply(half, _constant(-32 / 17, 2))
-    for _ in range(3):
-        error = _constant(1, 2) - multiply(half, estimate)
-        estimate = estimate + shift_left(multiply(estimate, error), 2)
-    return shift_left(estimate, 1), integer_bits - (32 - length)
+    return shift_left(_two_over_one_plus(fraction, 32), 1), integer_bits - (32 - length)
+
+
+def logistic(values: Array, integer_bits: int, width: int = 32) -> Array:
+    """The result has no integer bits."""
+    powers = exp_of_negative(-np.abs(values.astype(np.int64)), integer_bits, width)
+    of_positive = shift_left(_two_over_one_plus(powers, width), 1, width)
+    return np.select([values > 0, values < 0], [of_positive, _one(width) - of_positive], 1 << width - 2)
+
+
+def tanh(values: Array, integer_bits: int, width: int = 32) -> Array:
+    """The result has no integer bits."""
+    # Read with one more integer bit, a value is doubled.
+    powers = exp_of_negative(-np.abs(values.astype(np.int64)), integer_bits + 1, width)
+    of_positive = shift_left(_two_over_one_plus(powers, width) - _constant(1, 2, width), 2, width)
+    signed: Array = np.sign(values) * of_positive
+    return signed
+
+
+def inverse_square_root(values: Array) -> Multiplier:
+    """Of positive 32-bit integers. Zero counts as one."""
+    values = np.asarray(values, np.int64)
+    # Whole pairs of bits, since each shifts the root by one, bring a value into [2**27, 2**29).
+    pairs = (bit_length(values) - 28) >> 1
+    scaled = np.where(pairs > 0, values >> 2 * pairs.clip(0), values << 2 * (-pairs).clip(0))
+    half = shift_right(scaled >> 1, 1)
+    # Five Newton-Raphson steps, with three integer bits.
+    root = np.full_like(values, _constant(1, 3))
+    for _ in range(5):
+        cube = shift_left(multiply(multiply(root, root), root), 6)
+        root = shift_left(multiply(root, _constant(1.5, 3)) - multiply(half, cube), 3)
+    root = multiply(root, _constant(math.sqrt(0.5)))
+    bits = 11 + pairs
+    return Multiplier(
+        np.where(values <= 1, ONE, root << (-bits).clip(0)), np.where(values <= 1, 0, -bits.clip(0))
+    )
