@@ -1,4 +1,33 @@
 import os
 
+import pytest
+from hypothesis import HealthCheck, settings
+
 # The tests' own use of onnxruntime, as a judge, must not report to its makers either.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+for name in ("RAY_ADDRESS", "DINFER_TOKEN", "DINFER_SHARED_MEMORY"):
+    os.environ.pop(name, None)
+
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_config(tmp_path_factory):
+    """So that no test reads or makes the user's own token."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
+@pytest.fixture(scope="session")
+def ray_address():
+    """One embedded Ray for all tests. Commands that they start inherit its token and can join it."""
+    from dinfer.coordinator.ray_session import ray_session
+
+    with ray_session("local"):
+        import ray
+
+        yield ray.get_runtime_context().gcs_address

@@ -28,7 +28,9 @@ def plan(
     shapes, options = flags.parse_shapes(shape), flags.parse_options(option)
     graph = read_model(model, signature)
     with open_backends(graph, compute, options, remote or (), token_file) as backends:
-        explained = explain(make_plan(graph, list(backends.choices), cache(backends.advisor), stages, shapes))
+        explained = explain(
+            make_plan(graph, backends.choices.values(), cache(backends.advisor), stages, shapes)
+        )
     if as_json:
         console.print_json(explained)
     else:

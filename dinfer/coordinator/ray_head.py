@@ -57,8 +57,9 @@ def _end_descendants() -> None:
 
 
 def _is_running(process: psutil.Process) -> bool:
+    """A process shows as a zombie while its other threads, which still hold its locks, are ending."""
     try:
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False
 

@@ -112,7 +112,7 @@ def serve(
         for model_name, graph in graphs.items():
             logger.info("Planning %s", model_name)
             typical = shapes if graph is first else None
-            plans[model_name] = make_plan(graph, list(found.choices), pool.any_worker, stages, typical)
+            plans[model_name] = make_plan(graph, found.choices.values(), pool.any_worker, stages, typical)
             check_servable(Signature(plans[model_name].graph))
         on_ray = max(
             sum(stage.backend not in found.standalone for stage in plan.stages) for plan in plans.values()

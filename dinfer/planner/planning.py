@@ -1,12 +1,13 @@
 """The planner's steps, in order."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from dinfer.backend.evaluator import Evaluator
+from dinfer.backend.registry import BackendChoice
 from dinfer.dialects import get_dialect
 from dinfer.errors import UsageError, listing
 from dinfer.graph import Graph, Shape, format_shape
@@ -30,12 +31,17 @@ class Advisor(Protocol):
 
 def make_plan(
     graph: Graph,
-    backends: Sequence[str],
+    choices: Iterable[BackendChoice],
     advisor: Callable[[str], Advisor],
     stages: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Plan:
-    """`backends` is in order of preference. `advisor` is called only for those that may be needed."""
+    """`choices` is in order of preference. `advisor` is called by name, for those that may be needed."""
+    backends = []
+    for choice in choices:
+        backends.append(choice.name)
+        if choice.options:
+            advisor(choice.name)  # a wrong option is an error, be its backend used or not
     input_shapes = check_shapes(graph, shapes or {})
     evaluator = Evaluator()
     graph = get_dialect(graph.dialect).expose_state(graph)

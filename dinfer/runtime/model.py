@@ -143,6 +143,6 @@ def load(
     listed = parse_choices(default_backends(graph) if backends is None else backends, options)
     check_installed(choice.kind for choice in listed)
     choices = {choice.name: choice for choice in listed}
-    plan = make_plan(graph, list(choices), cache(lambda name: choices[name].create()), stages, shapes)
+    plan = make_plan(graph, listed, cache(lambda name: choices[name].create()), stages, shapes)
     instances = [choices[stage.backend].create() for stage in plan.stages]
     return Model(PurePath(model).stem, plan, instances, threads or available_cores())

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import Message
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, checker, helper, inliner
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, checker, helper
 
 from dinfer.dialects.dialect import ModelFile
 from dinfer.dialects.onnx import tensors
 from dinfer.dialects.onnx.external import ExternalData
+from dinfer.dialects.onnx.functions import inline_functions
 from dinfer.dialects.onnx.shapes import infer
 from dinfer.dialects.onnx.skeleton import parse_skeleton
 from dinfer.dialects.onnx.writer import split_op, to_node
@@ -31,8 +32,7 @@ def read(file: ModelFile) -> Mapping[str, Graph]:
         raise ModelError("it holds no graph with outputs, so it is truncated or some other kind of file")
     if not model.opset_import:
         raise ModelError("it names no operator set, so it may be truncated")
-    if model.functions:
-        model = _inline_functions(model)
+    model = inline_functions(model)
     reader = _Reader(model, ExternalData(file))
     graph = replace(reader.graph(model.graph), details=reader.details)
     check_dataflow(graph)
@@ -40,14 +40,6 @@ def read(file: ModelFile) -> Mapping[str, Graph]:
         if graph.tensors[name].dtype is None and not graph.tensors[name].details:
             raise ModelError(f"the input {name!r} has no type")
     return {"": infer(graph)}
-
-
-def _inline_functions(model: ModelProto) -> ModelProto:
-    """Inlined, a function's layers can be placed one by one. ONNX leaves those that need another opset."""
-    try:
-        return inliner.inline_local_functions(model)
-    except Exception as error:
-        raise ModelError(f"its functions are invalid: {brief(error, 300)}") from error
 
 
 def _domain(name: str) -> str:

@@ -1,0 +1,79 @@
+"""Real `dinfer` commands. Only processes started here are ever signalled."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+DINFER = Path(sys.executable).with_name("dinfer")
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments, command=DINFER, env=None, **options):
+    line = [str(part) for part in (command, *arguments)]
+    return subprocess.run(
+        line, capture_output=True, text=True, timeout=200, env=os.environ | (env or {}), **options
+    )
+
+
+@contextlib.contextmanager
+def running(*arguments, command=DINFER, env=None, **options):
+    """A `serve` or `worker` command, once it is ready. Its `address` is where it listens."""
+    line = [str(part) for part in (command, *arguments, "--json")]
+    with subprocess.Popen(
+        line, stdout=subprocess.PIPE, text=True, env=os.environ | (env or {}), **options
+    ) as process:
+        try:
+            ready = process.stdout.readline()
+            assert ready, f"{line} ended with {process.wait()}"
+            process.address = json.loads(ready)["address"]
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until_idle(client):
+    """No request, queued run or leased handle is left anywhere."""
+
+    def idle():
+        status = client.status()
+        counts = [status["gateway"]["requests_in_flight"], status["gateway"]["live_handles"]]
+        return not any(
+            counts + [w["live_handles"] + w["queued"] for w in status["workers"] if w["reachable"]]
+        )
+
+    wait_until(idle, seconds=10)
+
+
+def loopback_only():
+    """A command prefix that gives what follows a network of its own, with no way out."""
+    prefix = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or run(*prefix[1:], "true", command=prefix[0]).returncode:
+        pytest.skip("cannot make a network namespace: that needs Linux, root and iproute2")
+    return prefix
