@@ -23,6 +23,8 @@ class Layer:
     """Tensors that the layer reads though they are not operands, such as those that its bodies use."""
     details: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What else the file said, as plain data that only the dialect reads."""
+    hint: str | None = None
+    """The name of the backend that the planner tries first for this layer."""
 
     @property
     def op_type(self) -> str:
