@@ -8,8 +8,9 @@ import numpy as np
 
 from dinfer.dialects import get_dialect
 from dinfer.dialects.files import read_model
-from dinfer.graph import Graph, Layer, Quantization, TensorInfo, Weight
-from tests.support.engines import assert_close, own_engine
+from dinfer.dialects.tflite.tensors import initial_value
+from dinfer.graph import STRING, Graph, Layer, Quantization, State, TensorInfo, Weight
+from tests.support.engines import assert_close, invoke, litert_interpreter
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,14 @@ class Tensor:
     value: np.ndarray
     quantization: Quantization | None = None
     is_constant: bool = False
+    is_variable: bool = False
 
     def as_constant(self, is_constant=True):
         return replace(self, is_constant=is_constant)
+
+    def as_variable(self):
+        """State that the layer updates in place. It starts at zero, whatever the value."""
+        return replace(self, is_variable=True)
 
     def alike(self):
         """A result with this tensor's type and quantization."""
@@ -56,6 +62,34 @@ def result(dtype="float32", scale=None, zero=0, axis=None, shape=()):
     return Tensor(np.empty(shape, dtype), quantization(scale, zero, axis) if is_integer else None)
 
 
+def weight(value):
+    """A constant as a TFLite file stores it."""
+    if value.dtype != STRING:
+        return Weight.of(value)
+    offsets = np.cumsum([4 * (value.size + 2), *map(len, value.flat)])
+    return Weight.of(np.array([value.size, *offsets], np.int32).tobytes() + b"".join(value.flat))
+
+
+def run_both(backend, graph, requests):
+    """For each request of one sequence, the backend's outputs and those of LiteRT's reference kernels."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.tflite"
+        get_dialect("tflite").write(graph, path)
+        interpreter = litert_interpreter(path, reference_kernels=True)
+        expected = [invoke(interpreter, feeds.values()) for feeds in requests]
+        graph = read_model(path)
+        assert backend.support(graph) == {}
+        workload, state = backend.compile(graph), {}
+        actual = [list(workload.run(feeds, state=state).values()) for feeds in requests]
+    return list(zip(actual, expected, strict=True))
+
+
+def check_sequence(backend, graph, requests):
+    """Integers must be equal, and floats equal up to rounding."""
+    for actual, expected in run_both(backend, graph, requests):
+        assert_close(actual, expected, share_of_peak=1e-5)
+
+
 class SingleOp:
     """`table` names the options' table in the schema, and `options` are its fields. None omits an operand."""
 
@@ -65,7 +99,7 @@ class SingleOp:
         outputs = {f"out{place}": tensor for place, tensor in enumerate(results)}
         names = tuple(f"in{place}" if tensor else "" for place, tensor in enumerate(operands))
         details = {"options": table} if table else {}
-        self.feeds = {name: tensor.value for name, tensor in inputs.items() if not tensor.is_constant}
+        self.feeds = {name: t.value for name, t in inputs.items() if not (t.is_constant or t.is_variable)}
         self.graph = Graph(
             dialect="tflite",
             name=op,
@@ -76,20 +110,26 @@ class SingleOp:
                 name: TensorInfo(name, tensor.value.dtype, tensor.value.shape, tensor.quantization)
                 for name, tensor in (inputs | outputs).items()
             },
-            constants={
-                name: Weight.of(tensor.value) for name, tensor in inputs.items() if tensor.is_constant
-            },
+            constants={name: weight(tensor.value) for name, tensor in inputs.items() if tensor.is_constant},
         )
+        variables = [self.graph.tensors[name] for name, tensor in inputs.items() if tensor.is_variable]
+        self.graph = replace(
+            self.graph, state=tuple(State(v.name, v.name, initial_value(v)) for v in variables)
+        )
+
+    def with_details(self, **details):
+        """Such as the operator's `version`."""
+        (layer,) = self.graph.layers
+        self.graph = replace(self.graph, layers=(replace(layer, details=layer.details | details),))
+        return self
 
     def check(self, backend):
         """The backend gives what LiteRT's reference kernels do: integers exactly, floats up to rounding."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "model.tflite"
-            get_dialect("tflite").write(self.graph, path)
-            expected = own_engine(path, self.feeds, reference_kernels=True)
-            graph = read_model(path)
-            assert backend.support(graph) == {}
-            assert_close(dict(backend.compile(graph).run(self.feeds)), expected, share_of_peak=1e-5)
+        check_sequence(backend, self.graph, [self.feeds])
+
+    def run(self, backend):
+        """The backend's outputs, for cases where LiteRT is no guide."""
+        return list(backend.compile(self.graph).run(self.feeds).values())
 
     def refusal(self, backend):
         return backend.support(self.graph)["layer"]

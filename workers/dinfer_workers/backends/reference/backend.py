@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from dinfer.backend import Backend, BackendError, Graph, InputError, TensorInfo, Workload
-from dinfer.dialects import get_dialect
 from dinfer.errors import listing
 from dinfer.graph import Array
 from dinfer.graph.strings import map_to_bytes, map_to_text
-from dinfer_workers.backends.reference.compiler import Scope, compile_graph
+from dinfer_workers.backends.reference.blas_threads import blas_threads
+from dinfer_workers.backends.reference.compiler import Scope, compile_graph, initial_state
 from dinfer_workers.backends.reference.kernel import Refusal, Site, kernel_table
-from dinfer_workers.backends.reference.program import read_only
+from dinfer_workers.backends.reference.program import MEMORY, plain_booleans, read_only
 
 
 class ReferenceBackend(Backend):
@@ -33,7 +33,7 @@ class ReferenceBackend(Backend):
         return reasons
 
     def compile(self, subgraph: Graph) -> Workload:
-        return ReferenceWorkload(subgraph)
+        return ReferenceWorkload(subgraph, self.threads)
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
         found: dict[str, TensorInfo] = {}
@@ -52,22 +52,19 @@ class ReferenceBackend(Backend):
 
 
 class ReferenceWorkload(Workload):
-    """It keeps nothing between runs, so many threads may run it at once."""
+    """All state lies with the caller, so many threads may run it at once."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, threads: int = 1) -> None:
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), blas_threads(threads):
                 self._program = compile_graph(graph, Scope(graph, graph.tensors))
         except (Refusal, InputError) as error:  # with no request yet, the fault is the model's
             raise BackendError(f"The reference backend cannot compile {graph.name!r}: {error}") from error
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self._strings_in = map_to_text if kernel_table(graph.dialect).strings_are_text else map_to_bytes
         self._state = {item.before: item.after for item in graph.state}
-        decode = get_dialect(graph.dialect).decode
-        self._initial = {
-            item.before: read_only(decode(graph.tensors[item.before], item.initial).copy())
-            for item in graph.state
-        }
+        self._initial = initial_state(graph)
+        self._threads = threads
 
     def run(
         self,
@@ -82,15 +79,18 @@ class ReferenceWorkload(Workload):
             name: (state or {}).get(name, initial) for name, initial in self._initial.items()
         }
         kept = {} if state is None else self._state
-        with np.errstate(all="ignore"):
+        memory = feeds[MEMORY] = dict((state or {}).get(MEMORY, ()))
+        with np.errstate(all="ignore"), blas_threads(self._threads):
             values = self._program.run(feeds, (*wanted, *kept.values()))
         results = {name: _map_arrays(_detach, values[name]) for name in wanted}
         if state is not None:  # only now, so that a failed run leaves the sequence as it was
             state.update({before: read_only(values[after].copy()) for before, after in kept.items()})
+            if memory:
+                state[MEMORY] = memory
         return results
 
     def _borrow(self, array: Array) -> Array:
-        view: Array = read_only(self._strings_in(array) if _holds_strings(array) else array)
+        view: Array = read_only(self._strings_in(array) if _holds_strings(array) else plain_booleans(array))
         return view
 
 

@@ -2,13 +2,14 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from dinfer.dialects import Trait, constant_value, get_dialect
 from dinfer.errors import Error, InputError, brief
 from dinfer.graph import Array, Graph, Layer, TensorInfo
-from dinfer_workers.backends.reference.kernel import Body, Refusal, Site, kernel_table, require
-from dinfer_workers.backends.reference.program import Program, Step, read_only
+from dinfer_workers.backends.reference.kernel import Body, Refusal, Site, kernel_table
+from dinfer_workers.backends.reference.program import MEMORY, Program, Step, plain_booleans, read_only
 
 
 class Scope:
@@ -18,15 +19,16 @@ class Scope:
         self.model = model
         self.tensors = tensors
         self.planning = planning
+        self.variables = {item.before for item in model.state}
         self.values: dict[str, Any] = {}
 
     def constant(self, name: str) -> Array | None:
         return self.values.get(name)
 
     def body(self, graph: Graph, captures: Sequence[str]) -> Body:
-        require(not graph.state, "state inside a body is not implemented")
         layered = cast(list[MutableMapping[str, TensorInfo]], [graph.tensors, self.tensors])
         inner = Scope(self.model, ChainMap(*layered), self.planning)
+        inner.variables = {item.before for item in graph.state}
         # The captures are those of all the layer's bodies. This one may use such a name for its own.
         own = {*graph.inputs, *graph.constants, *graph.producers}
         inner.values = {
@@ -34,14 +36,30 @@ class Scope:
         }
         program = compile_graph(graph, inner)
         input_names, output_names = graph.inputs, graph.outputs
+        # Layers that share a body share its state. The key must not keep the graph, and so its file, alive.
+        key, state = id(graph), {item.before: item.after for item in graph.state}
+        initial = {} if self.planning else initial_state(graph)
+        wanted = (*output_names, *state.values())
 
         def call(inputs: Sequence[Any], captured: Sequence[Any]) -> tuple[Any, ...]:
             feeds = {name: value for name, value in zip(captures, captured, strict=True) if name not in own}
             feeds.update(zip(input_names, inputs, strict=True))
-            values = program.run(feeds, output_names)
+            if state:
+                feeds.update(feeds[MEMORY].get(key, initial))
+            values = program.run(feeds, wanted)
+            if state:
+                feeds[MEMORY][key] = {old: read_only(values[new].copy()) for old, new in state.items()}
             return tuple(values[name] for name in output_names)
 
         return call
+
+
+def initial_state(graph: Graph) -> dict[str, Array]:
+    decode = get_dialect(graph.dialect).decode
+    return {
+        item.before: read_only(decode(graph.tensors[item.before], item.initial).copy())
+        for item in graph.state
+    }
 
 
 def compile_graph(graph: Graph, scope: Scope) -> Program:
@@ -52,13 +70,16 @@ def compile_graph(graph: Graph, scope: Scope) -> Program:
     def load(names: Sequence[str]) -> None:
         for name in names:
             if name in graph.constants and name not in values and not scope.planning:
-                values[name] = read_only(constant_value(graph, name).copy())  # no view may pin the file
+                value = constant_value(graph, name).copy()  # no view may pin the file
+                values[name] = read_only(plain_booleans(value))
 
     for layer in graph.layers:
         load(layer.reads)
-        step = _build_step(layer, scope)
+        traits = get_dialect(graph.dialect).traits(graph, layer)
+        step = _build_step(layer, scope, remembers=Trait.HIDDEN_STATE in traits)
         is_constant = not scope.planning and all(name in values for name in layer.reads)
-        if not (is_constant and _fold(graph, layer, step, scope)):
+        is_pure = not traits & (Trait.RANDOM | Trait.HIDDEN_STATE)
+        if not (is_constant and is_pure and _fold(graph, layer, step, scope)):
             steps.append(step)
             kept.update(step.reads)
         # One at a time, so that a model's weights are never all held in both raw and prepared form.
@@ -69,7 +90,9 @@ def compile_graph(graph: Graph, scope: Scope) -> Program:
     return Program(steps, {name: value for name, value in values.items() if name in kept})
 
 
-def _build_step(layer: Layer, scope: Scope) -> Step:
+def _build_step(layer: Layer, scope: Scope, remembers: bool) -> Step:
+    if remembers:
+        layer = replace(layer, captures=(*layer.captures, MEMORY))
     site = Site(layer, scope)
     try:
         kernel = kernel_table(scope.model.dialect).build(site)
@@ -88,8 +111,6 @@ def _build_step(layer: Layer, scope: Scope) -> Step:
 
 
 def _fold(graph: Graph, layer: Layer, step: Step, scope: Scope) -> bool:
-    if get_dialect(graph.dialect).traits(graph, layer) & (Trait.RANDOM | Trait.HIDDEN_STATE):
-        return False
     try:
         step.execute(scope.values)
     except Error:

@@ -4,11 +4,14 @@ A builder takes a `Site`. It raises `Refusal` for anything that it does not impl
 returns the kernel: a function from the layer's operands, then its captures, to an array or a tuple of
 them. An operand that is left out is None. A kernel never writes to an operand, though it may return a
 view of one, and raises ValueError or IndexError when the operands' values or shapes are at fault.
+
+A layer with the trait HIDDEN_STATE has one more capture, the run's `Memory`, and always runs.
+The first line of a builder's docstring, if it has one, tells users its limits.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -21,6 +24,8 @@ Kernel: TypeAlias = Callable[..., Any]
 Builder: TypeAlias = Callable[["Site"], Kernel]
 Body: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 """From a body's inputs and the values of its layer's captures, to its outputs."""
+Memory: TypeAlias = dict[Hashable, Any]
+"""A sequence's hidden state. Kernels replace its values and never change one, so copies may share them."""
 Count: TypeAlias = int | tuple[int, int] | None
 """How many operands there may be: exactly so many, the fewest and the most, or any number."""
 Prepared = TypeVar("Prepared")
@@ -43,6 +48,9 @@ class Surroundings(Protocol):
 
     @property
     def tensors(self) -> Mapping[str, TensorInfo]: ...
+
+    @property
+    def variables(self) -> Collection[str]: ...
 
     def constant(self, name: str) -> Array | None: ...
 
@@ -110,7 +118,9 @@ class Site:
 
     def updates(self, *indices: int) -> None:
         """These operands are state that changes in place: their new values follow the kernel's outputs."""
-        self.updated += [self.input(index).name for index in indices]
+        for name in (self.input(index).name for index in indices):
+            require(name in self._scope.variables, f"its state {name!r} is not a variable")
+            self.updated.append(name)
 
     def body(self, option: str) -> Body:
         """The graph in an option, ready to call. A refusal inside it is this layer's."""
@@ -137,6 +147,13 @@ class KernelTable:
             return builder
 
         return add
+
+    def operators(self) -> dict[str, str]:
+        """Each operator that has a builder of its own, in alphabetical order, with any stated limits."""
+        return {
+            op_type: (builder.__doc__ or "").strip().partition("\n")[0]
+            for op_type, (builder, _, _) in sorted(self.builders.items())
+        }
 
     def build(self, site: Site) -> Kernel:
         layer = site.layer

@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from dinfer.errors import BackendError, InputError, brief, listing
+from dinfer.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel
 
 # Callers choose the outputs, so there is no end to the schedules that they could ask for.
 _MOST_SCHEDULES = 16
+
+MEMORY = "\0memory"
+"""The name, which no tensor has, under which steps and bodies are handed the `Memory` of their run."""
 
 
 def read_only(value: Any) -> Any:
@@ -19,6 +23,11 @@ def read_only(value: Any) -> Any:
         value = value.view()
         value.flags.writeable = False
     return value
+
+
+def plain_booleans(array: Array) -> Array:
+    """Any byte but 0 is true, yet NumPy's operators count on 1. Other types are left as they are."""
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype == np.bool_ else array
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +90,7 @@ class Program:
         live = set(wanted)
         steps = []
         for step in reversed(self._steps):
-            if live.isdisjoint(step.writes):
+            if live.isdisjoint(step.writes) and MEMORY not in step.reads:
                 continue
             reads, writes = set(step.reads) - {""}, set(step.writes) - {""}
             steps.append((step, tuple((reads | writes) - live)))
