@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support.single_op import SingleOp, constant, random, result
+from tests.support.single_op import SingleOp, Tensor, constant, random, result
 
 
 @pytest.fixture(params=["float32", "int8", "uint8", "int32", "int64"])
@@ -129,3 +129,147 @@ def test_booleans_move_too(backend, rng):
     flags = random(rng, (2, 3), np.bool_)
     SingleOp("TRANSPOSE", [flags, constant([1, 0])], flags.alike()).check(backend)
     SingleOp("CONCATENATION", [flags, flags], flags.alike(), "ConcatenationOptions", axis=0).check(backend)
+
+
+def test_rank(backend, data):
+    for shape in [(), (3,), (2, 1, 4)]:
+        SingleOp("RANK", [data(*shape)], result("int32")).check(backend)
+
+
+def test_expand_dims(backend, data):
+    for shape, axis in [((), 0), ((2, 3), [1]), ((2, 3), -1), ((2, 3, 4), -4)]:
+        SingleOp("EXPAND_DIMS", [data(*shape), constant(axis)], data().alike()).check(backend)
+
+
+def test_reverse(backend, data):
+    for axes in [[0], [2], [-1], [1, 2]]:
+        SingleOp("REVERSE_V2", [data(2, 3, 4), constant(axes)], data().alike()).check(backend)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int16", "int32", "int64"])
+def test_reverse_sequence(backend, rng, dtype):
+    source = random(rng, (3, 4, 2, 5), dtype)
+    for (batch, steps), index_type in zip([(0, 1), (3, 0), (1, 3)], ["int32", "int64", "int32"], strict=True):
+        lengths = constant(
+            rng.integers(0, source.value.shape[steps] + 1, source.value.shape[batch]), index_type
+        )
+        options = {"batch_dim": batch, "seq_dim": steps}
+        SingleOp(
+            "REVERSE_SEQUENCE", [source, lengths], source.alike(), "ReverseSequenceOptions", **options
+        ).check(backend)
+
+
+def test_space_to_depth(backend, data):
+    for block in [1, 2, 3]:
+        SingleOp(
+            "SPACE_TO_DEPTH", [data(2, 6, 12, 5)], data().alike(), "SpaceToDepthOptions", block_size=block
+        ).check(backend)
+
+
+def test_space_to_batch(backend, data):
+    for shape, blocks, pads in [
+        ((2, 4, 6, 3), [2, 3], [[0, 0], [0, 0]]),
+        ((1, 5, 2, 2), [3, 2], [[1, 0], [2, 2]]),
+        ((2, 7, 3), [4], [[3, 2]]),
+    ]:
+        SingleOp("SPACE_TO_BATCH_ND", [data(*shape), constant(blocks), constant(pads)], data().alike()).check(
+            backend
+        )
+
+
+def test_batch_to_space(backend, data):
+    for shape, blocks, crops in [
+        ((12, 2, 3, 3), [2, 3], [[0, 0], [0, 0]]),
+        ((6, 2, 3, 2), [3, 2], [[1, 0], [2, 1]]),
+        ((8, 3, 3), [4], [[3, 2]]),
+    ]:
+        SingleOp(
+            "BATCH_TO_SPACE_ND", [data(*shape), constant(blocks), constant(crops)], data().alike()
+        ).check(backend)
+
+
+@pytest.mark.parametrize("mode", [0, 1])
+def test_mirror_pad(backend, data, rng, mode):
+    for rank, index_type in zip(range(1, 5), ["int32", "int64"] * 2, strict=True):
+        pads = constant(rng.integers(0, 3 + mode, (rank, 2)), index_type)
+        SingleOp(
+            "MIRROR_PAD",
+            [data(*rng.integers(3, 5, rank)), pads],
+            data().alike(),
+            "MirrorPadOptions",
+            mode=mode,
+        ).check(backend)
+
+
+def test_dilate(backend, data):
+    for shape, dilations in [((4,), [3]), ((2, 3, 2), [2, 1, 3])]:
+        SingleOp("DILATE", [data(*shape), constant(dilations), data()], data().alike()).check(backend)
+
+
+def test_tile(backend, data):
+    for shape, multiples in [((3,), constant([2])), ((2, 1, 3), constant([2, 3, 1], "int64"))]:
+        SingleOp("TILE", [data(*shape), multiples], data().alike()).check(backend)
+
+
+def test_broadcast_to(backend, data):
+    for shape, target in [
+        ((), constant([2, 3])),
+        ((3, 1), constant([2, 3, 4], "int64")),
+        ((2,), constant([2])),
+    ]:
+        SingleOp("BROADCAST_TO", [data(*shape), target], data().alike()).with_details(version=2).check(
+            backend
+        )
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_broadcast_args(backend, dtype):
+    for shapes in [([3, 1, 2], [4, 1]), ([], [5]), ([1], [0, 3])]:
+        SingleOp("BROADCAST_ARGS", [constant(shape, dtype) for shape in shapes], result(dtype)).check(backend)
+
+
+def test_split_by_sizes(backend, data):
+    for axis, sizes in [(1, [1, 2, 3]), (-1, [1, -1]), (0, [2]), (1, [-1, 0, 2])]:
+        operands = [data(2, 6, 4), constant(sizes), constant(axis)]
+        SingleOp(
+            "SPLIT_V", operands, [data().alike()] * len(sizes), "SplitVOptions", num_splits=len(sizes)
+        ).check(backend)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint8", "int16", "int32", "bool"])
+def test_unpack(backend, rng, dtype):
+    for shape, axis in [((3,), 0), ((2, 3, 4), 1), ((2, 3, 1), -1)]:
+        source, count = random(rng, shape, dtype, 0.5), shape[axis]
+        SingleOp("UNPACK", [source], [source.alike()] * count, "UnpackOptions", num=count, axis=axis).check(
+            backend
+        )
+
+
+@pytest.mark.parametrize("index_type", ["int32", "int64"])
+def test_slice(backend, data, rng, index_type):
+    for rank in range(1, 6):
+        bounds = [
+            constant(values, index_type)
+            for values in (rng.integers(0, 3, rank), rng.choice([-1, 1, 2], rank))
+        ]
+        SingleOp("SLICE", [data(*[4] * rank), *bounds], data().alike()).check(backend)
+
+
+def test_int16_moves_too(backend, rng):
+    source = random(rng, (2, 4, 2, 3), "int16", 0.01)
+    SingleOp("PAD", [source, constant([[0, 1]] * 4)], source.alike()).check(backend)
+    SingleOp("SLICE", [source, constant([1, 1, 0, 0]), constant([1, 2, -1, 2])], source.alike()).check(
+        backend
+    )
+    SingleOp("CONCATENATION", [source] * 2, source.alike(), "ConcatenationOptions", axis=2).check(backend)
+    SingleOp("SPACE_TO_BATCH_ND", [source, constant([2, 2]), constant([[1, 1]] * 2)], source.alike()).check(
+        backend
+    )
+
+
+def test_strings_move_too(backend):
+    words = Tensor(np.array([b"one", b"", b"three"], object))
+    SingleOp("TILE", [words, constant([2])], words.alike()).check(backend)
+    SingleOp("SLICE", [words, constant([1]), constant([2])], words.alike()).check(backend)
+    SingleOp("GATHER", [words, constant([2, 0])], words.alike(), "GatherOptions").check(backend)
+    sliced(words, [2], [3], [1], shrink_axis_mask=1).check(backend)

@@ -5,15 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from dinfer.graph import Array, TensorInfo
-from dinfer_workers.backends.reference.arithmetic import windows
 from dinfer_workers.backends.reference.arithmetic.fixed_point import round_half_away
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel, operands
+from dinfer_workers.backends.reference.tflite_kernels.indices import sizes_of
 from dinfer_workers.backends.reference.tflite_kernels.operands import INDEX, Quantized, dtype_of
 
 
 @kernel("CONCATENATION")
 def concatenation(site: Site) -> Kernel:
+    """No fused activation. Only uint8 parts may be quantized otherwise than the result."""
     require(not site.options.get("fused_activation_function"), "a fused activation is not implemented")
     axis = site.options.get("axis", 0)
     converters = [_converter(info, site.output) for info in site.inputs]
@@ -41,17 +42,27 @@ def pack(site: Site) -> Kernel:
     return lambda *parts: np.stack(parts, axis)
 
 
-@kernel("PAD", "PADV2", inputs=(2, 3))
-def pad(site: Site) -> Kernel:
-    dtype = dtype_of(site.input(0), site.output)
-    require(dtype.kind in "biuf", f"padding a tensor of type {dtype} is not implemented")
+@kernel("TILE", inputs=2)
+def tile(site: Site) -> Kernel:
+    dtype_of(site.input(0), site.output)
     dtype_of(site.input(1), among=INDEX)
-    if value := site.optional_input(2):
-        operands.require_same_quantization(value, site.output)
-    zero = Quantized.of(site.output).zero if dtype.kind in "iu" and site.output.quantization else 0
 
-    def run(data: Array, pads: Array, fill: Array | None = None) -> Array:
-        pairs = tuple((before, after) for before, after in pads.reshape(data.ndim, 2).tolist())
-        return windows.pad(data, pairs, zero if fill is None else fill.item())
+    def run(data: Array, multiples: Array) -> Array:
+        counts = multiples.reshape(data.ndim).tolist()
+        sizes_of([size * count for size, count in zip(data.shape, counts, strict=True)])
+        return np.tile(data, counts)
 
     return run
+
+
+@kernel("BROADCAST_TO", inputs=2)
+def broadcast_to(site: Site) -> Kernel:
+    dtype_of(site.input(0), site.output)
+    dtype_of(site.input(1), among=INDEX)
+    return lambda data, shape: np.broadcast_to(data, sizes_of(shape))
+
+
+@kernel("BROADCAST_ARGS", inputs=2)
+def broadcast_args(site: Site) -> Kernel:
+    dtype_of(*site.inputs, site.output, among=INDEX)
+    return lambda first, second: np.array(np.broadcast_shapes(first.tolist(), second.tolist()))

@@ -5,7 +5,8 @@ import numpy as np
 from dinfer.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
-from dinfer_workers.backends.reference.tflite_kernels.operands import INDEX, dtype_of, require_rank
+from dinfer_workers.backends.reference.tflite_kernels.indices import checked
+from dinfer_workers.backends.reference.tflite_kernels.operands import INDEX, dtype_of
 
 
 @kernel("SHAPE", inputs=1)
@@ -13,6 +14,13 @@ def shape(site: Site) -> Kernel:
     dtype_of(site.input(0))
     dtype = dtype_of(site.output, among=INDEX)
     return lambda data: np.array(data.shape, dtype)
+
+
+@kernel("RANK", inputs=1)
+def rank(site: Site) -> Kernel:
+    dtype_of(site.input(0))
+    dtype_of(site.output, among=("int32",))
+    return lambda data: np.array(data.ndim)
 
 
 @kernel("RESHAPE", inputs=(1, 2))
@@ -40,24 +48,38 @@ def squeeze(site: Site) -> Kernel:
     return lambda data: data.squeeze(tuple({range(data.ndim)[axis] for axis in axes}) if axes else None)
 
 
+@kernel("EXPAND_DIMS", inputs=2)
+def expand_dims(site: Site) -> Kernel:
+    dtype_of(site.input(0), site.output)
+    dtype_of(site.input(1), among=INDEX)
+    return lambda data, axis: np.expand_dims(data, axis.item())
+
+
 @kernel("TRANSPOSE", inputs=2)
 def transpose(site: Site) -> Kernel:
     dtype_of(site.input(0), site.output)
     dtype_of(site.input(1), among=("int32",))
-    return lambda data, order: data.transpose(order.tolist())
+    return lambda data, order: data.transpose(order.reshape(-1).tolist())
 
 
-@kernel("DEPTH_TO_SPACE", inputs=1)
-def depth_to_space(site: Site) -> Kernel:
+@kernel("REVERSE_V2", inputs=2)
+def reverse(site: Site) -> Kernel:
     dtype_of(site.input(0), site.output)
-    require_rank(4, site.input(0))
-    block = site.options.get("block_size", 0)
-    require(block > 0, "it has no block size")
+    dtype_of(site.input(1), among=("int32",))
+    return lambda data, axes: np.flip(data, axes.reshape(-1).tolist())
 
-    def run(image: Array) -> Array:
-        batch, height, width, depth = image.shape
-        channels = depth // block**2
-        blocks = image.reshape(batch, height, width, block, block, channels)
-        return blocks.swapaxes(2, 3).reshape(batch, height * block, width * block, channels)
+
+@kernel("REVERSE_SEQUENCE", inputs=2)
+def reverse_sequence(site: Site) -> Kernel:
+    dtype_of(site.input(0), site.output)
+    dtype_of(site.input(1), among=INDEX)
+    axes = site.options.get("batch_dim", 0), site.options.get("seq_dim", 0)
+    require(min(axes) >= 0 and axes[0] != axes[1], "batch_dim and seq_dim are not two different axes")
+
+    def run(data: Array, lengths: Array) -> Array:
+        rows = np.moveaxis(data, axes, (0, 1))
+        batch, steps = np.ogrid[: rows.shape[0], : rows.shape[1]]
+        lengths = checked(lengths, rows.shape[1] + 1).reshape(batch.shape)
+        return np.moveaxis(rows[batch, np.where(steps < lengths, lengths - 1 - steps, steps)], (0, 1), axes)
 
     return run
