@@ -30,7 +30,7 @@ REFUSALS = {
     "activation TANH": SingleOp("MUL", [floats(1)] * 2, result(), fused_activation_function=4),
     "must be quantized": SingleOp("ADD", [int8(1, scale=None)] * 2, int8()),
     "scale is too small": SingleOp("SUB", [int8(1)] * 2, int8(scale=1e-9)),
-    "int8 weights with float32": conv(floats(1, 3, 3, 1), int8(1, 1, 1, 1)),
+    "float32 weights with int8": conv(int8(1, 3, 3, 1), floats(1, 1, 1, 1)),
     "have a zero point": conv(int8(1, 3, 3, 1), int8(1, 1, 1, 1, zero=3)),
     "not per output channel": conv(int8(1, 3, 3, 2), int8(2, 1, 1, 2, scale=[1, 2], axis=3)),
     "rank 3, not 4": conv(floats(3, 3, 1), floats(1, 1, 1, 1)),
@@ -39,7 +39,7 @@ REFUSALS = {
     "shuffled": SingleOp("FULLY_CONNECTED", [floats(1, 2), floats(2, 2)], result(), weights_format=1),
     "steps of 1/256": SingleOp("SOFTMAX", [int8(4)], int8(), beta=1.0),
     "not quantized alike": SingleOp("CONCATENATION", [int8(1), int8(1, scale=2)], int8()),
-    "kernel takes float32": SingleOp("RESIZE_BILINEAR", [int8(1, 2, 2, 1), constant([4, 4])], int8()),
+    "kernel takes float32": SingleOp("CEIL", [int8(4)], int8()),
 }
 
 

@@ -39,6 +39,12 @@ def shift_right(values: Array, bits: Array | int) -> Array:
     return shifted
 
 
+def divide(dividends: Array, divisors: Array | int) -> Array:
+    """C's division of integers, which rounds towards zero."""
+    quotients: Array = (dividends - np.fmod(dividends, divisors)) // divisors
+    return quotients
+
+
 def shift_left(values: Array, bits: Array | int, width: int = 32) -> Array:
     return saturate(values << bits, width)
 
@@ -58,23 +64,31 @@ class Multiplier:
     @classmethod
     def of(cls, real: ArrayLike) -> "Multiplier":
         fraction, exponent = np.frexp(np.asarray(real, np.float64))
-        mantissa = np.floor(fraction * 2**31 + 0.5).astype(np.int64)
-        carry = mantissa >> 31
-        exponent = exponent + carry
+        mantissa = round_half_away(fraction * 2**31).astype(np.int64)
+        carry = mantissa == 2**31
+        exponent = exponent.astype(np.int64) + carry
         large_enough = exponent >= -31
         return cls((mantissa >> carry) * large_enough, exponent * large_enough)
 
+    @property
+    def short_mantissa(self) -> Array:
+        """Rounded to 16 bits."""
+        return np.asarray(np.minimum((self.mantissa + (1 << 15)) >> 16, 2**15 - 1))
+
+    def shifted(self, bits: Array | int) -> "Multiplier":
+        """This factor times 2**bits."""
+        return Multiplier(self.mantissa, np.maximum(self.exponent + bits, -62))
+
     def apply(self, values: Array) -> Array:
         """Rounds twice: after the mantissa, and after the exponent."""
-        if self.exponent.max() > 0:
+        if self.exponent.max(initial=0) > 0:
             values = np.left_shift(values, np.maximum(self.exponent, 0), dtype=np.int64).astype(np.int32)
         return shift_right(multiply(values, self.mantissa), np.maximum(-self.exponent, 0))
 
     def apply_wide(self, values: Array) -> Array:
         """For 64-bit sums: the mantissa is cut to 16 bits, and there is one rounding, ties upwards."""
-        mantissa = np.minimum((self.mantissa + (1 << 15)) >> 16, 2**15 - 1)
         bits = 15 - self.exponent
-        rounded: Array = (values * mantissa + (1 << bits - 1)) >> bits
+        rounded: Array = (values * self.short_mantissa + (1 << bits - 1)) >> bits
         return rounded
 
 
@@ -160,3 +174,23 @@ def inverse_square_root(values: Array) -> Multiplier:
     return Multiplier(
         np.where(values <= 1, ONE, root << (-bits).clip(0)), np.where(values <= 1, 0, -bits.clip(0))
     )
+
+
+def logarithm(values: Array, integer_bits: int, result_bits: int) -> Array:
+    """Of values of at least 1. The result has `result_bits` integer bits."""
+    root_half, fourth_root = _constant(0.5**0.5), 2**0.25
+    # A value is 2**octaves times a rest near 2**(-1/4). Of two ways to split it, one overflows.
+    room, other_room = 31 - bit_length(values), 31 - bit_length(multiply(values, root_half))
+    rest = np.minimum(shift_left(multiply(values << room, root_half), 1), shift_left(values, other_room))
+    quarters = 4 * integer_bits - np.minimum(4 * room + 3, 4 * other_room + 1)
+    octaves = quarters << 28 - result_bits
+    # A rational function approximates the logarithm of the rest.
+    centre = _constant(1 / fourth_root)
+    mean, gap = (rest + centre + 1) >> 1, 2 * (rest - centre)
+    gap2 = multiply(gap, gap)
+    numerator = multiply(gap, rest) + multiply(multiply(gap, gap2), _constant(11 / 240 * fourth_root))
+    slope = _constant(2 / fourth_root - fourth_root) + gap + multiply(gap2, _constant(fourth_root / 20))
+    denominator = multiply(mean, slope) + multiply(gap, _constant(fourth_root / 4))
+    inverse = shift_left(_two_over_one_plus(denominator, 32), 1)
+    of_rest = multiply(shift_right(numerator, result_bits + 1), inverse)
+    return shift_left(multiply(octaves, _constant(math.log(2))) + of_rest, 1)

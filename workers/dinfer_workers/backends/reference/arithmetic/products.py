@@ -1,6 +1,7 @@
 """Convolution and matrix products. Integers go through BLAS too, in a float type that holds them exactly."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,3 +58,39 @@ class Filters:
             [..., row, channel],
         )
         return result
+
+
+class TransposedFilters:
+    """A transposed convolution's weights, given with the axes output channel, window, input channel."""
+
+    def __init__(self, weights: Array) -> None:
+        self.dtype = weights.dtype
+        self.count, *size, self._depth = weights.shape
+        self.size = tuple(size)
+        self._matrix = np.moveaxis(weights, 0, -2).reshape(math.prod(size) * self.count, self._depth).T
+
+    def spread(self, image: Array, sliding: Sliding, lengths: Sequence[int]) -> Array:
+        """A new image of the spatial size `lengths`, over which `sliding` moves the window."""
+        if image.ndim != len(self.size) + 2 or image.shape[-1] != self._depth:
+            raise ValueError(f"the input must have rank {len(self.size) + 2} and {self._depth} channels")
+        rows = image.reshape(math.prod(image.shape[:-1]), self._depth)
+        windows = (rows @ self._matrix).reshape(*image.shape[:-1], *self.size, self.count)
+        spans = sliding.spans(self.size)
+        kept = [
+            slice(before, before + length)
+            for (before, _), length in zip(sliding.pads(tuple(lengths), spans), lengths, strict=True)
+        ]
+        extents = [count * stride for count, stride in zip(image.shape[1:-1], sliding.strides, strict=True)]
+        whole = [
+            max(extent + span, part.stop) for extent, span, part in zip(extents, spans, kept, strict=True)
+        ]
+        canvas = np.zeros((len(image), *whole, self.count), windows.dtype)
+        for place in np.ndindex(self.size):
+            targets = (
+                slice(tap * dilation, tap * dilation + extent, stride)
+                for tap, dilation, extent, stride in zip(
+                    place, sliding.dilations, extents, sliding.strides, strict=True
+                )
+            )
+            canvas[:, *targets] += windows[(..., *place, slice(None))]
+        return canvas[:, *kept]

@@ -5,9 +5,13 @@ import numpy as np
 from dinfer.graph import Array
 
 
+def sample_spacing(old: int, new: int, align_corners: bool) -> np.float32:
+    return np.float32((old - 1) / (new - 1) if align_corners and new > 1 else old / new)
+
+
 def source_coordinates(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> Array:
     """Where each of `new` samples lies among `old` ones, in float32 as engines compute it."""
-    scale = np.float32((old - 1) / (new - 1) if align_corners and new > 1 else old / new)
+    scale = sample_spacing(old, new, align_corners)
     places = np.arange(new, dtype=np.float32)
     coordinates: Array = (places + 0.5) * scale - 0.5 if half_pixel_centers else places * scale
     return coordinates

@@ -26,8 +26,8 @@ class Sliding:
         """A read-only view with the axes batch, positions, places in the window, channels."""
         if image.ndim != len(size) + 2:
             raise ValueError(f"the input must have rank {len(size) + 2}")
-        spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(size, self.dilations, strict=True)]
-        image = pad(image, ((0, 0), *self._pads(image.shape[1:-1], spans), (0, 0)), fill)
+        spans = self.spans(size)
+        image = pad(image, ((0, 0), *self.pads(image.shape[1:-1], spans), (0, 0)), fill)
         positions = [
             (length - span) // stride + 1
             for length, span, stride in zip(image.shape[1:-1], spans, self.strides, strict=True)
@@ -40,7 +40,10 @@ class Sliding:
         shape = (image.shape[0], *positions, *size, image.shape[-1])
         return as_strided(image, shape, (batch_step, *between, *within, channel_step), writeable=False)
 
-    def _pads(self, lengths: Shape, spans: list[int]) -> Pads:
+    def spans(self, size: Shape) -> list[int]:
+        return [(taps - 1) * dilation + 1 for taps, dilation in zip(size, self.dilations, strict=True)]
+
+    def pads(self, lengths: Shape, spans: list[int]) -> Pads:
         if not isinstance(self.padding, str):
             return self.padding
         pads = []

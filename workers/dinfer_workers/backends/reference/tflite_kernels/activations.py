@@ -1,63 +1,115 @@
-"""Activations that are layers of their own."""
+"""Rectifiers, and their smooth relatives."""
+
+import math
 
 import numpy as np
 
 from dinfer.graph import Array
 from dinfer_workers.backends.reference.arithmetic import fixed_point
-from dinfer_workers.backends.reference.arithmetic.fixed_point import EXP_INTEGER_BITS, Multiplier
+from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier
+from dinfer_workers.backends.reference.arithmetic.normal import normal_cdf
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
 from dinfer_workers.backends.reference.tflite_kernels.operands import (
     ACTIVATION_BOUNDS,
     FLOAT,
     QUANTIZED,
+    QUANTIZED_16,
     Quantized,
+    all_quantized,
     clamp,
-    dtype_of,
+    is_float,
+    ratio,
 )
+from dinfer_workers.backends.reference.tflite_kernels.tables import in_float32, sampled, tabulated
 
-_SUM_INTEGER_BITS = 12
 
-
-@kernel("RELU", "RELU6", "RELU_N1_TO_1", inputs=1)
+@kernel("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", inputs=1)
 def relu(site: Site) -> Kernel:
     bounds = ACTIVATION_BOUNDS[site.layer.op_type]
-    if dtype_of(site.input(0), site.output, among=FLOAT + QUANTIZED).kind == "f":
+    integers = QUANTIZED_16 if site.layer.op_type in ("RELU", "RELU6") else QUANTIZED
+    if is_float(site.input(0), site.output, among=FLOAT + integers):
         return clamp(bounds)
-    source, result = Quantized.of(site.input(0)), Quantized.of(site.output, bounds)
-    multiplier = Multiplier.of(np.float32(source.scale) / np.float32(result.scale))
-    return lambda data: result.rescale(source.centred(data), multiplier)
+    source, result = all_quantized(site.input(0), site.output)
+    return tabulated(source, Quantized.of(site.output, bounds), ratio(source.scale, result.scale).apply)
 
 
-@kernel("SOFTMAX", inputs=1)
-def softmax(site: Site) -> Kernel:
-    beta = site.options.get("beta", 0.0)
-    if dtype_of(site.input(0), site.output, among=FLOAT + QUANTIZED).kind != "f":
-        return _quantized_softmax(Quantized.of(site.input(0)), Quantized.of(site.output), beta)
-
-    def run(data: Array) -> Array:
-        powers: Array = np.exp((data - data.max(axis=-1, keepdims=True)) * np.float32(beta))
-        powers /= powers.sum(axis=-1, keepdims=True)
-        return powers
-
-    return run
+@kernel("LEAKY_RELU", inputs=1)
+def leaky_relu(site: Site) -> Kernel:
+    alpha = np.float32(site.options.get("alpha", 0.0))
+    if is_float(site.input(0), site.output, among=FLOAT + QUANTIZED_16):
+        return lambda data: _leak(data, alpha)
+    source, result = all_quantized(site.input(0), site.output)
+    above, below = ratio(source.scale, result.scale), ratio(source.scale * float(alpha), result.scale)
+    return tabulated(source, result, lambda x: np.where(x >= 0, above.apply(x), below.apply(x)))
 
 
-def _quantized_softmax(source: Quantized, result: Quantized, beta: float) -> Kernel:
-    is_probability = result.zero == result.low and abs(result.scale * 256 - 1) <= 1e-3
-    require(is_probability, "its result is not quantized to [0, 1) in steps of 1/256")
-    unit = 2 ** (31 - EXP_INTEGER_BITS)
-    factor = min(beta * source.scale * unit, fixed_point.ONE)
-    require(factor > 1, "its beta times its input's scale is too small")
-    multiplier = Multiplier.of(factor)
-    # Further than this below the maximum, a value cannot be represented and its power counts as 0.
-    reach = (2**EXP_INTEGER_BITS - 1) * unit >> int(multiplier.exponent)
+@kernel("PRELU", inputs=2)
+def prelu(site: Site) -> Kernel:
+    if is_float(*site.inputs, site.output, among=FLOAT + QUANTIZED):
+        return _leak
+    source, slope, result = all_quantized(*site.inputs, site.output)
+    above, below = ratio(source.scale, result.scale), ratio(source.scale * slope.scale, result.scale)
 
-    def run(data: Array) -> Array:
-        gaps = data.astype(np.int64) - data.max(axis=-1, keepdims=True)
-        powers = np.where(gaps >= -reach, fixed_point.exp_of_negative(multiplier.apply(gaps)), 0)
-        total = fixed_point.shift_right(powers, _SUM_INTEGER_BITS).sum(axis=-1, keepdims=True)
-        inverse, bits = fixed_point.reciprocal(total, _SUM_INTEGER_BITS)
-        return result.store(fixed_point.shift_right(fixed_point.multiply(powers, inverse), bits + 31 - 8))
+    def run(data: Array, alpha: Array) -> Array:
+        x = source.centred(data)
+        return result.store(np.where(x >= 0, above.apply(x), below.apply(x * slope.centred(alpha))))
 
     return run
+
+
+def _leak(data: Array, alpha: Array | np.float32) -> Array:
+    """Several times faster than `np.where`, whose branches the processor cannot predict."""
+    return np.asarray(np.maximum(data, 0) + np.minimum(data, 0) * alpha)
+
+
+@kernel("ELU", inputs=1)
+def elu(site: Site) -> Kernel:
+    def real(x: Array) -> Array:
+        return np.asarray(np.maximum(x, 0) + np.expm1(np.minimum(x, 0)))
+
+    if is_float(site.input(0), site.output, among=(*FLOAT, "int8")):
+        return real
+    return sampled(site, in_float32(real))
+
+
+@kernel("GELU", inputs=1)
+def gelu(site: Site) -> Kernel:
+    approximate = site.options.get("approximate")
+    if is_float(site.input(0), site.output, among=FLOAT + QUANTIZED_16):
+        return (lambda x: _gelu_by_tanh(x, np.tanh)) if approximate else lambda x: x * normal_cdf(x)
+    if approximate:
+        return sampled(site, lambda x: _gelu_by_tanh(x, in_float32(np.tanh)))
+    erfc = in_float32(np.vectorize(math.erfc))
+    return sampled(site, lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)))
+
+
+def _gelu_by_tanh(x: Array, tanh: Kernel) -> Array:
+    return np.asarray(0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))))
+
+
+@kernel("HARD_SWISH", inputs=1)
+def hard_swish(site: Site) -> Kernel:
+    if is_float(site.input(0), site.output, among=FLOAT + QUANTIZED):
+        return lambda x: x * np.clip(x + 3, 0, 6) / 6
+    # LiteRT works in 16-bit fixed point, on inputs given seven more bits.
+    source, result = all_quantized(site.input(0), site.output)
+    to_result, to_gate = ratio(source.scale / 128, result.scale), ratio(source.scale / 128, 3 / 32768)
+    require(to_result.exponent <= 0, "its result's scale is too small for that of its input")
+
+    def of_integers(values: Array) -> Array:
+        product = _gate(values << 7, to_gate) * fixed_point.multiply(
+            values << 7, to_result.short_mantissa, 16
+        )
+        return fixed_point.shift_right(fixed_point.divide(product, 2**15), -to_result.exponent)
+
+    return tabulated(source, result, of_integers)
+
+
+def _gate(values: Array, third: Multiplier) -> Array:
+    """From 0 at -3 to 1 at 3, with 15 fraction bits. The last doubling comes after the product."""
+    bits = int(third.exponent)
+    values = fixed_point.shift_left(values, min(max(bits - 1, 0), 16), 16)
+    values = fixed_point.multiply(values, third.short_mantissa, 16)
+    values = fixed_point.shift_left(values, 1, 16) if bits > 0 else fixed_point.shift_right(values, -bits)
+    return np.asarray((values + 2**15) >> 1)

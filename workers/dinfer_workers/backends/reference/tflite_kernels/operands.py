@@ -15,7 +15,9 @@ from dinfer_workers.backends.reference.kernel import Refusal, Site, require
 Bounds: TypeAlias = tuple[float, float]
 
 FLOAT = ("float32",)
+FLOATS = ("float32", "float16")
 QUANTIZED = ("int8", "uint8")
+QUANTIZED_16 = (*QUANTIZED, "int16")
 INDEX = ("int32", "int64")
 UNBOUNDED = (-math.inf, math.inf)
 ACTIVATION_BOUNDS: dict[str, Bounds] = {
@@ -23,6 +25,7 @@ ACTIVATION_BOUNDS: dict[str, Bounds] = {
     "RELU": (0, math.inf),
     "RELU_N1_TO_1": (-1, 1),
     "RELU6": (0, 6),
+    "RELU_0_TO_1": (0, 1),
 }
 _FUSED_ACTIVATIONS = dict(enumerate(["NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT"]))
 _SAME, _VALID = 0, 1
@@ -39,6 +42,10 @@ def dtype_of(*infos: TensorInfo, among: Collection[str] | None = None) -> np.dty
         if info.dtype is None or info.dtype != first.dtype:
             raise Refusal(f"{info.name!r} is {info.dtype} and {first.name!r} is {first.dtype}, not the same")
     return first.dtype
+
+
+def is_float(*infos: TensorInfo, among: Collection[str] | None = None) -> bool:
+    return dtype_of(*infos, among=among).kind == "f"
 
 
 def require_rank(rank: int, *infos: TensorInfo) -> None:
@@ -70,12 +77,12 @@ def clamp(bounds: Bounds) -> Callable[[Array], Array]:
     return lambda values: values.clip(low, high)
 
 
-def sliding(site: Site) -> Sliding:
-    options = site.options
+def sliding(site: Site, rank: int = 2) -> Sliding:
+    options, axes = site.options, "dhw"[-rank:]
     require(options.get("padding") in (_SAME, _VALID), "its padding is neither SAME nor VALID")
     return Sliding(
-        strides=(site.option("stride_h"), site.option("stride_w")),
-        dilations=(options.get("dilation_h_factor", 1), options.get("dilation_w_factor", 1)),
+        strides=tuple(site.option(f"stride_{axis}") for axis in axes),
+        dilations=tuple(options.get(f"dilation_{axis}_factor", 1) for axis in axes),
         padding="same" if options["padding"] == _SAME else "valid",
     )
 
@@ -104,6 +111,11 @@ class Quantized:
             low, high = (int(step) + zero for step in round_half_away(steps))
         return cls(dtype, scale, zero, low, high)
 
+    @property
+    def reach(self) -> int:
+        """The furthest that a value can lie from the zero point."""
+        return max(self.high - self.zero, self.zero - self.low)
+
     def centred(self, values: Array, dtype: Any = np.int64) -> Array:
         """The stored values less the zero point."""
         centred = values.astype(dtype)
@@ -118,3 +130,23 @@ class Quantized:
 
     def rescale(self, centred: Array, multiplier: Multiplier) -> Array:
         return self.store(multiplier.apply(centred))
+
+
+def all_quantized(*infos: TensorInfo) -> list[Quantized]:
+    """For arithmetic, where LiteRT takes int16 to be symmetric."""
+    tensors = [Quantized.of(info) for info in infos]
+    for info, tensor in zip(infos, tensors, strict=True):
+        require(tensor.dtype != np.int16 or tensor.zero == 0, f"{info.name!r} is int16 with a zero point")
+    return tensors
+
+
+def ratio(dividend: float, divisor: float) -> Multiplier:
+    """Of scales. LiteRT works these out in float64."""
+    require(abs(dividend) < divisor * 2**30, "its result's scale is too small for those of its operands")
+    return Multiplier.of(dividend / divisor)
+
+
+def power_of_two(scale: float) -> int | None:
+    """The exponent, if the scale is close enough for LiteRT to count it as one."""
+    exponent = math.log2(scale)
+    return round(exponent) if abs(exponent - round(exponent)) < 1e-3 else None

@@ -1,16 +1,18 @@
-"""Pooling and reductions."""
-
-import math
+"""Pooling."""
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from dinfer.graph import Array, Shape
-from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier
 from dinfer_workers.backends.reference.arithmetic.pooling import window_counts, window_maxima, window_sums
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.tflite_kernels import kernel, operands
-from dinfer_workers.backends.reference.tflite_kernels.operands import FLOAT, QUANTIZED, Quantized, dtype_of
+from dinfer_workers.backends.reference.tflite_kernels.operands import (
+    FLOAT,
+    QUANTIZED_16,
+    Quantized,
+    dtype_of,
+    is_float,
+)
 
 
 @kernel("MAX_POOL_2D", inputs=1)
@@ -22,8 +24,19 @@ def max_pool_2d(site: Site) -> Kernel:
 
 @kernel("AVERAGE_POOL_2D", inputs=1)
 def average_pool_2d(site: Site) -> Kernel:
-    sliding, activate = operands.sliding(site), _activation(site)
-    size = _window(site)
+    average, activate = _average(site), _activation(site)
+    return lambda image: activate(average(image))
+
+
+@kernel("L2_POOL_2D", inputs=1)
+def l2_pool_2d(site: Site) -> Kernel:
+    dtype_of(site.input(0), among=FLOAT)
+    average, activate = _average(site), _activation(site)
+    return lambda image: activate(np.sqrt(average(np.square(image))))
+
+
+def _average(site: Site) -> Kernel:
+    sliding, size = operands.sliding(site), _window(site)
 
     def of_floats(image: Array) -> Array:
         return window_sums(image, size, sliding) / window_counts(image, size, sliding)
@@ -34,8 +47,7 @@ def average_pool_2d(site: Site) -> Kernel:
         means: Array = np.sign(sums) * ((np.abs(sums) + counts // 2) // counts)
         return means
 
-    average = of_floats if dtype_of(site.output).kind == "f" else of_integers
-    return lambda image: activate(average(image))
+    return of_floats if is_float(site.output) else of_integers
 
 
 def _window(site: Site) -> Shape:
@@ -46,32 +58,7 @@ def _window(site: Site) -> Shape:
 def _activation(site: Site) -> Kernel:
     """LiteRT pools stored values and never rescales them, even where the result has another scale."""
     bounds = operands.fused_bounds(site)
-    if dtype_of(site.input(0), site.output, among=FLOAT + QUANTIZED).kind == "f":
+    if is_float(site.input(0), site.output, among=FLOAT + QUANTIZED_16) or bounds == operands.UNBOUNDED:
         return operands.clamp(bounds)
     result = Quantized.of(site.output, bounds)
     return operands.clamp((result.low, result.high))
-
-
-@kernel("MEAN", inputs=2)
-def mean(site: Site) -> Kernel:
-    dtype_of(site.input(1), among=("int32",))
-    keep = bool(site.options.get("keep_dims"))
-    if dtype_of(site.input(0), site.output, among=FLOAT + QUANTIZED).kind == "f":
-        return lambda data, axes: np.divide(*_sum_and_count(data, axes, keep))
-    source, result = Quantized.of(site.input(0)), Quantized.of(site.output)
-    ratio = Multiplier.of(source.scale / result.scale)
-
-    def run(data: Array, axes: Array) -> Array:
-        sums, count = _sum_and_count(source.centred(data), axes, keep)
-        # The division is folded into the multiplier, which keeps as many bits as it can.
-        count = max(count, 1)
-        shift = min(count.bit_length() - 1, 32, 31 + int(ratio.exponent))
-        return result.rescale(sums, Multiplier((ratio.mantissa << shift) // count, ratio.exponent - shift))
-
-    return run
-
-
-def _sum_and_count(data: Array, axes: Array, keep: bool) -> tuple[Array, int]:
-    """An axis may be named twice, and a scalar has any axis."""
-    distinct = {normalize_axis_index(axis, data.ndim) for axis in axes.reshape(-1).tolist() if data.ndim}
-    return data.sum(tuple(distinct), keepdims=keep), math.prod(data.shape[axis] for axis in distinct)

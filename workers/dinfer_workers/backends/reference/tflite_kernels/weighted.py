@@ -1,124 +1,95 @@
-"""Layers that multiply their input by weights, then add a bias and apply an activation."""
+"""The arithmetic around a product with weights, for each kind of number: bias, rescaling and activation."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.graph import Array, Quantization, TensorInfo
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier, round_half_away
-from dinfer_workers.backends.reference.arithmetic.products import Filters, exact_float_type
-from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, require
-from dinfer_workers.backends.reference.tflite_kernels import kernel, operands
-from dinfer_workers.backends.reference.tflite_kernels.operands import FLOAT, QUANTIZED, Quantized, dtype_of
+from dinfer_workers.backends.reference.arithmetic.products import exact_float_type
+from dinfer_workers.backends.reference.kernel import Refusal, require
+from dinfer_workers.backends.reference.tflite_kernels import hybrid, operands
+from dinfer_workers.backends.reference.tflite_kernels.operands import FLOAT, Bounds, Quantized, dtype_of
+
+Product: TypeAlias = Callable[[Array], Array]
+"""From the input to a new array of sums, with the output channel last."""
+Rounding: TypeAlias = Literal["twice", "once", "float"]
+"""With a 32-bit multiplier, with a 16-bit one, or in float64 with ties away from zero."""
 
 # Accumulators are rescaled in blocks of about this many, which stay in the processor's cache.
 _BLOCK = 1 << 15
 
 
-@kernel("CONV_2D", inputs=(2, 3))
-def conv_2d(site: Site) -> Kernel:
-    return _convolution(site, 0, lambda weights: weights)
+class Numbers(Protocol):
+    def weights(self, weights: Array) -> Array:
+        """In the float type for the product. The output channel comes first."""
+
+    def compute(self, data: Array, dtype: np.dtype[Any], product: Product, bias: Array | None) -> Array:
+        """The layer's result. `dtype` is that of the converted weights."""
 
 
-@kernel("DEPTHWISE_CONV_2D", inputs=(2, 3))
-def depthwise_conv_2d(site: Site) -> Kernel:
-    """One group per input channel. Like LiteRT, this takes the depth multiplier from the shapes."""
-    shape = site.input(1).shape
-    require(not shape or shape[0] == 1, "the first dimension of its weights is not 1")
-    return _convolution(site, 3, lambda weights: weights.swapaxes(0, 3))
-
-
-def _convolution(site: Site, channel_axis: int, channels_first: Callable[[Array], Array]) -> Kernel:
-    operands.require_rank(4, site.input(0), site.input(1))
-    numbers = _numbers(site, channel_axis)
-    sliding = operands.sliding(site)
-    filters_of = site.prepare(1, lambda weights: Filters(numbers.weights(channels_first(weights))))
-
-    def run(image: Array, weights: Array, bias: Array | None = None) -> Array:
-        filters = filters_of(weights)
-        return numbers.finish(filters.convolve(numbers.data(image, filters.dtype), sliding), bias)
-
-    return run
-
-
-@kernel("FULLY_CONNECTED", inputs=(2, 3))
-def fully_connected(site: Site) -> Kernel:
-    require(not site.options.get("weights_format"), "shuffled weights are not implemented")
-    operands.require_rank(2, site.input(1))
-    numbers = _numbers(site, 0, rescale_in_float=True)
-    matrix_of = site.prepare(1, lambda weights: numbers.weights(weights).T)
-    keep_dims = site.options.get("keep_num_dims")
-
-    def run(data: Array, weights: Array, bias: Array | None = None) -> Array:
-        matrix = matrix_of(weights)
-        depth, units = matrix.shape
-        result = numbers.finish(numbers.data(data, matrix.dtype).reshape(-1, depth) @ matrix, bias)
-        return result.reshape(*data.shape[:-1], units) if keep_dims else result
-
-    return run
-
-
-class _Floats:
-    """The arithmetic around the product, for each kind of number. Weights have their output channel first."""
-
-    def __init__(self, site: Site) -> None:
-        self._activate = operands.clamp(operands.fused_bounds(site))
+class Floats:
+    def __init__(self, bias: TensorInfo | None, bounds: Bounds) -> None:
+        if bias:
+            dtype_of(bias, among=FLOAT)
+        self._activate = operands.clamp(bounds)
 
     def weights(self, weights: Array) -> Array:
-        return weights
+        return weights.astype(np.float32, copy=False)
 
-    def data(self, data: Array, dtype: np.dtype[Any]) -> Array:
-        return data
+    def compute(self, data: Array, dtype: np.dtype[Any], product: Product, bias: Array | None) -> Array:
+        return self._finish(product(data), bias)
 
-    def finish(self, sums: Array, bias: Array | None) -> Array:
+    def _finish(self, sums: Array, bias: Array | None) -> Array:
         if bias is not None:
             sums += bias.reshape(sums.shape[-1])
         return self._activate(sums)
 
 
-class _Integers:
-    """LiteRT adds a bias to the sums as it is stored, whatever scale the file gives it."""
+class Hybrid(Floats):
+    """Each item of the batch is quantized as it arrives, with a scale of its own."""
 
-    def __init__(self, site: Site, channel_axis: int, rescale_in_float: bool) -> None:
-        self._source = Quantized.of(site.input(0))
-        self._result = Quantized.of(site.output, operands.fused_bounds(site))
-        quantization = site.input(1).quantization
-        if quantization is None:
-            raise Refusal("its weights are not quantized")
-        self._weight_zero = quantization.zero_points[0]
-        if self._source.dtype == np.uint8:
-            require(quantization.axis is None, "uint8 weights with a scale per channel are not implemented")
-            product = np.array(quantization.scales, np.float32) * np.float32(self._source.scale)
-        else:
-            require(
-                quantization.axis in (None, channel_axis), "its weights' scales are not per output channel"
-            )
-            require(not any(quantization.zero_points), "its int8 weights have a zero point")
-            product = np.array(quantization.scales) * self._source.scale
-        factors = product.astype(np.float64) / self._result.scale
-        self._scale: Callable[[Array], Array] = (
-            (lambda sums: round_half_away(sums * factors))
-            if rescale_in_float
-            else Multiplier.of(factors).apply
-        )
+    def __init__(
+        self, weights: Quantization, bias: TensorInfo | None, bounds: Bounds, asymmetric: bool
+    ) -> None:
+        super().__init__(bias, bounds)
+        self._scales = np.array(weights.scales, np.float32)
+        self._asymmetric = asymmetric
 
     def weights(self, weights: Array) -> Array:
-        centred = weights.astype(np.int16) - self._weight_zero
-        source = self._source
-        return centred.astype(
-            exact_float_type(centred, max(source.high - source.zero, source.zero - source.low))
+        return hybrid.weight_matrix(weights).T
+
+    def compute(self, data: Array, dtype: np.dtype[Any], product: Product, bias: Array | None) -> Array:
+        rows = hybrid.quantize_rows(data.reshape(len(data), math.prod(data.shape[1:])), self._asymmetric)
+        sums = product(rows.steps.reshape(data.shape).astype(dtype, copy=False)).astype(
+            np.float32, copy=False
         )
+        sums *= rows.scales.reshape(-1, *[1] * (sums.ndim - 1)) * self._scales
+        return self._finish(sums, bias)
 
-    def data(self, data: Array, dtype: np.dtype[Any]) -> Array:
-        return self._source.centred(data, dtype)
 
-    def finish(self, sums: Array, bias: Array | None) -> Array:
+class Integers:
+    """LiteRT adds a bias to the sums as it is stored, whatever scale the file gives it."""
+
+    def __init__(
+        self, source: Quantized, weights: Quantization, result: Quantized, rounding: Rounding
+    ) -> None:
+        self._source, self._result = source, result
+        self._weight_zero = weights.zero_points[0]
+        self._scale = rescaler(np.array(weights.scales) * source.scale / result.scale, rounding)
+
+    def weights(self, weights: Array) -> Array:
+        centred = weights.astype(np.int32) - self._weight_zero
+        return centred.astype(exact_float_type(centred, self._source.reach))
+
+    def compute(self, data: Array, dtype: np.dtype[Any], product: Product, bias: Array | None) -> Array:
+        sums = product(self._source.centred(data, dtype))
         channels = sums.shape[-1]
         rows = sums.reshape(math.prod(sums.shape[:-1]), channels)
         result = np.empty(rows.shape, self._result.dtype)
-        step = _BLOCK // channels + 1
+        step = _BLOCK // (channels or 1) + 1
         for start in range(0, len(rows), step):
             block = rows[start : start + step].astype(np.int64)
             if bias is not None:
@@ -127,10 +98,35 @@ class _Integers:
         return result.reshape(sums.shape)
 
 
-def _numbers(site: Site, channel_axis: int, rescale_in_float: bool = False) -> _Floats | _Integers:
-    dtype = dtype_of(site.input(0), site.output, among=FLOAT + QUANTIZED)
-    weights = dtype_of(site.input(1))
-    require(weights == dtype, f"{weights} weights with {dtype} activations are not implemented")
-    if bias := site.optional_input(2):
-        dtype_of(bias, among=FLOAT if dtype.kind == "f" else ("int32",))
-    return _Floats(site) if dtype.kind == "f" else _Integers(site, channel_axis, rescale_in_float)
+def rescaler(factors: Array, rounding: Rounding) -> Callable[[Array], Array]:
+    if rounding == "float":
+        return lambda sums: round_half_away(sums * factors)
+    require(factors.max() < 2**14, "its result's scale is too small for those of its operands")
+    multiplier = Multiplier.of(factors)
+    return multiplier.apply if rounding == "twice" else multiplier.apply_wide
+
+
+def weight_quantization(weights: TensorInfo, channel_axis: int, may_have_zero: bool = False) -> Quantization:
+    quantization = weights.quantization
+    require("scale_tensors" not in weights.details, "weights with a scale per block are not implemented")
+    if quantization is None:
+        raise Refusal("its weights are not quantized")
+    require(quantization.axis in (None, channel_axis), "its weights' scales are not per output channel")
+    if weights.dtype == np.uint8:
+        require(quantization.axis is None, "uint8 weights with a scale per channel are not implemented")
+    elif any(quantization.zero_points):
+        require(may_have_zero and quantization.axis is None, f"its {weights.dtype} weights have a zero point")
+    return quantization
+
+
+def require_weights(data: TensorInfo, weights: TensorInfo, allowed: dict[str, tuple[str, ...]]) -> str:
+    """The name of the activations' type. `allowed` gives the types of weights that go with each."""
+    dtype, found = dtype_of(data, among=allowed).name, dtype_of(weights).name
+    require(found in allowed[dtype], f"{found} weights with {dtype} activations are not implemented")
+    return dtype
+
+
+def require_integer_bias(data: TensorInfo, bias: TensorInfo | None) -> None:
+    if bias:
+        dtype_of(bias, among=operands.INDEX if data.dtype == np.int16 else ("int32",))
+        require(not (bias.quantization and any(bias.quantization.zero_points)), "its bias has a zero point")
