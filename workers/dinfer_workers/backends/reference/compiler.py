@@ -8,7 +8,7 @@ from typing import Any, cast
 from dinfer.dialects import Trait, constant_value, get_dialect
 from dinfer.errors import Error, InputError, brief
 from dinfer.graph import Array, Graph, Layer, TensorInfo
-from dinfer_workers.backends.reference.kernel import Body, Refusal, Site, kernel_table
+from dinfer_workers.backends.reference.kernel import Body, Kernel, Refusal, Site, kernel_table
 from dinfer_workers.backends.reference.program import MEMORY, Program, Step, plain_booleans, read_only
 
 
@@ -36,7 +36,7 @@ class Scope:
         }
         program = compile_graph(graph, inner)
         input_names, output_names = graph.inputs, graph.outputs
-        # Layers that share a body share its state. The key must not keep the graph, and so its file, alive.
+        # The key must not keep the graph, and so its file, alive.
         key, state = id(graph), {item.before: item.after for item in graph.state}
         initial = {} if self.planning else initial_state(graph)
         wanted = (*output_names, *state.values())
@@ -100,6 +100,8 @@ def _build_step(layer: Layer, scope: Scope, remembers: bool) -> Step:
         raise Refusal(f"layer {layer.name!r} ({layer.op_type}): {refusal}") from None
     except (ValueError, IndexError) as error:
         raise InputError(f"Layer {layer.name!r} has an invalid constant: {brief(error, 300)}") from error
+    if stateful_bodies := [id(body) for body in layer.bodies if body.state]:
+        kernel = _forgetting(kernel, stateful_bodies)
     operands = ("" if index in site.absorbed else name for index, name in enumerate(layer.inputs))
     return Step(
         label=f"{layer.name!r} ({layer.op_type})",
@@ -108,6 +110,18 @@ def _build_step(layer: Layer, scope: Scope, remembers: bool) -> Step:
         writes=(*layer.outputs, *site.updated),
         dtypes=(*site.output_dtypes, *(scope.tensors[name].dtype for name in site.updated)),
     )
+
+
+def _forgetting(kernel: Kernel, keys: Sequence[int]) -> Kernel:
+    """As in LiteRT, a body's own state lasts from one turn of a loop to the next, and no longer."""
+
+    def run(*operands: Any) -> Any:
+        results = kernel(*operands)
+        for key in keys:
+            operands[-1].pop(key, None)
+        return results
+
+    return run
 
 
 def _fold(graph: Graph, layer: Layer, step: Step, scope: Scope) -> bool:
