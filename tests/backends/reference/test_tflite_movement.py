@@ -273,3 +273,8 @@ def test_strings_move_too(backend):
     SingleOp("SLICE", [words, constant([1]), constant([2])], words.alike()).check(backend)
     SingleOp("GATHER", [words, constant([2, 0])], words.alike(), "GatherOptions").check(backend)
     sliced(words, [2], [3], [1], shrink_axis_mask=1).check(backend)
+
+
+def test_int32_is_padded_with_zero_whatever_its_zero_point(backend, rng):
+    source = random(rng, (3,), "int32", 0.1, 3)
+    SingleOp("PAD", [source, constant([[1, 2]])], source.alike()).check(backend)

@@ -24,7 +24,7 @@ class _Boxes:
     """Boxes given by any two opposite corners."""
 
     def __init__(self, corners: Array) -> None:
-        first, second = corners.reshape(len(corners), 2, 2).transpose(1, 2, 0)
+        first, second = corners.reshape(corners.shape[0], 2, 2).transpose(1, 2, 0)
         self._low, self._high = np.minimum(first, second), np.maximum(first, second)
         self._areas = (self._high - self._low).prod(axis=0)
 
@@ -147,7 +147,7 @@ def detection_postprocess(site: Site) -> Kernel:
 
     def run(encodings: Array, scores: Array, anchors: Array) -> tuple[Array, ...]:
         anchors = real_anchors(anchors)
-        if not encodings.shape[:-1] == scores.shape[:-1] == (1, len(anchors)):
+        if not encodings.shape[:-1] == scores.shape[:-1] == (1, anchors.shape[0]):
             raise ValueError(f"it takes a batch of one, with a box and scores for {len(anchors)} anchors")
         if scores.shape[-1] - detector.classes not in (0, 1):
             raise ValueError(f"it takes scores for {detector.classes} classes, after any background")

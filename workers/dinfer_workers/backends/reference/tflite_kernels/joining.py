@@ -65,4 +65,4 @@ def broadcast_to(site: Site) -> Kernel:
 @kernel("BROADCAST_ARGS", inputs=2)
 def broadcast_args(site: Site) -> Kernel:
     dtype_of(*site.inputs, site.output, among=INDEX)
-    return lambda first, second: np.array(np.broadcast_shapes(first.tolist(), second.tolist()))
+    return lambda first, second: np.array(np.broadcast_shapes(sizes_of(first), sizes_of(second)))

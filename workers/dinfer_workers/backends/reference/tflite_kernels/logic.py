@@ -29,7 +29,7 @@ _FRACTION_BITS = 8
 
 @kernel(*_COMPARISONS, inputs=2)
 def compare(site: Site) -> Kernel:
-    """To be ordered, int16 operands must be quantized alike."""
+    """Except for EQUAL and NOT_EQUAL, int16 operands must be quantized alike."""
     dtype, is_equality = dtype_of(*site.inputs), site.layer.op_type in _EQUALITIES
     dtype_of(site.output, among=("bool",))
     if not (is_equality and dtype.kind in "bO"):

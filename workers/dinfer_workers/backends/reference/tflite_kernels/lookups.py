@@ -24,7 +24,7 @@ def embedding_lookup(site: Site) -> Kernel:
     table = site.input(1)
     if dtype_of(table) == dtype_of(site.output):
         require(not site.layer.captures, "a table that is quantized in blocks must give floats")
-        return lambda ids, rows: rows[checked(ids, len(rows))]
+        return lambda ids, rows: rows[checked(ids, rows.shape[0])]
     dtype_of(site.output, among=(*FLOAT, "float16"))
     dtype_of(table, among=(*QUANTIZED, "int4", "int2"))
     if site.layer.captures:
@@ -33,13 +33,13 @@ def embedding_lookup(site: Site) -> Kernel:
     if table.quantization is None or any(table.quantization.zero_points) or table.quantization.axis:
         raise Refusal("its table is not quantized symmetrically, as a whole or row by row")
     scales = np.array(table.quantization.scales, np.float32)
-    return lambda ids, rows: _scaled_rows(ids, rows, np.broadcast_to(scales, len(rows)))
+    return lambda ids, rows: _scaled_rows(ids, rows, np.broadcast_to(scales, rows.shape[0]))
 
 
 def _scaled_rows(ids: Array, rows: Array, scales: Array) -> Array:
     """Each row has the same number of scales, one for each of its blocks."""
-    picked = rows[checked(ids, len(rows))].astype(np.int8)  # old files call signed bytes uint8
-    factors = scales.reshape(len(rows), -1, 1)[ids].astype(np.float32)
+    picked = rows[checked(ids, rows.shape[0])].astype(np.int8)  # old files call signed bytes uint8
+    factors = scales.reshape(rows.shape[0], -1, 1)[ids].astype(np.float32)
     blocks = picked.reshape(*factors.shape[:-1], rows[0].size // factors.shape[-2])
     return np.asarray(blocks * factors).reshape(picked.shape)
 
@@ -54,16 +54,16 @@ def sparse_embedding_lookup(site: Site) -> Kernel:
 
     def run(ids: Array, indices: Array, dense_shape: Array, weights: Array, rows: Array) -> Array:
         bags = sizes_of(dense_shape[:-1])
-        places = coordinates(indices.reshape(len(ids), len(bags) + 1)[:, :-1], bags)
+        places = coordinates(indices.reshape(ids.size, len(bags) + 1)[:, :-1], bags)
         bag_of = np.ravel_multi_index(places, bags) if bags else np.zeros_like(ids)
-        weights = weights.reshape(len(ids), *[1] * (rows.ndim - 1))
+        weights = weights.reshape(ids.size, *[1] * (rows.ndim - 1))
 
         def total(terms: Array) -> Array:
             sums = np.zeros(sizes_of((math.prod(bags), *terms.shape[1:])), np.float32)
             np.add.at(sums, bag_of, terms)
             return sums
 
-        sums = total(rows[checked(ids, len(rows))] * weights)
+        sums = total(rows[checked(ids, rows.shape[0])] * weights)
         if combiner != _SUM:
             divisors = total(weights) if combiner == _MEAN else np.sqrt(total(weights * weights))
             sums[bag_of] /= divisors[bag_of]

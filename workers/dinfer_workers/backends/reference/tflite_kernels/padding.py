@@ -9,6 +9,7 @@ from dinfer_workers.backends.reference.tflite_kernels import kernel
 from dinfer_workers.backends.reference.tflite_kernels.indices import sizes_of
 from dinfer_workers.backends.reference.tflite_kernels.operands import (
     INDEX,
+    QUANTIZED,
     Quantized,
     dtype_of,
     require_same_quantization,
@@ -18,8 +19,9 @@ _REFLECT, _SYMMETRIC = 0, 1
 
 
 def stored_zero(info: TensorInfo) -> int:
-    """What stands for the real number 0."""
-    return Quantized.of(info).zero if dtype_of(info).kind in "iu" and info.quantization else 0
+    """What stands for the real number 0. LiteRT heeds no zero point of a wider integer."""
+    is_narrow = dtype_of(info).name in (*QUANTIZED, "int16")
+    return Quantized.of(info).zero if is_narrow and info.quantization else 0
 
 
 def pads_for(data: Array, pads: Array) -> windows.Pads:

@@ -1,4 +1,4 @@
-"""Random numbers. With a seed they are the ones that LiteRT draws, run after run."""
+"""Random numbers. With a seed they are the ones that LiteRT draws, run after run of one workload."""
 
 import math
 import secrets
@@ -80,7 +80,7 @@ def multinomial(site: Site) -> Kernel:
     generator = _Philox(site)
 
     def run(logits: Array, count: Array) -> Array:
-        batch, samples = sizes_of((len(logits), count.item()))
+        batch, samples = sizes_of((logits.shape[0], count.item()))
         words = generator.words(2 * batch * samples, blocks_to_skip=batch * (samples + -samples % 4) * 512)
         draws = _fractions(words[::2] << 32 | words[1::2], bits=52).reshape(batch, samples)
         logits = np.where(np.isfinite(logits), logits, -np.inf).astype(np.float64)

@@ -17,9 +17,8 @@ _ORDERED = ("float16", *FLOAT, *QUANTIZED, "int16", *INDEX)
 
 
 def descending(values: Array) -> Array:
-    """The indices that sort the last axis, largest first, with equal values left in their order."""
-    backwards: Array = np.argsort(values[..., ::-1], axis=-1, kind="stable")
-    return np.asarray(values.shape[-1] - 1 - backwards[..., ::-1])
+    """The indices that sort the last axis: largest first, NaN last, and equal values in their order."""
+    return np.argsort(-values if values.dtype.kind == "f" else ~values, axis=-1, kind="stable")
 
 
 @kernel("TOPK_V2", inputs=2, outputs=2)
