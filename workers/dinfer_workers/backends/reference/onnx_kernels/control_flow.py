@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dinfer.graph import Array, TensorInfo
+from dinfer_workers.backends.reference.arithmetic.windows import pad
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import kernel
 from dinfer_workers.backends.reference.onnx_kernels.evaluator import opset
@@ -40,9 +41,41 @@ def loop(site: Site) -> Kernel:
 
 @kernel("Scan", outputs=None)
 def scan(site: Site) -> Kernel:
-    require(opset(site) >= 9, "Scan below opset 9 is not implemented")
-    body, operand_count = site.body("body"), len(site.layer.inputs)
-    input_count = site.options.get("num_scan_inputs", 0)
+    if opset(site) < 9:
+        return _batched_scan(site)
+    return _scan(site, len(site.layer.inputs))
+
+
+def _batched_scan(site: Site) -> Kernel:
+    """At opset 8 every operand has a batch axis, and the first holds the sequences' lengths."""
+    operand_count, input_count = len(site.layer.inputs) - 1, site.options.get("num_scan_inputs", 0)
+    options = dict(site.options)
+    if "directions" in options:
+        options["scan_input_directions"] = options.pop("directions")
+    scan_one, carried_count = _scan(site.with_options(options), operand_count), operand_count - input_count
+
+    def run(lengths: Array | None, *operands: Any) -> tuple[Any, ...]:
+        carried, sequences = operands[:carried_count], operands[carried_count:operand_count]
+        batch, longest = sequences[0].shape[:2]
+        if lengths is not None and ((lengths < 1) | (lengths > longest)).any():
+            raise ValueError(f"sequence lengths must be 1 to {longest}")
+        items = []
+        for item in range(batch):
+            length = longest if lengths is None else lengths[item]
+            own = [value[item, ...] for value in carried] + [value[item, :length] for value in sequences]
+            results = scan_one(*own, *operands[operand_count:])
+            padded = [
+                pad(value, ((0, longest - length), *[(0, 0)] * (value.ndim - 1)), 0)
+                for value in results[carried_count:]
+            ]
+            items.append((*results[:carried_count], *padded))
+        return tuple(_stack(items, site.outputs))
+
+    return run
+
+
+def _scan(site: Site, operand_count: int) -> Kernel:
+    body, input_count = site.body("body"), site.options.get("num_scan_inputs", 0)
     require(0 < input_count <= operand_count, "num_scan_inputs does not suit its operands")
     carried_count = operand_count - input_count
     scanned = _body_outputs(site)[carried_count:]

@@ -1,10 +1,11 @@
 """Runs one layer with `onnx.reference`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
-from onnx import FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -13,9 +14,9 @@ from dinfer.errors import brief
 from dinfer.graph import Graph, Layer
 from dinfer_workers.backends.reference.compiler import Scope
 from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, kernel_table, require
+from dinfer_workers.backends.reference.onnx_kernels.evaluator_limits import refuse_beyond_limits
 
-# onnx.reference loads the older forms of these too, but reads their operands as those of the newer.
-_FIRST_OPSET = {"Resize": 11, "Reshape": 5, "Tile": 6, "Upsample": 9}
+_SCALAR_KINDS = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING)
 
 
 def opset(site: Site) -> int:
@@ -25,16 +26,26 @@ def opset(site: Site) -> int:
 
 def evaluated(site: Site) -> Kernel:
     """The builder for every operator that has none of its own. The others may hand cases on to it."""
-    layer = site.layer
+    refuse_beyond_limits(site, opset(site))
+    return _evaluated(site, site.layer, site.model_details["opsets"])
+
+
+def evaluated_as(site: Site, op_type: str, version: int, options: Mapping[str, Any] | None = None) -> Kernel:
+    """The layer's operands, given to another of ONNX's own operators or to another version of it."""
+    layer = replace(site.layer, op=f"onnx.{op_type}", attributes=site.options if options is None else options)
+    return _evaluated(site, layer, {"": version})
+
+
+def _evaluated(site: Site, layer: Layer, opsets: Mapping[str, int]) -> Kernel:
     domain, op_type = split_op(layer)
     functions: list[ReferenceEvaluator | FunctionProto] = []
     try:
-        if onnx.defs.has(op_type, opset(site), domain):
-            _refuse_old_forms(site)
+        if onnx.defs.has(op_type, opsets[domain], domain):
+            layer = _with_own_defaults(layer, onnx.defs.get_schema(op_type, opsets[domain], domain))
         else:
             functions += _load_functions(layer, site.model_details.get("functions", ()))
         graph = GraphProto(node=[to_node(layer)])
-        evaluator = ReferenceEvaluator(graph, dict(site.model_details["opsets"]), functions)
+        evaluator = ReferenceEvaluator(graph, dict(opsets), functions)
     except Refusal:
         raise
     except Exception as error:  # it reports what it lacks with errors of many types
@@ -51,11 +62,19 @@ def evaluated(site: Site) -> Kernel:
     return run
 
 
-def _refuse_old_forms(site: Site) -> None:
-    first = _FIRST_OPSET.get(site.layer.op_type, 0)
-    require(opset(site) >= first, f"{site.layer.op_type} below opset {first} is not implemented")
-    legacy = site.options.get("broadcast") and "axis" in site.options
-    require(not legacy, "broadcasting along an axis, as below opset 7, is not implemented")
+def _with_own_defaults(layer: Layer, schema: onnx.defs.OpSchema) -> Layer:
+    """onnx.reference takes defaults from the newest version, and fails on opset 1's hint about memory."""
+    newest = onnx.defs.get_schema(schema.name, domain=schema.domain).attributes
+    defaults = {
+        name: onnx.helper.get_attribute_value(attribute.default_value)
+        for name, attribute in schema.attributes.items()
+        if attribute.default_value.type in _SCALAR_KINDS
+        and name in newest
+        and attribute.default_value != newest[name].default_value
+    }
+    attributes = {**defaults, **layer.attributes}
+    attributes.pop("consumed_inputs", None)
+    return replace(layer, attributes=attributes)
 
 
 def _root_cause(error: BaseException) -> BaseException:

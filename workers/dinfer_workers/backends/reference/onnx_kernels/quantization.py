@@ -1,66 +1,77 @@
-"""Quantized operators that onnx.reference lacks."""
+"""Into and out of quantized types."""
+
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from dinfer.graph import Array
-from dinfer_workers.backends.reference.kernel import Kernel, Site, require
-from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated, opset
+from dinfer_workers.backends.reference.kernel import Kernel, Site
+from dinfer_workers.backends.reference.onnx_kernels import affine, kernel
+from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated_as
+from dinfer_workers.backends.reference.onnx_kernels.operands import (
+    common_type,
+    gives,
+    require_operands,
+    widened,
+)
+
+_WHOLE_BYTES = ("int8", "uint8", "int16", "uint16")
+_NIBBLES = ("int4", "uint4")
+# onnx.reference has blocks and the narrow types from here on, and every earlier form is a case of this one.
+_GENERAL_OPSET = 25
 
 
-@kernel("DequantizeLinear", inputs=(2, 3))
-def dequantize_linear(site: Site) -> Kernel:
-    if opset(site) >= 19:
-        return evaluated(site)
+@kernel("QuantizeLinear", "com.microsoft:QuantizeLinear", inputs=(2, 3))
+def quantize_linear(site: Site) -> Kernel:
+    # onnx.reference lets a large value wrap around in int32 before it saturates.
+    require_operands(site, 0, 1)
+    if ":" in site.layer.op_type:
+        gives(site, common_type(site, [2], *_WHOLE_BYTES, *_NIBBLES) if site.optional_input(2) else np.uint8)
+    general, is_plain = evaluated_as(site, "QuantizeLinear", _GENERAL_OPSET), _is_plain(site)
     axis = site.options.get("axis", 1)
 
-    def run(data: Array, scale: Array, zero: Array | None = None) -> Array:
-        shape = (
-            () if scale.size == 1 else (-1, *[1] * (data.ndim - 1 - normalize_axis_index(axis, data.ndim)))
-        )
-        centred = data if zero is None else data.astype(np.int32) - zero.reshape(shape)
-        return np.asarray(centred.astype(np.float32) * scale.reshape(shape))
+    def run(data: Array, scale: Array, *rest: Array | None) -> Any:
+        zero = rest[0] if rest else None
+        dtype = np.dtype(np.uint8) if zero is None else zero.dtype
+        if not is_plain or dtype.kind not in "iu":
+            return general(data, scale, *rest)
+        steps = widened(data / _along(scale, axis, data.ndim))
+        return affine.to_integers(steps, None if zero is None else _along(zero, axis, data.ndim), dtype)
 
     return run
 
 
-@kernel("com.microsoft:QLinearAdd", inputs=(7, 8))
-def qlinear_add(site: Site) -> Kernel:
-    # The addends and all three zero points have the result's type.
-    alike = [site.input(0), site.input(3), *filter(None, map(site.optional_input, (2, 5, 7)))]
-    dtypes = {info.dtype for info in alike if info.dtype is not None}
-    is_8_bit = len(dtypes) <= 1 and all(dtype.name in ("int8", "uint8") for dtype in dtypes)
-    require(is_8_bit, "its addends and zero points are not all int8 or all uint8")
-    if dtypes:
-        site.output_dtypes[0] = dtypes.pop()
+@kernel("DequantizeLinear", "com.microsoft:DequantizeLinear", inputs=(2, 3))
+def dequantize_linear(site: Site) -> Kernel:
+    require_operands(site, 0, 1)
+    if ":" in site.layer.op_type:
+        common_type(site, (0, 2), *_WHOLE_BYTES, *_NIBBLES, "int32")
+        gives(site, common_type(site, [1], "float16", "float32"))
+    general, is_plain = evaluated_as(site, "DequantizeLinear", _GENERAL_OPSET), _is_plain(site)
+    axis = site.options.get("axis", 1)
 
-    def run(
-        left: Array,
-        left_scale: Array,
-        left_zero: Array | None,
-        right: Array,
-        right_scale: Array,
-        right_zero: Array | None,
-        scale: Array,
-        zero: Array | None = None,
-    ) -> Array:
-        # Only onnxruntime defines this operator. Its order of operations decides which way near-ties fall.
-        left_ratio, right_ratio = (_scalar(own) / _scalar(scale) for own in (left_scale, right_scale))
-        offset = _scalar(zero) - _multiply_add(
-            left_ratio, _scalar(left_zero), right_ratio * _scalar(right_zero)
-        )
-        total = _multiply_add(left, left_ratio, _multiply_add(right, right_ratio, offset))
-        limits = np.iinfo(left.dtype)
-        return np.asarray(np.rint(total).clip(limits.min, limits.max), left.dtype)
+    def run(data: Array, scale: Array, *rest: Array | None) -> Any:
+        zero = rest[0] if rest else None
+        if not is_plain or data.dtype.kind not in "iu":
+            return general(data, scale, *rest)
+        result = affine.centred(data, None if zero is None else _along(zero, axis, data.ndim))
+        result *= _along(scale, axis, data.ndim).astype(np.float32)
+        return result.astype(scale.dtype, copy=False)
 
     return run
 
 
-def _scalar(parameter: Array | None) -> Array:
-    return np.asarray(0 if parameter is None else parameter.item(), np.float32)
+@kernel("DynamicQuantizeLinear", inputs=1, outputs=3)
+def dynamic_quantize_linear(site: Site) -> Kernel:
+    return affine.quantize_dynamically
 
 
-def _multiply_add(left: Array, right: Array, addend: Array) -> Array:
-    """Fused: the product is not rounded to float32 before the sum."""
-    return np.asarray(np.multiply(left, right, dtype=np.float64) + addend, np.float32)
+def _is_plain(site: Site) -> bool:
+    return not any(map(site.options.get, ("block_size", "output_dtype", "precision")))
+
+
+def _along(parameter: Array, axis: int, rank: int) -> Array:
+    if parameter.size == 1:
+        return parameter.reshape(())
+    return parameter.reshape(-1, *[1] * (rank - 1 - normalize_axis_index(axis, rank)))

@@ -1,0 +1,60 @@
+"""Views of a tensor. onnx.reference misplaces unsorted axes, and does not clamp a backward slice."""
+
+import numpy as np
+
+from dinfer.graph import Array
+from dinfer_workers.backends.reference.kernel import Kernel, Site
+from dinfer_workers.backends.reference.onnx_kernels import kernel
+from dinfer_workers.backends.reference.onnx_kernels.evaluator import opset
+
+
+@kernel("Unsqueeze", inputs=(1, 2))
+def unsqueeze(site: Site) -> Kernel:
+    stated = site.options.get("axes", ())
+    return lambda data, axes=None: np.expand_dims(data, stated if axes is None else _numbers(axes))
+
+
+@kernel("Squeeze", inputs=(1, 2))
+def squeeze(site: Site) -> Kernel:
+    stated = site.options.get("axes")
+    return lambda data, axes=None: data.squeeze(stated if axes is None else _numbers(axes) or None)
+
+
+@kernel("Reshape", inputs=(1, 2))
+def reshape(site: Site) -> Kernel:
+    stated = site.option("shape") if opset(site) < 5 else ()
+    keeps_zeros = site.options.get("allowzero")
+
+    def run(data: Array, shape: Array | None = None) -> Array:
+        dims = stated if shape is None else _numbers(shape)
+        if min(dims, default=0) < -1:
+            raise ValueError(f"the shape {list(dims)} is negative")
+        return data.reshape(
+            [dim if dim or keeps_zeros else data.shape[axis] for axis, dim in enumerate(dims)]
+        )
+
+    return run
+
+
+@kernel("Slice", inputs=(1, 5))
+def slice_(site: Site) -> Kernel:
+    stated = [site.options.get(name) for name in ("starts", "ends", "axes")]
+
+    def run(data: Array, *operands: Array | None) -> Array:
+        given = [None if operand is None else _numbers(operand) for operand in operands] or stated
+        starts, ends, axes, steps = (*given, None, None)[:4]
+        count = len(starts or ())
+        index = [slice(None)] * data.ndim
+        for axis, start, end, step in zip(
+            axes or range(count), starts or (), ends or (), steps or (1,) * count, strict=True
+        ):
+            # Python would start a backward slice before the first element, and so give nothing.
+            length = data.shape[axis]
+            index[axis] = slice(max(start, -length), end, step)
+        return np.asarray(data[tuple(index)])
+
+    return run
+
+
+def _numbers(operand: Array) -> tuple[int, ...]:
+    return tuple(operand.reshape(-1).tolist())
