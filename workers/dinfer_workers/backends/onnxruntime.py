@@ -15,6 +15,8 @@ from dinfer.dialects.onnx.writer import to_model
 from dinfer.errors import brief
 from dinfer.graph import STRING, Array, Weight
 from dinfer.graph.strings import map_to_bytes, map_to_text
+from dinfer_workers.backends.onnxruntime_gaps import find_gaps, has_signed_products
+from dinfer_workers.backends.onnxruntime_versions import changed_since, restated
 from dinfer_workers.backends.probing import kind_of
 
 # Unless this is set before it loads, onnxruntime stores a device id and reports usage to its makers.
@@ -24,6 +26,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 _FATAL_ONLY = 4  # errors reach the caller as exceptions, and need not be printed too
+_FAULTY_REWRITES = {"ExpandElimination"}  # it takes an Expand from 1 to 0 for one that changes nothing
 _SOURCE_LOCATION = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:[^(]*\([^)]*\)\S* )?"
 )
@@ -36,7 +39,8 @@ class OnnxRuntimeBackend(Backend):
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         if subgraph.dialect != "onnx":
             return {layer.name: "it runs only ONNX layers" for layer in subgraph.layers}
-        refusals = _probe_layers(subgraph)[0]
+        refusals, tensors = _probe_layers(subgraph)
+        refusals = find_gaps(subgraph, tensors) | refusals
         for name in (*subgraph.inputs, *subgraph.outputs):
             info = subgraph.tensors[name]
             if info.dtype is not None and not info.can_cross:
@@ -52,7 +56,9 @@ class OnnxRuntimeBackend(Backend):
     def compile(self, subgraph: Graph) -> Workload:
         options = _session_options(self.threads)
         # Without it the int8 kernels saturate on AVX2, which can move an answer by a quarter of its peak.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        # It makes every weight uint8, though, which no kernel for int8 activations takes.
+        if not has_signed_products(subgraph):
+            options.add_session_config_entry("session.x64quantprecision", "1")
         # A pool that spins after its run would take the cores from the next stage.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         files: dict[str, memoryview] = {}
@@ -61,7 +67,11 @@ class OnnxRuntimeBackend(Backend):
             files[file := f"weight{len(files)}"] = weight.view()
             return file, 0
 
-        model = to_model(subgraph, locate).SerializeToString()
+        older = restated(subgraph, _loads)
+        for layer in subgraph.layers:
+            if reason := changed_since(layer, subgraph, older):
+                raise BackendError(f"layer {layer.name!r}: {reason}")
+        model = to_model(older, locate).SerializeToString()
         if files:
             views = list(files.values())
             options.add_external_initializers_from_files_in_memory(list(files), views, list(map(len, views)))
@@ -104,7 +114,17 @@ def _session_options(threads: int) -> Any:
 
 
 def _open(model: bytes, options: Any) -> Any:
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    return onnxruntime.InferenceSession(
+        model, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=_FAULTY_REWRITES
+    )
+
+
+def _loads(model: bytes) -> bool:
+    try:
+        _open(model, _session_options(threads=1))
+    except Exception:
+        return False
+    return True
 
 
 def _explain(error: Exception) -> str:
@@ -115,11 +135,15 @@ def _probe_layers(graph: Graph) -> tuple[dict[str, str], dict[str, TensorInfo]]:
     """The refusals, and the tensors with the types that onnxruntime gave to those that had none."""
     refusals, tensors = {}, dict(graph.tensors)
     accepted: dict[Hashable, list[np.dtype[Any] | None]] = {}
+    older = restated(graph, _loads)
     for layer in graph.layers:
+        if reason := changed_since(layer, graph, older):
+            refusals[layer.name] = reason
+            continue
         if any(tensors[name].dtype is None and not tensors[name].details for name in layer.reads):
             continue  # it stays with the layer that made the untyped value, and shares its verdict
         kind = kind_of(graph, layer, tensors)
-        verdict = accepted[kind] if kind in accepted else _probe(graph, layer, tensors)
+        verdict = accepted[kind] if kind in accepted else _probe(older, layer, tensors)
         if isinstance(verdict, str):
             refusals[layer.name] = verdict
             continue

@@ -1,0 +1,93 @@
+"""What the onnxruntime backend does beyond handing a model over: its gaps, and models newer than it."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
+
+import dinfer
+from dinfer.backend import Graph, Layer
+from dinfer.dialects.files import read_model
+from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
+from dinfer_workers.backends.onnxruntime_versions import changed_since
+from tests.backends.reference.onnx.models import judge, parse, single
+from tests.support.engines import assert_close
+
+X = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 1, 6, 8) ** 3
+BYTES = np.arange(48, dtype=np.uint8).reshape(X.shape)
+DILATED_SAME = {"kernel_shape": [3, 3], "dilations": [2, 2], "auto_pad": "SAME_UPPER"}
+CROP = {"coordinate_transformation_mode": "tf_crop_and_resize"}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(model):
+        onnx.save(model, path := tmp_path / "model.onnx")
+        return path
+
+    return save
+
+
+def backends_of(model):
+    return [partition.backend for partition in model.plan.partitions]
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "options"),
+    [
+        ("AveragePool", [X], DILATED_SAME),
+        ("MaxPool", [X], DILATED_SAME),
+        ("LpPool", [X], DILATED_SAME),
+        ("Conv", [X, X[..., :3, :3]], DILATED_SAME),
+        ("ConvInteger", [BYTES, BYTES[..., :3, :3]], DILATED_SAME),
+        ("ConvInteger", [BYTES, BYTES.reshape(2, 1, 4, 6), None, np.uint8([1, 2])], {}),
+        ("MatMulInteger", [BYTES[0, 0], BYTES[0, 0].T, BYTES[0, 0, :, 0]], {}),
+        ("Resize", [X, np.float32([0, 0, 0, 0, 1, 1, 0.5, 0.5]), None, np.array([1, 1, 3, 8])], CROP),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_gap_is_real_and_falls_back(save, op, operands, options):
+    """When onnxruntime mends one, this fails, and its row can go."""
+    model, feeds = single(op, operands, 19, **options)
+    with dinfer.load(path := save(model)) as loaded:
+        assert backends_of(loaded) == ["reference"]
+        results = loaded.run(feeds)
+    with pytest.raises((AssertionError, Fail, InvalidArgument, RuntimeException)):
+        assert_close(results, judge(path, feeds))
+
+
+def test_a_gap_inside_a_body_is_found(save):
+    text = """g (bool c, float[1,1,6] x) => (float[1,1,?] y) {
+        y = If(c) <then_branch = a () => (float[1,1,?] r) { r = Neg(x) },
+                   else_branch = b () => (float[1,1,?] s) {
+                       s = MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_LOWER">(x) }>
+    }"""
+    assert "dilation" in OnnxRuntimeBackend().support(read_model(save(parse(text))))["y"]
+
+
+def test_signed_products_give_way_only_to_unsigned_ones(save):
+    text = """g (int8[1,2] a, uint8[1,2] b) => (int8[1,1] y, TYPE z)
+    <int8[2,1] w = {127, 127}, float s = {1}, int8 zero = {0}> {
+        y = QLinearMatMul(a, s, zero, w, s, zero, s, zero)
+        z = SECOND
+    }"""
+    alone = text.replace("TYPE", "uint8[1,2]").replace("SECOND", "Identity(b)")
+    assert OnnxRuntimeBackend().support(read_model(save(parse(alone)))) == {}
+    mixed = text.replace("TYPE", "int32[1,1]").replace("SECOND", "MatMulInteger(b, w)")
+    with dinfer.load(save(parse(mixed))) as model:
+        assert sorted(backends_of(model)) == ["onnxruntime", "reference"]
+        results = model.run({"a": np.int8([[2, -3]]), "b": np.uint8([[255, 255]])})
+    assert (results["y"].item(), results["z"].item()) == (-127, 2 * 255 * 127)
+
+
+def test_the_newest_opset_runs_where_its_operators_are_old(save):
+    model, feeds = single("Tanh", [X], onnx.defs.onnx_opset_version())
+    model.ir_version = onnx.IR_VERSION
+    with dinfer.load(save(model), backends=["onnxruntime"]) as loaded:
+        assert_close(loaded.run(feeds), [np.tanh(X)])
+
+
+def test_an_operator_that_changed_later_is_not_run_as_its_older_self():
+    newer, older = (Graph("onnx", "", (), (), (), {}, details={"opsets": {"": opset}}) for opset in (13, 12))
+    assert "from opset 13" in changed_since(Layer("a", "onnx.Softmax", ("x",), ("y",)), newer, older)
+    assert changed_since(Layer("b", "onnx.Sin", ("x",), ("y",)), newer, older) is None
