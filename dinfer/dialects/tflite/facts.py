@@ -41,7 +41,7 @@ def traits(graph: Graph, layer: Layer) -> Trait:
     for inner in layer.walk():
         if inner.op_type in _RANDOM or inner.op_type.startswith(CUSTOM):
             found |= Trait.RANDOM
-        if inner.op_type in _RESOURCE_OPS or any(body.state for body in inner.bodies):
+        if inner.op_type in _RESOURCE_OPS:
             found |= Trait.HIDDEN_STATE
     return found
 
@@ -53,7 +53,7 @@ def keeps_state(graph: Graph) -> bool:
 def changes_hidden_state(graph: Graph) -> bool:
     """Whether a run leaves something in the interpreter that the next one would see."""
     return any(
-        inner.op_type == "ASSIGN_VARIABLE" or any(body.state for body in inner.bodies)
+        inner.op_type == "ASSIGN_VARIABLE"
         for layer in graph.layers
         if layer.op_type != "CALL_ONCE"
         for inner in layer.walk()

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dinfer.dialects.tflite import tensors
+from dinfer.dialects.tflite import operands, tensors
 from dinfer.dialects.tflite.facts import CUSTOM
 from dinfer.errors import ModelError
 from dinfer.graph import STRING, Graph, Layer, TensorInfo, Weight
@@ -13,16 +13,6 @@ from dinfer.graph.check import check_dataflow
 # LiteRT's kernels count elements in 32 bits.
 MAX_ELEMENTS = 2**31 - 1
 
-# Operators with optional operands, and how many leading ones each requires. Others may omit none.
-_REQUIRED_INPUTS = {
-    **dict.fromkeys(("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), 2),
-    **dict.fromkeys(("CONV_3D_TRANSPOSE", "SVDF", "TRANSPOSE_CONV"), 3),
-    **dict.fromkeys(("LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "RESHAPE"), 1),
-    "BIDIRECTIONAL_SEQUENCE_RNN": 9,
-    **dict.fromkeys(("PAD", "PADV2", "LSH_PROJECTION"), 2),
-}
-_WITHOUT_INPUTS = {"CALL_ONCE", "HASHTABLE", "STABLEHLO_COMPOSITE", "STABLEHLO_IOTA", "VAR_HANDLE"}
-_WITHOUT_OUTPUTS = {"ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE_IMPORT", "IF", "WHILE"}
 _POSITIVE_OPTIONS = ("stride_", "dilation_", "filter_", "block_size", "num_splits")
 
 
@@ -88,18 +78,15 @@ def _check_constant(info: TensorInfo, weight: Weight) -> None:
 def _check_operands(layer: Layer) -> None:
     if layer.op_type.startswith(CUSTOM):
         return
-    required = _REQUIRED_INPUTS.get(
-        layer.op_type, max(len(layer.inputs), layer.op_type not in _WITHOUT_INPUTS)
-    )
-    if layer.op_type == "ASSIGN_VARIABLE":
-        required = 2
-    if len(layer.inputs) < required or not all(layer.inputs[:required]):
+    if operands.lacks_an_input(layer.op_type, layer.inputs):
         raise ModelError(f"layer {layer.name!r} ({layer.op_type}) lacks a required input")
-    if not all(layer.outputs) or not (layer.outputs or layer.op_type in _WITHOUT_OUTPUTS):
+    if operands.lacks_an_output(layer.op_type, layer.outputs):
         raise ModelError(f"layer {layer.name!r} ({layer.op_type}) lacks an output")
 
 
 def _check_options(layer: Layer) -> None:
+    if layer.op_type in ("SPLIT", "SPLIT_V") and layer.attributes.get("num_splits") != len(layer.outputs):
+        raise ModelError(f"layer {layer.name!r} ({layer.op_type}) does not have num_splits outputs")
     for key, value in layer.attributes.items():
         if key.startswith(_POSITIVE_OPTIONS) and isinstance(value, int) and value <= 0:
             raise ModelError(f"layer {layer.name!r} ({layer.op_type}) has {key} = {value}")

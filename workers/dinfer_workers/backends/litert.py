@@ -20,6 +20,7 @@ from dinfer.dialects.tflite import facts, tensors, writer
 from dinfer.errors import brief
 from dinfer.graph import Array, Shape
 from dinfer.graph.order import post_order
+from dinfer_workers.backends.litert_hazards import find_hazard
 from dinfer_workers.backends.probing import kind_of
 
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ ")
@@ -40,17 +41,18 @@ class LiteRtBackend(Backend):
         if subgraph.dialect != "tflite":
             return {layer.name: "it runs only TFLite layers" for layer in subgraph.layers}
         accepted: set[Hashable] = set()
-        refusals = {}
+        hazards = {x.name: reason for x in subgraph.layers if (reason := find_hazard(subgraph, x))}
+        refusals = dict(hazards)
         for layer in subgraph.layers:
             kind = kind_of(subgraph, layer, subgraph.tensors)
-            if kind in accepted:
+            if kind in accepted or layer.name in hazards:
                 continue
             if reason := _refusal(subgraph.subgraph(_with_weights(subgraph, layer), layer.writes)):
                 refusals[layer.name] = reason
             else:
                 accepted.add(kind)
         # Alone, a layer can fail on a placeholder shape that the whole graph would have replaced.
-        return refusals if refusals and _refusal(subgraph, strict=True) else {}
+        return refusals if hazards or (refusals and _refusal(subgraph, strict=True)) else {}
 
     def compile(self, subgraph: Graph) -> Workload:
         return _Workload(subgraph, self.threads)

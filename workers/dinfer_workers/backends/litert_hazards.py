@@ -1,0 +1,84 @@
+"""Layers on which LiteRT aborts its process. They are refused without asking it, and so can fall back."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dinfer.graph import Graph, Layer
+
+_Check = Callable[[Graph, Layer], str | None]
+
+
+def find_hazard(graph: Graph, layer: Layer) -> str | None:
+    for body in layer.bodies:
+        for inner in body.layers:
+            if reason := find_hazard(body, inner):
+                return reason
+    check = _CHECKS.get(layer.op_type)
+    return check(graph, layer) if check else None
+
+
+def _no_bias(_graph: Graph, layer: Layer) -> str | None:
+    return "LiteRT crashes on it without a bias operand" if len(layer.inputs) < 3 else None
+
+
+def _odd_shape_operand(graph: Graph, layer: Layer) -> str | None:
+    shape = graph.tensors[layer.inputs[1]] if len(layer.inputs) > 1 else None
+    if shape is not None and shape.dtype != np.int32 and "new_shape" not in layer.attributes:
+        return f"its shape operand is {shape.dtype}, not int32"
+    return None
+
+
+def _slice_by_offset(graph: Graph, layer: Layer) -> str | None:
+    data, begin = (graph.tensors[name].shape or () for name in layer.inputs[:2])
+    masked = any(value for key, value in layer.attributes.items() if key.endswith("_mask"))
+    if layer.attributes.get("offset") and (masked or begin != (len(data),)):
+        return "LiteRT crashes on `offset` with a mask, or with fewer ranges than axes"
+    return None
+
+
+def _unscalable_sum(graph: Graph, layer: Layer) -> str | None:
+    """It brings the operands to a common scale, and asserts that each multiplier lies between 0 and 1."""
+    infos = [graph.tensors[name] for name in (*layer.inputs[:2], layer.outputs[0])]
+    dtype = infos[2].dtype
+    scales = [info.quantization.scales[0] for info in infos if info.quantization]
+    if dtype not in (np.int8, np.uint8, np.int16) or (dtype == np.int16 and not scales):
+        return None
+    if len(scales) < 3:
+        return f"its {dtype} tensors are not all quantized"
+    headroom = 1 << (15 if dtype == np.int16 else 20)
+    return (
+        "its output's scale is too small for its inputs'"
+        if 2 * max(scales[:2]) >= headroom * scales[2]
+        else None
+    )
+
+
+def _unquantized_bytes(graph: Graph, layer: Layer) -> str | None:
+    infos = [graph.tensors[name] for name in layer.inputs]
+    if any(info.dtype in (np.int8, np.uint8) and info.quantization is None for info in infos):
+        return "LiteRT compares 8-bit tensors only if they are quantized"
+    return None
+
+
+def _no_axes(graph: Graph, layer: Layer) -> str | None:
+    return "LiteRT crashes on an empty list of axes" if graph.tensors[layer.inputs[1]].shape == (0,) else None
+
+
+def _unweighted_auxiliary_input(graph: Graph, layer: Layer) -> str | None:
+    auxiliary, weights = (*layer.inputs, "", "")[9:11]
+    if auxiliary and not weights and graph.tensors[layer.inputs[1]].dtype != np.float32:
+        return "LiteRT crashes on a hybrid layer whose auxiliary input has no weights"
+    return None
+
+
+_CHECKS: dict[str, _Check] = {
+    **dict.fromkeys("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL".split(), _unquantized_bytes),
+    "BIDIRECTIONAL_SEQUENCE_RNN": _unweighted_auxiliary_input,
+    "REVERSE_V2": _no_axes,
+    "ADD": _unscalable_sum,
+    "DEPTHWISE_CONV_2D": _no_bias,
+    "RESHAPE": _odd_shape_operand,
+    "STRIDED_SLICE": _slice_by_offset,
+    "SUB": _unscalable_sum,
+}
