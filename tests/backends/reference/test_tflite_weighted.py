@@ -30,7 +30,13 @@ def bias_option(dtype, bias):
     return {"quantized_bias_type": TYPE_CODES[bias]} if dtype == "int16" else {}
 
 
-@kinds(*COMMON, *FOUR_BITS, "int16 int8 int32", "float32 int4 float32", "float32 uint8 float32")
+@kinds(
+    *COMMON,
+    *FOUR_BITS,
+    "int16 int8 int32",
+    "float32 int4 float32",
+    "float32 uint8 float32",
+)
 def test_conv_2d(backend, draw, weights, bias):
     for groups, per_channel in itertools.product([1, 1, 3] * 4, [False, True]):
         if draw.dtype == "float32" != weights and groups > 1 and (weights == "uint8" or not per_channel):
@@ -149,8 +155,8 @@ def test_fully_connected_with_a_zero_point_in_its_weights(backend, draw, output)
 
 
 @pytest.mark.parametrize("asymmetric", [False, True])
-def test_hybrid_rows_of_zeros_or_of_one_sign(backend, rng, asymmetric):
-    rows = Tensor(np.abs(rng.normal(size=(3, 20)).astype(np.float32)) * np.float32([[0], [1], [-1]]))
+def test_hybrid_rows_of_zeros_or_of_one_sign_with_ties(backend, rng, asymmetric):
+    rows = Tensor(rng.integers(1, 7, (3, 20)).astype(np.float32) * np.float32([[0], [1], [-1]]))
     operands = [rows, Draw(rng, "float32", False).weights((7, 20), "int8").as_constant(), None]
     options = {"asymmetric_quantize_inputs": asymmetric}
     SingleOp("FULLY_CONNECTED", operands, result(), "FullyConnectedOptions", **options).check(backend)

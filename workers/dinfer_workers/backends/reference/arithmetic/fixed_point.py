@@ -85,6 +85,17 @@ class Multiplier:
             values = np.left_shift(values, np.maximum(self.exponent, 0), dtype=np.int64).astype(np.int32)
         return shift_right(multiply(values, self.mantissa), np.maximum(-self.exponent, 0))
 
+    def apply_before_relu(self, values: Array) -> Array:
+        """`apply` in half the time, for factors below 1 where no negative result is kept.
+
+        Both roundings then take ties upwards, so one addition and one shift make them.
+        """
+        bits = 31 - self.exponent
+        product: Array = values * self.mantissa
+        product += (1 << 30) + ((1 << -self.exponent) >> 1 << 31)
+        product >>= bits
+        return product
+
     def apply_wide(self, values: Array) -> Array:
         """For 64-bit sums: the mantissa is cut to 16 bits, and there is one rounding, ties upwards."""
         bits = 15 - self.exponent

@@ -16,7 +16,11 @@ from dinfer_workers.backends.reference.tflite_kernels.weighted import Floats, Hy
 _COMMON_WEIGHTS = {"float32": ("float32", "int8"), "uint8": ("uint8",), "int8": ("int8",), "int16": ("int8",)}
 _WEIGHTS = {
     "CONV_2D": _COMMON_WEIGHTS
-    | {"float32": ("float32", "int8", "uint8", "int4"), "int8": ("int8", "int4"), "int16": ("int8", "int4")},
+    | {
+        "float32": ("float32", "int8", "uint8", "int4"),
+        "int8": ("int8", "int4"),
+        "int16": ("int8", "int4"),
+    },
     "DEPTHWISE_CONV_2D": _COMMON_WEIGHTS | {"int8": ("int8", "int4")},
     "TRANSPOSE_CONV": _COMMON_WEIGHTS,
 }
@@ -129,7 +133,11 @@ def _numbers(site: Site, data_index: int, bias_index: int, channel_axis: int) ->
         is_symmetric = _is_ungrouped_conv_2d(site) and len(set(quantization.scales)) == 1
         return Hybrid(quantization, bias, bounds, asymmetric=not is_symmetric)
     weighted.require_integer_bias(data, bias)
-    source, _ = operands.all_quantized(data, site.output)
+    source, result = operands.all_quantized(data, site.output)
+    if dtype == "uint8":
+        weighted.require_bias_scale(source, quantization, bias, result)
+    if bias and dtype == "int16" and site.layer.op_type == "DEPTHWISE_CONV_2D":
+        dtype_of(bias, among=("int64",))
     is_narrow = bias.dtype == np.int32 if bias else site.options.get("quantized_bias_type") == _INT32
     rounding: weighted.Rounding = "twice" if dtype != "int16" or is_narrow else "once"
     return Integers(source, quantization, Quantized.of(site.output, bounds), rounding)

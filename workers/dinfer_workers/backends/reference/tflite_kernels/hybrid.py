@@ -54,4 +54,4 @@ def _asymmetric(data: Array) -> QuantizedRows:
     # The zero point is reckoned from the end at which that loses less precision.
     zeros = round_half_away(np.where(128 - low < 127 + high, -128 - low, 127 - high)).clip(-128, 127)
     scales, zeros = scales.astype(np.float32), zeros.astype(np.float32)
-    return QuantizedRows(round_half_away(zeros + data * (1 / scales)).clip(-128, 127) - zeros, scales)
+    return QuantizedRows(round_half_away(data * (1 / scales)).clip(-128 - zeros, 127 - zeros), scales)

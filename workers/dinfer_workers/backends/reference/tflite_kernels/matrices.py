@@ -50,7 +50,8 @@ def _dense_numbers(site: Site) -> Numbers:
     if dtype == "float32":
         return Hybrid(quantization, bias, bounds, bool(site.options.get("asymmetric_quantize_inputs")))
     weighted.require_integer_bias(data, bias)
-    source, _ = operands.all_quantized(data, site.output)
+    source, result = operands.all_quantized(data, site.output)
+    weighted.require_bias_scale(source, quantization, bias, result)
     rounding: weighted.Rounding = "once" if weights.dtype == np.int16 else "float"
     return Integers(source, quantization, Quantized.of(site.output, bounds), rounding)
 
@@ -100,8 +101,7 @@ def _integer_product(left: TensorInfo, right: TensorInfo, output: TensorInfo) ->
     first, second, result = operands.all_quantized(left, right, output)
     is_wide = first.dtype == np.int16
     require(not (is_wide and second.zero), f"{right.name!r} has a zero point")
-    factor = np.array(first.scale * second.scale / result.scale)
-    rescale = weighted.rescaler(factor, "once" if is_wide else "twice")
+    rescale = weighted.rescaler(np.array(first.scale * second.scale), result, "once" if is_wide else "twice")
 
     def convert(matrices: Array) -> Array:
         return second.centred(matrices, _exact_type(matrices.shape[-2] * first.reach * second.reach))

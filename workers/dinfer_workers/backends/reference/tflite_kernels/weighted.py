@@ -37,7 +37,7 @@ class Floats:
         self._activate = operands.clamp(bounds)
 
     def weights(self, weights: Array) -> Array:
-        return weights.astype(np.float32, copy=False)
+        return weights
 
     def compute(self, data: Array, dtype: np.dtype[Any], product: Product, bias: Array | None) -> Array:
         return self._finish(product(data), bias)
@@ -78,7 +78,7 @@ class Integers:
     ) -> None:
         self._source, self._result = source, result
         self._weight_zero = weights.zero_points[0]
-        self._scale = rescaler(np.array(weights.scales) * source.scale / result.scale, rounding)
+        self._scale = rescaler(np.array(weights.scales) * source.scale, result, rounding)
 
     def weights(self, weights: Array) -> Array:
         centred = weights.astype(np.int32) - self._weight_zero
@@ -98,12 +98,17 @@ class Integers:
         return result.reshape(sums.shape)
 
 
-def rescaler(factors: Array, rounding: Rounding) -> Callable[[Array], Array]:
+def rescaler(scales: Array, result: Quantized, rounding: Rounding) -> Callable[[Array], Array]:
+    """From sums with these scales, to the centred values of `result` before they are clamped."""
+    factors = scales / result.scale
     if rounding == "float":
         return lambda sums: round_half_away(sums * factors)
     require(factors.max() < 2**14, "its result's scale is too small for those of its operands")
     multiplier = Multiplier.of(factors)
-    return multiplier.apply if rounding == "twice" else multiplier.apply_wide
+    if rounding == "once":
+        return multiplier.apply_wide
+    is_rectified = result.low >= result.zero and multiplier.exponent.max() <= 0
+    return multiplier.apply_before_relu if is_rectified else multiplier.apply
 
 
 def weight_quantization(weights: TensorInfo, channel_axis: int, may_have_zero: bool = False) -> Quantization:
@@ -124,6 +129,16 @@ def require_weights(data: TensorInfo, weights: TensorInfo, allowed: dict[str, tu
     dtype, found = dtype_of(data, among=allowed).name, dtype_of(weights).name
     require(found in allowed[dtype], f"{found} weights with {dtype} activations are not implemented")
     return dtype
+
+
+def require_bias_scale(
+    source: Quantized, weights: Quantization, bias: TensorInfo | None, result: Quantized
+) -> None:
+    """For the layers whose bias LiteRT checks, which it does only where the weights have one scale."""
+    if bias and weights.axis is None:
+        scale = bias.quantization.scales[0] if bias.quantization else 0
+        is_close = abs(source.scale * weights.scales[0] - scale) <= 0.02 * result.scale
+        require(is_close, "its bias's scale is not that of its input times that of its weights")
 
 
 def require_integer_bias(data: TensorInfo, bias: TensorInfo | None) -> None:
