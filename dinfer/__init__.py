@@ -7,9 +7,10 @@ if TYPE_CHECKING:
     from dinfer.client import AsyncClient, Client
     from dinfer.coordinator.server import Server, serve
     from dinfer.errors import Error
+    from dinfer.network import Network
     from dinfer.runtime.model import Model, load
 
-__all__ = ["AsyncClient", "Client", "Error", "Model", "Server", "load", "serve"]
+__all__ = ["AsyncClient", "Client", "Error", "Model", "Network", "Server", "load", "serve"]
 
 # Imported at first use, so that a client never pays for Ray or an engine.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "Client": "dinfer.client",
     "Error": "dinfer.errors",
     "Model": "dinfer.runtime.model",
+    "Network": "dinfer.network",
     "Server": "dinfer.coordinator.server",
     "load": "dinfer.runtime.model",
     "serve": "dinfer.coordinator.server",

@@ -5,15 +5,17 @@ import contextlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, Self
 
 from dinfer.coordinator.backends import open_backends
 from dinfer.coordinator.ray_session import ray_session
-from dinfer.dialects.files import pick_signature, read_signatures
+from dinfer.dialects.files import pick_signature
 from dinfer.errors import UsageError
 from dinfer.gateway.metadata import check_servable
 from dinfer.graph import Graph
+from dinfer.passes import Optimization
+from dinfer.network import ModelSource, default_name, label_of, read_graphs
 from dinfer.planner import Plan, make_plan
 from dinfer.planner.place import Sizing, available_cores, check_counts, size_for_one_machine
 from dinfer.planner.planning import check_shapes
@@ -48,7 +50,7 @@ class Server:
 
 
 def serve(
-    model: str | os.PathLike[str],
+    model: ModelSource,
     *,
     name: str | None = None,
     backends: str | Sequence[str] | None = None,
@@ -58,6 +60,8 @@ def serve(
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     options: Mapping[str, Any] | None = None,
+    optimize: bool = True,
+    fp16: bool = False,
     host: str = "127.0.0.1",
     grpc_port: int = 0,
     ray: str | None = None,
@@ -70,7 +74,7 @@ def serve(
     The arguments that are not listed here are as for `dinfer.load`.
 
     Args:
-        name: What clients call the model. The default is the file's stem.
+        name: What clients call the model. The default is the file's stem, or the Network's name.
         replicas: Workers for each stage. By default they fill an embedded Ray's cores, and elsewhere it is 1.
         threads: For each worker's engine. By default an embedded Ray's cores are divided among them.
         signature: Serve only this one. By default each after the first is the model `NAME.SIGNATURE`.
@@ -86,11 +90,12 @@ def serve(
         raise UsageError(
             f"The limit on a request can be at most {MAX_MESSAGE_BYTES} bytes, as protobuf allows."
         )
+    optimization = Optimization(optimize, fp16)
     check_port_is_free(host, grpc_port)
     if not is_loopback(host):
         logger.warning("Anyone who can reach %s can send requests: the gateway asks for no token.", host)
-    logger.info("Reading %s", os.fspath(model))
-    graphs = _graphs_by_model(model, name or PurePath(model).stem, signature)
+    logger.info("Reading %s", label_of(model))
+    graphs = _graphs_by_model(model, name or default_name(model), signature)
     first = next(iter(graphs.values()))
     check_shapes(first, shapes or {})
 
@@ -112,7 +117,9 @@ def serve(
         for model_name, graph in graphs.items():
             logger.info("Planning %s", model_name)
             typical = shapes if graph is first else None
-            plans[model_name] = make_plan(graph, found.choices.values(), pool.any_worker, stages, typical)
+            plans[model_name] = make_plan(
+                graph, found.choices.values(), pool.any_worker, stages, typical, optimization
+            )
             check_servable(Signature(plans[model_name].graph))
         on_ray = max(
             sum(stage.backend not in found.standalone for stage in plan.stages) for plan in plans.values()
@@ -129,9 +136,9 @@ def serve(
         return Server(address, plans, cleanup.pop_all())
 
 
-def _graphs_by_model(source: str | os.PathLike[str], name: str, signature: str | None) -> dict[str, Graph]:
-    graphs = read_signatures(source)
-    models = {name: pick_signature(graphs, signature, os.fspath(source))}
+def _graphs_by_model(source: ModelSource, name: str, signature: str | None) -> dict[str, Graph]:
+    graphs = read_graphs(source)
+    models = {name: pick_signature(graphs, signature, label_of(source))}
     if signature is None:
         models.update((f"{name}.{key}", graph) for key, graph in list(graphs.items())[1:])
     return models

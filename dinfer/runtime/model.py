@@ -1,17 +1,17 @@
 """A model that runs in this process: hosts and a driver over local links."""
 
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import PurePath
 from typing import Any, Self
 
 from dinfer.backend import Backend
 from dinfer.backend.registry import check_installed, parse_choices
-from dinfer.dialects.files import read_model
+from dinfer.dialects.files import pick_signature
 from dinfer.errors import Error, UsageError
 from dinfer.graph import Array, TensorInfo
+from dinfer.passes import Optimization
+from dinfer.network import ModelSource, default_name, label_of, read_graphs
 from dinfer.planner import Plan, make_plan
 from dinfer.planner.place import available_cores, check_counts, default_backends
 from dinfer.runtime.caller import Caller
@@ -119,7 +119,7 @@ def _shut_down(hosts: Sequence[PartitionHost], driver: Driver, links: dict[str, 
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: ModelSource,
     *,
     backends: str | Sequence[str] | None = None,
     stages: int | None = None,
@@ -127,8 +127,10 @@ def load(
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     options: Mapping[str, Any] | None = None,
+    optimize: bool = True,
+    fp16: bool = False,
 ) -> Model:
-    """Loads an .onnx or .tflite file, or `hf://owner/repo/file`, to run in this process.
+    """Loads an .onnx or .tflite file, `hf://owner/repo/file` or a Network, to run in this process.
 
     Args:
         backends: By preference. The default is the format's own engine, then `reference`.
@@ -137,12 +139,15 @@ def load(
         signature: One of a TFLite file's signatures. The default is its first.
         shapes: Typical shapes of inputs that have free dimensions, to estimate costs by.
         options: For backends, as in `{"mock.layer_ms": 5}`.
+        optimize: False turns every rewrite off, so the layers run as the model has them.
+        fp16: Reduce float32 to float16, which changes answers. Inputs and outputs keep their types.
     """
     check_counts(stages=stages, threads=threads)
-    graph = read_model(model, signature)
+    optimization = Optimization(optimize, fp16)
+    graph = pick_signature(read_graphs(model), signature, label_of(model))
     listed = parse_choices(default_backends(graph) if backends is None else backends, options)
     check_installed(choice.kind for choice in listed)
     choices = {choice.name: choice for choice in listed}
-    plan = make_plan(graph, listed, cache(lambda name: choices[name].create()), stages, shapes)
+    plan = make_plan(graph, listed, cache(lambda name: choices[name].create()), stages, shapes, optimization)
     instances = [choices[stage.backend].create() for stage in plan.stages]
-    return Model(PurePath(model).stem, plan, instances, threads or available_cores())
+    return Model(default_name(model), plan, instances, threads or available_cores())

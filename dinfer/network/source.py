@@ -1,0 +1,27 @@
+"""Whatever can be loaded or served: a file, or a network."""
+
+import os
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import TypeAlias
+
+from dinfer.dialects.files import read_signatures
+from dinfer.graph import Graph
+from dinfer.network.builder import graph_of
+from dinfer.network.network import Network
+
+ModelSource: TypeAlias = str | os.PathLike[str] | Network
+
+
+def read_graphs(source: ModelSource) -> Mapping[str, Graph]:
+    """By signature, the default one first."""
+    return {"": graph_of(source)} if isinstance(source, Network) else read_signatures(source)
+
+
+def default_name(source: ModelSource) -> str:
+    return source.name if isinstance(source, Network) else PurePath(source).stem
+
+
+def label_of(source: ModelSource) -> str:
+    """What a message calls it."""
+    return f"the network {source.name!r}" if isinstance(source, Network) else os.fspath(source)
