@@ -1,4 +1,4 @@
-"""Gives each layer to the first backend that supports it, and keeps the reason for every refusal."""
+"""Gives each layer to its hinted backend or else the first that supports it, and keeps every reason."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Assignment:
 def assign(graph: Graph, layers: Sequence[Layer], refusals: Refusals) -> Assignment:
     bonds = find_bonds(graph, layers)
     units = find_units(graph, layers, bonds)
-    stranded = {layer for unit in units if _first_backend(unit, refusals) is None for layer in unit.layers}
+    stranded = {layer for unit in units if _is_held_back(unit, refusals) for layer in unit.layers}
     if stranded:
         bonds = [bond for bond in bonds if not (bond.breakable and bond.layers[0] in stranded)]
         units = find_units(graph, layers, bonds)
@@ -35,7 +35,8 @@ def assign(graph: Graph, layers: Sequence[Layer], refusals: Refusals) -> Assignm
     chosen: dict[Unit, str] = {}
     reasons: dict[str, dict[str, str]] = {}
     for unit in units:
-        for backend, refused in refusals.items():
+        for backend in _candidates(unit, refusals):
+            refused = refusals[backend]
             culprit = next((layer for layer in unit.layers if layer.name in refused), None)
             if culprit is None:
                 chosen[unit] = backend
@@ -43,15 +44,42 @@ def assign(graph: Graph, layers: Sequence[Layer], refusals: Refusals) -> Assignm
             shared = f"it must stay with {culprit.name!r} ({culprit.op}), where {refused[culprit.name]}"
             for layer in unit.layers:
                 reasons.setdefault(layer.name, {})[backend] = refused.get(layer.name, shared)
+        if unit in chosen:
+            _explain_hints(unit, chosen[unit], refusals, reasons)
     if failed := [unit for unit in units if unit not in chosen]:
         raise _failure(failed, refusals, reasons)
     return Assignment(units, chosen, reasons, list(dict.fromkeys(bond.what for bond in bonds)))
 
 
-def _first_backend(unit: Unit, refusals: Refusals) -> str | None:
-    return next(
-        (b for b, refused in refusals.items() if all(x.name not in refused for x in unit.layers)), None
+def _candidates(unit: Unit, refusals: Refusals) -> list[str]:
+    hints = [layer.hint for layer in unit.layers if layer.hint is not None and layer.hint in refusals]
+    return list(dict.fromkeys([*hints, *refusals]))
+
+
+def _is_held_back(unit: Unit, refusals: Refusals) -> bool:
+    """Whether staying together leaves its layers with no backend, or one of them without its hinted one."""
+    able = (b for b in _candidates(unit, refusals) if all(x.name not in refusals[b] for x in unit.layers))
+    backend = next(able, None)
+    return backend is None or any(
+        layer.hint != backend and layer.hint in refusals and layer.name not in refusals[layer.hint]
+        for layer in unit.layers
     )
+
+
+def _explain_hints(unit: Unit, backend: str, refusals: Refusals, reasons: dict[str, dict[str, str]]) -> None:
+    """Adds the reasons that lie in a hint, for the backends that were passed over and did not refuse."""
+    leader = next((layer for layer in unit.layers if layer.hint == backend), None)
+    for layer in unit.layers:
+        if layer.hint is not None and layer.hint not in refusals:
+            reasons.setdefault(layer.name, {})[layer.hint] = "it is hinted, but is not among the backends"
+        if leader is None:
+            continue
+        why = "the layer" if layer.hint == backend else f"it must stay with {leader.name!r}, which"
+        earlier = list(refusals)[: list(refusals).index(backend)]
+        for other in (*earlier, layer.hint):
+            if other is not None and other != backend:
+                reason = refusals.get(other, {}).get(layer.name, f"{why} is hinted to {backend}")
+                reasons.setdefault(layer.name, {}).setdefault(other, reason)
 
 
 def _failure(units: Sequence[Unit], refusals: Refusals, reasons: Refusals) -> ModelError:

@@ -37,12 +37,14 @@ class Stage:
 @dataclass(frozen=True, eq=False)
 class Plan:
     graph: Graph = field(repr=False)
-    """The whole model, optimized."""
+    """The whole model, as the optimizer left it."""
     partitions: tuple[Partition, ...]
     """Each comes after those that it reads from."""
     stages: tuple[Stage, ...]
     refusals: Mapping[str, Mapping[str, str]] = field(repr=False)
-    """For each layer that is not on the first backend: why each earlier backend does not have it."""
+    """For each layer: why each backend that it would have preferred, by order or by hint, does not have it."""
     typical_bytes: Mapping[str, int] = field(repr=False)
     """The estimated size of each tensor that crosses a boundary."""
     notes: tuple[str, ...] = ()
+    rewrites: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
+    """For each of the optimizer's rewrites that did something: the layers that it changed or removed."""

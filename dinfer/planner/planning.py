@@ -11,7 +11,7 @@ from dinfer.backend.registry import BackendChoice
 from dinfer.dialects import get_dialect
 from dinfer.errors import UsageError, listing
 from dinfer.graph import Graph, Shape, format_shape
-from dinfer.passes import optimize
+from dinfer.passes import Optimization, optimize
 from dinfer.planner.assign import Refusals, assign
 from dinfer.planner.boundaries import build_partitions
 from dinfer.planner.carried import CarriedLayers
@@ -35,6 +35,7 @@ def make_plan(
     advisor: Callable[[str], Advisor],
     stages: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    optimization: Optimization | None = None,
 ) -> Plan:
     """`choices` is in order of preference. `advisor` is called by name, for those that may be needed."""
     backends = []
@@ -45,7 +46,8 @@ def make_plan(
     input_shapes = check_shapes(graph, shapes or {})
     evaluator = Evaluator()
     graph = get_dialect(graph.dialect).expose_state(graph)
-    graph = optimize(_complete_types(graph, backends, advisor), evaluator)
+    graph = _complete_types(graph, backends, advisor)
+    graph, rewrites = optimize(graph, evaluator, optimization or Optimization())
 
     refusals = _ask_support(graph, backends, advisor)
     carried = CarriedLayers(graph, refusals, evaluator)
@@ -69,6 +71,7 @@ def make_plan(
             for indices in members.values()
         ),
         refusals=assignment.refusals,
+        rewrites=rewrites,
         typical_bytes={c.name: costs.bytes[c.name] for partition in partitions for c in partition.copies},
         notes=_notes(stages, len(members), len({run.backend for run in runs}), assignment.bonds),
     )
@@ -106,11 +109,12 @@ def _complete_types(graph: Graph, backends: Sequence[str], advisor: Callable[[st
 
 
 def _ask_support(graph: Graph, backends: Sequence[str], advisor: Callable[[str], Advisor]) -> Refusals:
-    refusals = {}
+    refusals: dict[str, Mapping[str, str]] = {}
+    hinted = {layer.hint for layer in graph.layers}
     for backend in backends:
-        refusals[backend] = advisor(backend).support(graph)
-        if not refusals[backend]:  # no layer can fall further
-            break
+        # Past a backend that takes every layer, only a hint can lead.
+        if backend in hinted or all(refusals.values()):
+            refusals[backend] = advisor(backend).support(graph)
     return refusals
 
 
