@@ -1,11 +1,12 @@
 """The interface for backends. Everything in `__all__` is public."""
 
 from dinfer.backend.interface import Backend, Workload
-from dinfer.dialects import constant_value
-from dinfer.errors import BackendError, InputError
-from dinfer.graph import Graph, Layer, Quantization, TensorInfo
+from dinfer.dialects import constant_value, write_model
+from dinfer.errors import BackendError, InputError, UsageError
+from dinfer.graph import Array, Graph, Layer, Quantization, TensorInfo
 
 __all__ = [
+    "Array",
     "Backend",
     "BackendError",
     "Graph",
@@ -13,6 +14,8 @@ __all__ = [
     "Layer",
     "Quantization",
     "TensorInfo",
+    "UsageError",
     "Workload",
     "constant_value",
+    "write_model",
 ]
