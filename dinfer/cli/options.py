@@ -37,6 +37,8 @@ BackendOptions = Annotated[
     list[str] | None,
     typer.Option("-O", "--option", metavar="BACKEND.KEY=VALUE", help="An option of a backend."),
 ]
+NoOptimize = Annotated[bool, typer.Option("--no-optimize", help="Leave the layers as the file has them.")]
+Fp16 = Annotated[bool, typer.Option("--fp16", help="Reduce float32 to float16, which changes answers.")]
 Remote = Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Use this `dinfer worker`.")]
 TokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Holds the workers' token, in place of DINFER_TOKEN.")

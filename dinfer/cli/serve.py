@@ -23,6 +23,8 @@ def serve(
     shape: flags.Shapes = None,
     signature: flags.SignatureName = None,
     option: flags.BackendOptions = None,
+    no_optimize: flags.NoOptimize = False,
+    fp16: flags.Fp16 = False,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     grpc_port: Annotated[int, typer.Option(metavar="PORT", help="0 takes any free port.")] = 8001,
     ray: Annotated[
@@ -53,6 +55,8 @@ def serve(
                 signature=signature,
                 shapes=flags.parse_shapes(shape),
                 options=flags.parse_options(option),
+                optimize=not no_optimize,
+                fp16=fp16,
                 host=host,
                 grpc_port=grpc_port,
                 ray=ray,

@@ -35,15 +35,22 @@ def print_plan(plan: Mapping[str, Any], every_layer: bool = False) -> None:
                 for index, copy in copies
             ),
         )
+    if plan["rewrites"]:
+        print_line()
+        print_table(
+            ("Rewrite", "Layers", "Such as"),
+            ((entry["rewrite"], len(entry["layers"]), entry["layers"][0]) for entry in plan["rewrites"]),
+        )
     if every_layer:
         print_line()
         print_table(
-            ("Partition", "Layer", "Operator", "Refused by"),
+            ("Partition", "Layer", "Operator", "Made from", "Refused by"),
             (
                 (
                     index,
                     layer["name"],
                     layer["op"],
+                    ", ".join(layer.get("origins", ())),
                     "; ".join(map(": ".join, layer.get("refusals", {}).items())),
                 )
                 for index, layer in layers

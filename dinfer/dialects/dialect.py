@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from pathlib import Path
 
+from dinfer.dialects.patterns import Patterns
 from dinfer.graph import Array, Graph, Layer, MappedFile, Shape, TensorInfo, Weight
 
 
@@ -43,6 +44,8 @@ class Dialect(ABC):
     """The backend that runs this format by default."""
     platform: str
     """The format's name in the Open Inference Protocol."""
+    patterns: Patterns
+    """Its answers to the optimizer."""
 
     @abstractmethod
     def read(self, file: ModelFile) -> Mapping[str, Graph]:

@@ -25,6 +25,8 @@ class Layer:
     """What else the file said, as plain data that only the dialect reads."""
     hint: str | None = None
     """The name of the backend that the planner tries first for this layer."""
+    origins: tuple[str, ...] = ()
+    """The names of the model's layers that the optimizer made it from. Empty if it is as the model has it."""
 
     @property
     def op_type(self) -> str:

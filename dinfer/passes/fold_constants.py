@@ -31,8 +31,8 @@ def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
                 n for n in layer.reads if n in constants and readers[n] == 1 and n not in graph.results
             ]
             budget = sum(constants[name].length for name in last_used) + ALLOWED_GROWTH_BYTES
-            if _fits(graph, layer, min(budget, MAX_RESULT_BYTES)):
-                results = _evaluate(graph, layer, operands, evaluator)
+            if results_fit(graph, layer, min(budget, MAX_RESULT_BYTES)):
+                results = evaluate_layer(graph, layer, operands, evaluator)
         if results is None:
             kept.append(layer)
             continue
@@ -56,7 +56,7 @@ def _operands(
     return None
 
 
-def _fits(graph: Graph, layer: Layer, budget: int) -> bool:
+def results_fit(graph: Graph, layer: Layer, budget: int) -> bool:
     for name in layer.writes:
         info = graph.tensors[name]
         if name in graph.results or not info.can_cross or info.dtype == STRING or info.static_bytes is None:
@@ -65,7 +65,7 @@ def _fits(graph: Graph, layer: Layer, budget: int) -> bool:
     return budget >= 0
 
 
-def _evaluate(
+def evaluate_layer(
     graph: Graph, layer: Layer, operands: dict[str, Weight], evaluator: Evaluator
 ) -> dict[str, Weight] | None:
     values = evaluator.evaluate(replace(graph.subgraph([layer], layer.writes), inputs=(), constants=operands))

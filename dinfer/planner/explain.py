@@ -24,6 +24,7 @@ def explain(plan: Plan) -> dict[str, Any]:
             }
             for partition in plan.partitions
         ],
+        "rewrites": [{"rewrite": name, "layers": list(layers)} for name, layers in plan.rewrites.items()],
         "notes": list(plan.notes),
     }
 
@@ -37,7 +38,7 @@ def _layer(plan: Plan, layer: Layer) -> dict[str, Any]:
     entry = {"name": layer.name, "op": layer.op}
     if layer.op == MEM_COPY:
         return {**entry, "source": layer.attributes["source"], "bytes": plan.typical_bytes[layer.name]}
-    return {**entry, "refusals": dict(plan.refusals.get(layer.name, {}))}
+    return {**entry, "origins": list(layer.origins), "refusals": dict(plan.refusals.get(layer.name, {}))}
 
 
 def _weight_bytes(graph: Graph) -> int:

@@ -29,7 +29,7 @@ def test_arithmetic_on_fixed_shapes_is_folded(tmp_path):
 @pytest.mark.parametrize(
     ("layers", "kept"),
     [
-        ("c = Expand(one, shape) y = Mul(x, c)", "Expand"),
+        ("c = Expand(one, shape) y = MatMul(x, c)", "Expand"),
         ("c = Cast<to = 1>(half) y = Mul(x, c)", "Cast"),
         ("c = Transpose(w) p = MatMul(x, w) y = MatMul(c, p)", "Transpose"),  # w would be stored twice
         ("c = DequantizeLinear(bias, one) y = Mul(x, c)", "DequantizeLinear"),

@@ -1,13 +1,25 @@
 """The ONNX dialect."""
 
 from dinfer.dialects.dialect import Dialect
-from dinfer.dialects.onnx import facts, reader, shapes, tensors, writer
+from dinfer.dialects.onnx import (
+    elementwise,
+    facts,
+    layout,
+    precision,
+    reader,
+    shapes,
+    tensors,
+    windows,
+    writer,
+)
+from dinfer.dialects.patterns import Patterns
 
 
 class OnnxDialect(Dialect):
     name = "onnx"
     engine = "onnxruntime"
     platform = "onnx_onnxv1"
+    patterns = Patterns(layout, elementwise, windows, precision)
 
     read = staticmethod(reader.read)
     write = staticmethod(writer.write)

@@ -1,13 +1,25 @@
 """The TFLite dialect."""
 
 from dinfer.dialects.dialect import Dialect
-from dinfer.dialects.tflite import facts, reader, tensors, variables, writer
+from dinfer.dialects.patterns import Patterns
+from dinfer.dialects.tflite import (
+    elementwise,
+    facts,
+    layout,
+    precision,
+    reader,
+    tensors,
+    variables,
+    windows,
+    writer,
+)
 
 
 class TfliteDialect(Dialect):
     name = "tflite"
     engine = "litert"
     platform = "tflite"
+    patterns = Patterns(layout, elementwise, windows, precision)
 
     read = staticmethod(reader.read)
     write = staticmethod(writer.write)

@@ -1,0 +1,44 @@
+"""Unpacks the small constants that no engine has a use for while they are packed.
+
+A weight of a convolution or product, and any operand of a quantized group, stays behind its Dequantize:
+engines pick their integer, sparse and float16 kernels by that pattern.
+"""
+
+import numpy as np
+
+from dinfer.backend.evaluator import Evaluator
+from dinfer.dialects import Trait, get_dialect
+from dinfer.dialects.constants import is_plain_constant
+from dinfer.graph import Graph, Layer, Weight
+from dinfer.passes.fold_constants import evaluate_layer, results_fit
+from dinfer.passes.quantized_groups import quantized_groups
+
+MAX_UNPACKED_BYTES = 64 << 10
+
+
+def fold_dequantize(graph: Graph, evaluator: Evaluator) -> Graph:
+    candidates = [layer for layer in graph.layers if _only_serves_elementwise_layers(graph, layer)]
+    grouped = quantized_groups(graph) if candidates else frozenset()
+    constants: dict[str, Weight] = {}
+    for layer in candidates:
+        if not any(reader.name in grouped for reader in graph.consumers.get(layer.outputs[0], ())):
+            operands = {name: graph.constants[name] for name in layer.reads}
+            constants.update(evaluate_layer(graph, layer, operands, evaluator) or {})
+    if not constants:
+        return graph
+    return graph.with_layers((x for x in graph.layers if constants.keys().isdisjoint(x.writes)), constants)
+
+
+def _only_serves_elementwise_layers(graph: Graph, layer: Layer) -> bool:
+    dialect = get_dialect(graph.dialect)
+    return (
+        all(is_plain_constant(graph, name) for name in layer.reads)
+        and Trait.DEQUANTIZE in dialect.traits(graph, layer)
+        # An int32 is the bias of an integer product, which an engine may find though it is added apart.
+        and graph.tensors[layer.inputs[0]].dtype != np.int32
+        and results_fit(graph, layer, MAX_UNPACKED_BYTES)
+        and all(
+            dialect.patterns.elementwise.is_elementwise(graph, reader)
+            for reader in graph.consumers.get(layer.outputs[0], ())
+        )
+    )
