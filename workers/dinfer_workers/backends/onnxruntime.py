@@ -94,6 +94,8 @@ class _Session(Workload):
         outputs: Sequence[str] | None = None,
         state: MutableMapping[str, Any] | None = None,
     ) -> Mapping[str, Array]:
+        if not self._outputs:  # only dead layers, left by --no-optimize, which onnxruntime refuses to run
+            return {}
         if self._text_inputs:
             inputs = {**inputs, **{name: map_to_text(inputs[name]) for name in self._text_inputs}}
         try:
