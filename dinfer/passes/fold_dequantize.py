@@ -9,7 +9,7 @@ import numpy as np
 from dinfer.backend.evaluator import Evaluator
 from dinfer.dialects import Trait, get_dialect
 from dinfer.dialects.constants import is_plain_constant
-from dinfer.graph import Graph, Layer, Weight
+from dinfer.graph import Graph, Layer, TensorInfo, Weight
 from dinfer.passes.fold_constants import evaluate_layer, results_fit
 from dinfer.passes.quantized_groups import quantized_groups
 
@@ -34,11 +34,18 @@ def _only_serves_elementwise_layers(graph: Graph, layer: Layer) -> bool:
     return (
         all(is_plain_constant(graph, name) for name in layer.reads)
         and Trait.DEQUANTIZE in dialect.traits(graph, layer)
-        # An int32 is the bias of an integer product, which an engine may find though it is added apart.
-        and graph.tensors[layer.inputs[0]].dtype != np.int32
+        and _may_be_unpacked(graph.tensors[layer.inputs[0]])
         and results_fit(graph, layer, MAX_UNPACKED_BYTES)
         and all(
             dialect.patterns.elementwise.is_elementwise(graph, reader)
             for reader in graph.consumers.get(layer.outputs[0], ())
         )
     )
+
+
+def _may_be_unpacked(packed: TensorInfo) -> bool:
+    # An int32 is the bias of an integer product, which an engine may find though it is added apart.
+    if packed.dtype == np.int32:
+        return False
+    # Given a zero point, XNNPACK and the reference kernels differ in the last digit.
+    return packed.quantization is None or not any(packed.quantization.zero_points)

@@ -20,7 +20,8 @@ BINARY = set(
 )
 _MOST_BROADCAST_AXES = 4  # what every one of those kernels can do
 _EXTREMA: dict[str, Literal["max", "min"]] = {"tflite.MAXIMUM": "max", "tflite.MINIMUM": "min"}
-_CLAMPS: dict[tuple[float, float], str] = {(0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1", (0, 1): "RELU_0_TO_1"}
+# Not RELU_0_TO_1: XNNPACK runs MAXIMUM and MINIMUM but not that, and would have to stop for it.
+_CLAMPS: dict[tuple[float, float], str] = {(0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 
 
 def is_elementwise(graph: Graph, layer: Layer) -> bool:
