@@ -13,7 +13,7 @@ from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, Tens
 from dinfer.dialects.onnx.tensors import to_dtype
 from dinfer.dialects.onnx.writer import to_model
 from dinfer.errors import brief
-from dinfer.graph import STRING, Array, Weight
+from dinfer.graph import BOUNDARY_INPUTS, STRING, Array, Weight
 from dinfer.graph.strings import map_to_bytes, map_to_text
 from dinfer_workers.backends.onnxruntime_gaps import find_gaps, has_signed_products
 from dinfer_workers.backends.onnxruntime_versions import changed_since, restated
@@ -67,7 +67,7 @@ class OnnxRuntimeBackend(Backend):
             files[file := f"weight{len(files)}"] = weight.view()
             return file, 0
 
-        older = restated(subgraph, _loads)
+        older = restated(_with_free_boundaries(subgraph), _loads)
         for layer in subgraph.layers:
             if reason := changed_since(layer, subgraph, older):
                 raise BackendError(f"layer {layer.name!r}: {reason}")
@@ -76,7 +76,7 @@ class OnnxRuntimeBackend(Backend):
             views = list(files.values())
             options.add_external_initializers_from_files_in_memory(list(files), views, list(map(len, views)))
         try:
-            return _Session(subgraph, _open(model, options))
+            return _Session(subgraph, _open_optimized(model, options))
         except Exception as error:
             raise BackendError(_explain(error)) from error
 
@@ -108,6 +108,16 @@ class _Session(Workload):
         return results
 
 
+def _with_free_boundaries(subgraph: Graph) -> Graph:
+    """onnxruntime enforces an input's sizes, and its own kernels do not always give the inferred ones."""
+    loosened = {
+        name: replace(info, shape=tuple(dim if isinstance(dim, str) else None for dim in info.shape))
+        for name in subgraph.details.get(BOUNDARY_INPUTS, ())
+        if (info := subgraph.tensors[name]).shape
+    }
+    return replace(subgraph, tensors={**subgraph.tensors, **loosened})
+
+
 def _session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -127,6 +137,17 @@ def _loads(model: bytes) -> bool:
     except Exception:
         return False
     return True
+
+
+def _open_optimized(model: bytes, options: Any) -> Any:
+    try:
+        return _open(model, options)
+    except Exception as error:
+        # From opset 21, its own rewrites disagree about an int8 QuantizeLinear next to a Transpose.
+        if "does not match y_zero_point" not in str(error):
+            raise
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        return _open(model, options)
 
 
 def _explain(error: Exception) -> str:
