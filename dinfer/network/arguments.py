@@ -72,6 +72,19 @@ def read_shape(shape: Sequence[Dim]) -> tuple[Dim, ...]:
     )
 
 
+def merge_shapes(inferred: tuple[Dim, ...], stated: tuple[Dim, ...] | None) -> tuple[Dim, ...]:
+    """What is stated may add to what is inferred, but not contradict it."""
+    if stated is None:
+        return inferred
+    pairs = list(zip(inferred, stated, strict=False))
+    require(
+        len(inferred) == len(stated)
+        and all(one == other for one, other in pairs if isinstance(one, int) and isinstance(other, int)),
+        f"its result has the shape {format_shape(inferred)}, not {format_shape(stated)}",
+    )
+    return tuple(one if isinstance(one, int) or other is None else other for one, other in pairs)
+
+
 def read_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         found = STRING if isinstance(dtype, str) and dtype == "string" else np.dtype(dtype)
@@ -97,7 +110,10 @@ def read_values(value: ArrayLike, dtype: DTypeLike | None, whole: DTypeLike) -> 
         dtype = array.dtype if hasattr(value, "dtype") else natural
     wanted = read_dtype(dtype)
     if wanted == STRING:
-        return map_to_bytes(np.asarray(value, STRING))
+        texts = np.asarray(value, STRING)
+        for item in texts.flat:
+            require(isinstance(item, str | bytes), f"a constant cannot hold this {type(item).__name__}")
+        return map_to_bytes(texts)
     kinds = {"f": "biuf", "c": "biufc"}.get(wanted.kind, "biu")
     require(array.dtype.kind in kinds or not array.size, f"{array.dtype} values cannot be {wanted}")
     converted = array.astype(wanted)

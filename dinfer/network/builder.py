@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pkgutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -40,7 +41,7 @@ class Builder:
         Args:
             dialect: "onnx", or "tflite" for layers that compute on quantized tensors.
             name: What the network is called when it is served.
-            opset: The version of ONNX's operators: 21, or a later one.
+            opset: The version of ONNX's operators: 20, or a later one.
         """
         if dialect not in _EMITTERS:
             raise UsageError(f"A network's dialect is one of {listing(_EMITTERS)}, not {dialect!r}.")
@@ -166,11 +167,13 @@ class Builder:
         if target.suffix[1:] in _EMITTERS and target.suffix[1:] != self.dialect:
             raise UsageError(f"The network's dialect is {self.dialect}, so it cannot be saved as {target}.")
         try:
-            # A model that was loaded from this path maps the old file, and must not see it change.
-            if target.is_file():
-                target = target.resolve()
-                target.unlink()
-            get_dialect(self.dialect).write(graph, target)
+            if (target := target.resolve()).exists() and not target.is_file():
+                raise UsageError(f"Cannot write {os.fspath(path)}: it is not a regular file.")
+            # A model that was loaded from this path maps the old file, so that is replaced and not changed.
+            with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+                get_dialect(self.dialect).write(graph, Path(folder, target.name))
+                for written in list(Path(folder).iterdir()):  # very large weights get a file of their own
+                    written.replace(target.with_name(written.name))
         except OSError as error:
             raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from error
 
@@ -198,7 +201,7 @@ class Builder:
         except (Mismatch, Error) as problem:
             what = kind if name is None else f"{kind} {name!r}"
             operands = f" of {', '.join(map(describe, call.operands))}" if call and call.operands else ""
-            raise UsageError(f"Cannot add {what}{operands}: {brief(problem).rstrip('.')}.") from None
+            raise UsageError(f"Cannot build {what}{operands}: {brief(problem).rstrip('.')}.") from None
 
 
 def graph_of(network: Builder) -> Graph:

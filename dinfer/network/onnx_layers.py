@@ -15,7 +15,8 @@ from dinfer.network.emitter import Emitter, Stated
 from dinfer.network.operands import channels_of
 from dinfer.network.window import Window
 
-DEFAULT_OPSET = 21
+# From 21 on, onnxruntime fails to load a graph with a Transpose next to an int8 QuantizeLinear.
+DEFAULT_OPSET = 20
 _CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _DEPTHWISE_AS_GROUPS = (3, 0, 1, 2)
 
@@ -116,7 +117,9 @@ class OnnxEmitter(Emitter):
     def split(self, x: TensorInfo, parts: int | Sequence[int], axis: int) -> list[TensorInfo]:
         if isinstance(parts, int):
             return self.emit("Split", [x], {"axis": axis, "num_outputs": parts}, [Stated()] * parts)
-        return self.emit("Split", [x, self.indices(parts)], {"axis": axis}, [Stated()] * len(parts))
+        # ONNX's inference gives up on these where the whole has a free length.
+        stated = [Stated(shape=(*dims(x)[:axis], size, *dims(x)[axis + 1 :])) for size in parts]
+        return self.emit("Split", [x, self.indices(parts)], {"axis": axis}, stated)
 
     def concat(self, parts: Sequence[TensorInfo], axis: int) -> TensorInfo:
         return self._one("Concat", *parts, axis=axis)

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, checker, helper, shape_inference
+from onnx import checker, helper, shape_inference
 
 from dinfer.dialects.onnx import tensors
 from dinfer.dialects.onnx.writer import split_op, to_node
 from dinfer.errors import brief
-from dinfer.graph import Layer, TensorInfo, Weight, format_shape
-from dinfer.network.arguments import Mismatch, require
+from dinfer.graph import Layer, TensorInfo, Weight
+from dinfer.network.arguments import Mismatch, merge_shapes, require
 from dinfer.network.emitter import Stated
 
 _ML_DOMAIN = "ai.onnx.ml"
-_ML_VERSION = 5
-_REAL_KINDS = (AttributeProto.FLOAT, AttributeProto.FLOATS)
+_ML_VERSION = 4
+_REAL_KINDS = (onnx.defs.OpSchema.AttrType.FLOAT, onnx.defs.OpSchema.AttrType.FLOATS)
 
 
 def with_domain(opsets: Mapping[str, int], layer: Layer) -> dict[str, int]:
@@ -36,9 +36,7 @@ def complete(
     known = onnx.defs.has(op_type, opsets[domain], domain)
     require(known or domain, f"ONNX has no such operator at opset {opsets['']}")
     schema = onnx.defs.get_schema(op_type, opsets[domain], domain) if known else None
-    reals = (
-        {key for key, item in schema.attributes.items() if int(item.type) in _REAL_KINDS} if schema else ()
-    )
+    reals = {key for key, item in schema.attributes.items() if item.type in _REAL_KINDS} if schema else ()
     layer = replace(layer, attributes={k: _plain(k, v, k in reals) for k, v in layer.attributes.items()})
     found: Mapping[str, onnx.TypeProto] = {}
     try:
@@ -78,17 +76,9 @@ def _reconcile(inferred: TensorInfo, stated: Stated) -> TensorInfo:
     if inferred.details:  # a sequence, a map or an optional
         return inferred
     dtype = stated.dtype if inferred.dtype is None else inferred.dtype
-    shape = inferred.shape if stated.shape is None else stated.shape
+    shape = stated.shape if inferred.shape is None else merge_shapes(inferred.shape, stated.shape)
     require(
         dtype is not None and shape is not None, "its result cannot be inferred: give `dtype` and `shape`"
     )
     require(stated.dtype is None or stated.dtype == dtype, f"its result is {dtype}, not {stated.dtype}")
-    if inferred.shape is not None and stated.shape is not None:
-        pairs = list(zip(inferred.shape, stated.shape, strict=False))
-        require(
-            len(inferred.shape) == len(stated.shape)
-            and all(one == other for one, other in pairs if isinstance(one, int) and isinstance(other, int)),
-            f"its result has the shape {format_shape(inferred.shape)}, not {format_shape(stated.shape)}",
-        )
-        shape = tuple(one if isinstance(one, int) else other or one for one, other in pairs)
     return TensorInfo(inferred.name, dtype, shape, stated.quantization)

@@ -62,7 +62,7 @@ def constant_bias(call: Emitter, real: Operand, x: TensorInfo, weights: TensorIn
     scales = np.float32(x.quantization.scales[0]) * np.array(weights.quantization.scales, np.float32)
     require(values.shape == (count,), f"its bias must have the shape [{count}]")
     require(len(scales) in (1, count), "its weights must have one scale, or one for each output channel")
-    dtype = np.dtype(np.int64 if x.dtype == np.int16 else np.int32)
+    dtype = "int64" if x.dtype == np.int16 else "int32"
     steps = np.round(values / scales)
     require(np.all(np.abs(steps) < np.iinfo(dtype).max), f"at these scales its bias does not fit {dtype}")
     quantization = Quantization(tuple(scales.tolist()), (0,) * len(scales), 0 if len(scales) > 1 else None)

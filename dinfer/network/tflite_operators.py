@@ -77,7 +77,11 @@ def with_options(layer: Layer, results: Sequence[TensorInfo]) -> Layer:
         details["options"] = table
         blank = getattr(schema, f"{table}T")()
         defaults = to_fields(_with_empty_vectors(blank))
+    # These follow from the layer itself, and LiteRT relies on them.
+    counts = {"values_count": len(layer.inputs), "num": len(results), "num_splits": len(results)}
     for key in defaults:
+        if key in counts:
+            require(given.setdefault(key, counts[key]) == counts[key], f"its {key} must be {counts[key]}")
         require(not BODY_OPTION.search(key), "a network cannot hold an operator that has a body")
         if key in _TYPE_OPTIONS:
             given.setdefault(key, str(results[-1].dtype).upper())

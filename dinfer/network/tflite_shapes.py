@@ -11,8 +11,8 @@ import numpy as np
 from dinfer.backend import Backend, Workload, constant_value
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import InputError
-from dinfer.graph import STRING, Array, Graph, Shape, TensorInfo, format_shape
-from dinfer.network.arguments import Mismatch, dims, require
+from dinfer.graph import STRING, Array, Graph, Shape, TensorInfo
+from dinfer.network.arguments import Mismatch, dims, merge_shapes, require
 
 Free: TypeAlias = tuple[str, int]
 """An input, and one of its free axes counted from the end, as broadcasting lines them up."""
@@ -61,20 +61,15 @@ def shaped_results(graph: Graph) -> list[TensorInfo]:
         return results
 
     trials = _Trials(graph).shapes()
-    for place, info in enumerate(results):
-        seen = [shapes[place] for shapes in trials]
-        require(
-            len(set(map(len, seen))) == 1 or is_stated, "the rank of its result is not fixed: give `shape`"
-        )
-        if info.shape is None:
-            shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=True))
-            results[place] = replace(info, shape=shape)
-        elif not any(graph.tensors[name].static_shape is None for name in graph.inputs):
-            require(
-                info.admits(seen[0]),
-                f"its result has the shape {format_shape(seen[0])}, not {format_shape(info.shape)}",
-            )
-    return results
+    return [_with_shape(info, [shapes[place] for shapes in trials]) for place, info in enumerate(results)]
+
+
+def _with_shape(info: TensorInfo, seen: list[Shape]) -> TensorInfo:
+    if len(set(map(len, seen))) > 1:
+        require(info.shape is not None, "the rank of its result is not fixed: give `shape`")
+        return info
+    inferred = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=True))
+    return replace(info, shape=merge_shapes(inferred, info.shape))
 
 
 class _Trials:

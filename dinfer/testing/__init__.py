@@ -1,0 +1,22 @@
+"""Tools for testing backends. Everything in `__all__` is public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dinfer.testing.layers.suite import LayerTests
+
+__all__ = ["LayerTests"]
+
+# Imported at first use, since only the layer tests need pytest.
+_HOMES = {"LayerTests": "dinfer.testing.layers.suite"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dinfer.testing' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

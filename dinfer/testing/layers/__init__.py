@@ -1,0 +1,1 @@
+"""The layer tests that every backend shares."""

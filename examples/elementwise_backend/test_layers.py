@@ -1,0 +1,5 @@
+from dinfer.testing import LayerTests
+
+
+class TestElementwise(LayerTests):
+    backend = "elementwise"
