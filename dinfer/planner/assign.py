@@ -60,10 +60,8 @@ def _is_held_back(unit: Unit, refusals: Refusals) -> bool:
     """Whether staying together leaves its layers with no backend, or one of them without its hinted one."""
     able = (b for b in _candidates(unit, refusals) if all(x.name not in refusals[b] for x in unit.layers))
     backend = next(able, None)
-    return backend is None or any(
-        layer.hint != backend and layer.hint in refusals and layer.name not in refusals[layer.hint]
-        for layer in unit.layers
-    )
+    wishes = [(layer.name, layer.hint) for layer in unit.layers if layer.hint and layer.hint in refusals]
+    return backend is None or any(hint != backend and name not in refusals[hint] for name, hint in wishes)
 
 
 def _explain_hints(unit: Unit, backend: str, refusals: Refusals, reasons: dict[str, dict[str, str]]) -> None:

@@ -42,7 +42,7 @@ class Plan:
     """Each comes after those that it reads from."""
     stages: tuple[Stage, ...]
     refusals: Mapping[str, Mapping[str, str]] = field(repr=False)
-    """For each layer: why each backend that it would have preferred, by order or by hint, does not have it."""
+    """For each layer: why each backend that came first, by order or by hint, does not have it."""
     typical_bytes: Mapping[str, int] = field(repr=False)
     """The estimated size of each tensor that crosses a boundary."""
     notes: tuple[str, ...] = ()
