@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from dinfer.cli import options as flags
-from dinfer.cli.lifetime import stopping_on_signals, wait_for_ever
+from dinfer.cli.lifetime import stopping_on_signals
 
 
 def serve(
@@ -72,4 +72,4 @@ def serve(
                     views.print_plan(explain(plan))
                     console.print_line()
                 console.print_line(f"Serving {', '.join(server.plans)} on {server.address}")
-            wait_for_ever()
+            server.wait()

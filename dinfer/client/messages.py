@@ -18,6 +18,8 @@ def infer_request(
     model: str, inputs: Mapping[str, Any], version: int | str | None, outputs: Sequence[str] | None
 ) -> inference_pb2.ModelInferRequest:
     request = inference_pb2.ModelInferRequest(model_name=model, model_version=version_text(version))
+    if not hasattr(inputs, "items"):
+        raise InputError(f"Inputs are a dictionary by name, not a {type(inputs).__name__}.")
     total = 0
     for name, value in inputs.items():
         array = _as_array(name, value)

@@ -20,6 +20,8 @@ _STOP_SECONDS = 10.0
 
 def launch(import_path: str, on_this_node: bool = False) -> Any:
     """It asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start."""
+    if not ray.is_initialized():  # or Ray would start by itself, with none of an embedded one's settings
+        raise UnavailableError("Ray has been shut down.")
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return (
         _actor_class(import_path)
@@ -38,6 +40,15 @@ def result(call: Any, what: str) -> Any:
         if isinstance(cause, Error):
             raise cause from None
         raise UnavailableError(f"Could not start {what}: {brief(cause or error, 600)}") from error
+
+
+def is_alive(actor: Any) -> bool:
+    try:
+        return ray.is_initialized() and bool(ray.get(actor.__ray_ready__.remote(), timeout=_STOP_SECONDS))
+    except ray.exceptions.GetTimeoutError:
+        return True  # only busy
+    except ray.exceptions.RayError:
+        return False
 
 
 def stop(actors: Sequence[Any]) -> None:

@@ -5,6 +5,7 @@ By default Ray listens on every interface, asks cloud metadata addresses where i
 
 import contextlib
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -62,8 +63,10 @@ def embedded_ray() -> Iterator[str]:
                     raise UnavailableError(f"The embedded Ray did not start: {brief(log.read()[-600:])}")
                 yield address
         finally:
-            head.stdin.close()
+            with contextlib.suppress(BrokenPipeError), head.stdin:
+                head.stdin.write("stop\n")
             head.wait()
+            shutil.rmtree(folder, ignore_errors=True)  # in case it was killed
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """The process that owns an embedded Ray: `python -m dinfer.coordinator.ray_head FOLDER CORES`.
 
-It prints Ray's address and runs until its standard input closes, which happens however its parent ends.
+It prints Ray's address and runs until something is written to its standard input, or its parent ends.
 Then it stops Ray and removes what that leaves behind.
 """
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import sys
@@ -21,6 +22,7 @@ _EXIT_SECONDS = 10.0
 
 
 def main(folder: str, cores: str) -> None:
+    parent = os.getppid()
     address_pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     import ray
@@ -36,7 +38,9 @@ def main(folder: str, cores: str) -> None:
         )
         with address_pipe:
             print(ray.get_runtime_context().gcs_address, file=address_pipe)
-        sys.stdin.read()
+        # The end of the input alone would not do: a child that the parent has forked keeps it open.
+        while os.getppid() == parent and not select.select([sys.stdin], [], [], 0.2)[0]:
+            pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _end_descendants()

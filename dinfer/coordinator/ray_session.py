@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from dinfer.coordinator.embedded_ray import embedded_ray
 from dinfer.errors import UnavailableError, UsageError, brief
+from dinfer.transport.shared_memory import remove_abandoned
 from dinfer.wire.address import split_address
 
 logger = logging.getLogger(__name__)
@@ -35,9 +36,11 @@ def ray_session(address: str | None = None) -> Iterator[bool]:
     with _session.lock:
         if not _session.users:
             _connect(address)
-        elif address not in (None, _session.address) and _session.address is not None:
+        elif not _is_running():
+            raise UsageError("Ray was shut down under a dinfer server. Close that server first.")
+        if address not in (None, _session.address) and address not in ("auto", _own_address()):
             raise UsageError(
-                f"This process already uses the Ray at {_session.address!r}, and can join only one."
+                f"This process already has a Ray, so it cannot use {address!r}; leave `ray` out."
             )
         _session.users += 1
     try:
@@ -47,10 +50,19 @@ def ray_session(address: str | None = None) -> Iterator[bool]:
             _session.users -= 1
             if not _session.users:
                 _session.cleanup.close()
+            remove_abandoned()
+
+
+def _is_running() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _own_address() -> str:
+    return str(sys.modules["ray"].get_runtime_context().gcs_address)
 
 
 def _connect(address: str | None) -> None:
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _is_running():
         _session.address = None
         return
     address = address or os.environ.get("RAY_ADDRESS") or EMBEDDED

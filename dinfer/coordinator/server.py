@@ -4,18 +4,19 @@ import atexit
 import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from dinfer.coordinator.backends import open_backends
 from dinfer.coordinator.ray_session import ray_session
 from dinfer.dialects.files import pick_signature
-from dinfer.errors import UsageError
+from dinfer.errors import UnavailableError, UsageError
 from dinfer.gateway.metadata import check_servable
 from dinfer.graph import Graph
-from dinfer.passes import Optimization
 from dinfer.network import ModelSource, default_name, label_of, read_graphs
+from dinfer.passes import Optimization
 from dinfer.planner import Plan, make_plan
 from dinfer.planner.place import Sizing, available_cores, check_counts, size_for_one_machine
 from dinfer.planner.planning import check_shapes
@@ -29,13 +30,28 @@ logger = logging.getLogger(__name__)
 class Server:
     """What `dinfer.serve` returns. It serves until it is closed, or the program ends."""
 
-    def __init__(self, address: str, plans: Mapping[str, Plan], cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        address: str,
+        plans: Mapping[str, Plan],
+        is_alive: Callable[[], bool],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
         self.address = address
         """The gateway's HOST:PORT."""
         self.plans = plans
         """The plan of each model, by the name that it is served under."""
+        self._is_alive = is_alive
+        self._closed = threading.Event()
+        cleanup.callback(self._closed.set)
         self._close = cleanup.close
         atexit.register(self._close)
+
+    def wait(self) -> None:
+        """Blocks until the server is closed. Raises an Error if it loses its gateway, and so its port."""
+        while not self._closed.wait(0.5):
+            if not self._is_alive() and not self._closed.is_set():
+                raise UnavailableError(f"The gateway at {self.address} has died, or its Ray has.")
 
     def close(self) -> None:
         """Lets requests under way finish, then stops the workers, and Ray too if dinfer started it."""
@@ -133,7 +149,7 @@ def serve(
         actors.result(
             gateway.publish.remote(deploy(plans, pool, sizing.replicas, sizing.threads)), "the gateway"
         )
-        return Server(address, plans, cleanup.pop_all())
+        return Server(address, plans, lambda: actors.is_alive(gateway), cleanup.pop_all())
 
 
 def _graphs_by_model(source: ModelSource, name: str, signature: str | None) -> dict[str, Graph]:

@@ -1,10 +1,11 @@
 """Graphs as plain immutable data. Nothing here knows an operator or a file format."""
 
-from dinfer.graph.graph import Graph, Layer, State
+from dinfer.graph.graph import BOUNDARY_INPUTS, Graph, Layer, State
 from dinfer.graph.tensor import STRING, Array, Dim, Quantization, Shape, TensorInfo, format_shape
 from dinfer.graph.weight import SMALL_WEIGHT_BYTES, MappedFile, Weight
 
 __all__ = [
+    "BOUNDARY_INPUTS",
     "SMALL_WEIGHT_BYTES",
     "STRING",
     "Array",

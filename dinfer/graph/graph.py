@@ -8,6 +8,9 @@ from typing import Any
 from dinfer.graph.tensor import TensorInfo
 from dinfer.graph.weight import Weight
 
+BOUNDARY_INPUTS = "boundary_inputs"
+"""In a partition's `details`: the inputs that another partition computes. Their shapes are only expected."""
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Layer:

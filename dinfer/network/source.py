@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import TypeAlias
 
 from dinfer.dialects.files import read_signatures
+from dinfer.errors import UsageError
 from dinfer.graph import Graph
 from dinfer.network.builder import graph_of
 from dinfer.network.network import Network
@@ -15,6 +16,8 @@ ModelSource: TypeAlias = str | os.PathLike[str] | Network
 
 def read_graphs(source: ModelSource) -> Mapping[str, Graph]:
     """By signature, the default one first."""
+    if not isinstance(source, Network | str | os.PathLike):
+        raise UsageError(f"A model is a path, a hub address or a Network, not {type(source).__name__}.")
     return {"": graph_of(source)} if isinstance(source, Network) else read_signatures(source)
 
 
@@ -24,4 +27,4 @@ def default_name(source: ModelSource) -> str:
 
 def label_of(source: ModelSource) -> str:
     """What a message calls it."""
-    return f"the network {source.name!r}" if isinstance(source, Network) else os.fspath(source)
+    return f"the network {source.name!r}" if isinstance(source, Network) else str(source)[:1000]

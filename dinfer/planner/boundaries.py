@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dinfer.graph import Graph, Layer
+from dinfer.graph import BOUNDARY_INPUTS, Graph, Layer
 from dinfer.planner.carried import CarriedLayers
 from dinfer.planner.plan import MEM_COPY, Partition
 from dinfer.planner.stages import Piece
@@ -33,10 +33,11 @@ def build_partitions(graph: Graph, pieces: Sequence[Piece], carried: CarriedLaye
             outputs=(*outputs, *(state.before for state in subgraph.state if state.before in wanted)),
             constants={**subgraph.constants, **constants},
         )
+        crossing = tuple(name for name in subgraph.inputs if name in graph.producers)
+        subgraph = replace(subgraph, details={**subgraph.details, BOUNDARY_INPUTS: crossing})
         copies = tuple(
             Layer(name, MEM_COPY, (name,), (name,), {"source": home[graph.producers[name]]})
-            for name in subgraph.inputs
-            if name in graph.producers
+            for name in crossing
         )
         partitions.append(Partition(index, piece.backend, piece.stage, subgraph, copies))
     return tuple(partitions)

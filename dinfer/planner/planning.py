@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from dinfer.planner.boundaries import build_partitions
 from dinfer.planner.carried import CarriedLayers
 from dinfer.planner.costs import Costs, estimate_costs
 from dinfer.planner.partition import group_by_backend
-from dinfer.planner.plan import Plan, Stage
+from dinfer.planner.plan import Partition, Plan, Stage
 from dinfer.planner.stages import cut_into_stages
 
 
@@ -73,7 +74,8 @@ def make_plan(
         refusals=assignment.refusals,
         rewrites=rewrites,
         typical_bytes={c.name: costs.bytes[c.name] for partition in partitions for c in partition.copies},
-        notes=_notes(stages, len(members), len({run.backend for run in runs}), assignment.bonds),
+        notes=_notes(stages, len(members), len({run.backend for run in runs}), assignment.bonds)
+        + _precision_notes(graph, partitions),
     )
 
 
@@ -83,6 +85,8 @@ def check_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str,
         name = given if given in graph.inputs else graph.input_aliases.get(given)
         if name is None:
             raise UsageError(f"A shape is given for {given!r}, but the inputs are {listing(graph.inputs)}.")
+        if isinstance(shape, str) or not all(isinstance(size, Integral) for size in shape):
+            raise UsageError(f"The shape of {name!r} must be a sequence of whole numbers, not {shape!r}.")
         if min(shape, default=0) < 0 or not graph.tensors[name].admits(shape):
             raise UsageError(
                 f"The shape {format_shape(shape)} does not fit the input {name!r}, "
@@ -129,3 +133,14 @@ def _notes(wanted: int | None, made: int, backends_in_use: int, bonds: Sequence[
         f"a cut would go through {' or '.join(bonds)}" if bonds else "the model has no more layers to run"
     )
     return (f"Made {made} of the {wanted} stages asked for: {reason}.",)
+
+
+def _precision_notes(graph: Graph, partitions: Sequence[Partition]) -> tuple[str, ...]:
+    copies = (copy.name for partition in partitions for copy in partition.copies)
+    halves = dict.fromkeys(name for name in copies if graph.tensors[name].dtype == np.float16)
+    if not halves:
+        return ()
+    return (
+        f"Float16 tensors cross a boundary ({listing(halves, 3)}). An engine may keep them as float32 inside "
+        f"a partition, so a value beyond ±65504 overflows only when the model is cut there.",
+    )

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
+from numbers import Integral
 from typing import Any, Self
 
 from dinfer.backend import Backend
@@ -10,8 +11,8 @@ from dinfer.backend.registry import check_installed, parse_choices
 from dinfer.dialects.files import pick_signature
 from dinfer.errors import Error, UsageError
 from dinfer.graph import Array, TensorInfo
-from dinfer.passes import Optimization
 from dinfer.network import ModelSource, default_name, label_of, read_graphs
+from dinfer.passes import Optimization
 from dinfer.planner import Plan, make_plan
 from dinfer.planner.place import available_cores, check_counts, default_backends
 from dinfer.runtime.caller import Caller
@@ -71,7 +72,7 @@ class Model:
             raise UsageError("The model is closed.")
         signature = self._wiring.signature
         arrays, wanted = signature.check_inputs(inputs), signature.check_outputs(outputs)
-        key = "" if sequence is None or not self._wiring.stateful else repr(sequence)
+        key = "" if sequence is None or not self._wiring.stateful else _sequence_key(sequence)
         if self._whole is None:
             results = self._drive(arrays, tuple(wanted.values()), key)
         else:
@@ -97,7 +98,7 @@ class Model:
     def end_sequence(self, sequence: int | str) -> None:
         """Frees a sequence's state. Its id then starts fresh."""
         for host in self._hosts:
-            host.end_sequence(repr(sequence))
+            host.end_sequence(_sequence_key(sequence))
 
     def close(self) -> None:
         self._finalizer()
@@ -107,6 +108,12 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _sequence_key(sequence: int | str) -> str:
+    if not isinstance(sequence, Integral | str):
+        raise UsageError(f"A sequence's id is an integer or a string, not {type(sequence).__name__}.")
+    return f"text {sequence}" if isinstance(sequence, str) else f"number {sequence}"
 
 
 def _shut_down(hosts: Sequence[PartitionHost], driver: Driver, links: dict[str, Link]) -> None:

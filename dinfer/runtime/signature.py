@@ -32,6 +32,9 @@ class Signature:
 
     def check_inputs(self, values: Mapping[str, Any]) -> dict[str, Array]:
         """The values as arrays that engines take, by the tensors' own names."""
+        if not hasattr(values, "items"):
+            names = listing(info.name for info in self.inputs)
+            raise InputError(f"Inputs are a dictionary by name ({names}), not a {type(values).__name__}.")
         arrays = {}
         for name, value in values.items():
             info = self.input(name)

@@ -12,7 +12,17 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 
-from dinfer.errors import Error, InputError, TokenError, UnavailableError, brief, from_code
+from dinfer.errors import (
+    DeadlineError,
+    Error,
+    InputError,
+    LimitError,
+    TokenError,
+    UnavailableError,
+    UnimplementedError,
+    brief,
+    from_code,
+)
 from dinfer.wire.pool import POOL
 
 logger = logging.getLogger(__name__)
@@ -66,6 +76,14 @@ def to_error(failure: grpc.RpcError, address: str) -> Error:
         return UnavailableError(f"Cannot reach {address} ({brief(cause, 120)}); is it running there?")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return TokenError(f"{address} refused the token; set DINFER_TOKEN to the one that it was given.")
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineError(f"{address} did not answer within the timeout.")
+    if code == grpc.StatusCode.UNIMPLEMENTED and details.startswith("Method not found"):
+        return UnimplementedError(
+            f"{address} lacks this call; is it a worker's port and not a server's, or the reverse?"
+        )
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return LimitError(f"The request is over the size limit of {address}, which --max-request-size sets.")
     return from_code(code.name, details)
 
 
@@ -111,7 +129,7 @@ class _Router(grpc.GenericRpcHandler):
         self._expected = None if token is None else bearer(token)[0][1].encode()
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        if self._expected is not None:
+        if self._expected is not None and handler_call_details.method in self._handlers:
             given = dict(handler_call_details.invocation_metadata).get("authorization", "")
             if not hmac.compare_digest(str(given).encode(), self._expected):
                 return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -170,3 +170,16 @@ def test_missing_or_short_external_data_is_named(tmp_path):
     (tmp_path / "w.bin").write_bytes(DATA[:-1])
     with pytest.raises(dinfer.Error, match=r"needs bytes 16 to 16400 of 'w\.bin', which has 16399"):
         dinfer.load(path)
+
+
+def test_a_long_list_of_sizes_stays_readable_to_shape_inference(tmp_path):
+    parts = ", ".join(f"p{n}" for n in range(600))
+    text = f"(float[600] x) => (float[1] p0, float[1] p599) {{ {parts} = Split(x, sizes) }}"
+    assert_runs_as_in_onnxruntime(onnx_file(tmp_path, text, sizes=np.ones(600, np.int64)), {"x": floats(600)})
+
+
+def test_a_link_to_a_model_finds_its_external_data(tmp_path):
+    (tmp_path / "latest.onnx").symlink_to(external_model(tmp_path / "v3", "w.bin"))
+    (tmp_path / "v3" / "w.bin").write_bytes(DATA)
+    with dinfer.load(tmp_path / "latest.onnx") as model:
+        assert_close(model.run({"x": floats(1, 64)}), [floats(1, 64) @ floats(64, 64)])

@@ -100,3 +100,33 @@ def test_the_embedded_ray_listens_and_connects_on_loopback_only(tmp_path, scratc
     addresses = {ipaddress.ip_address(address.removeprefix("::ffff:")) for _, _, address in calls}
     assert [address for address in addresses if not address.is_loopback] == []
     assert "53" not in {port for _, port, _ in calls}  # a resolver may be on loopback too
+
+
+def test_a_dead_gateway_ends_the_command(tmp_path, ray_address):
+    arguments = "serve", onnx_file(tmp_path, CHAIN), "--grpc-port", 0, "--ray", ray_address
+    with running(*arguments, stderr=subprocess.PIPE) as server, dinfer.Client(server.address) as client:
+        os.kill(client.status(timeout=float("inf"))["gateway"]["pid"], signal.SIGKILL)
+        assert server.wait(60) == 1
+        assert "has died" in server.stderr.read()
+
+
+def test_a_forked_child_or_a_stopped_ray_does_not_keep_a_server_from_closing(tmp_path, scratch):
+    script = """if True:
+        import os, sys, dinfer, ray
+        server = dinfer.serve(sys.argv[1], replicas=1)
+        ray.shutdown()
+        try:
+            dinfer.serve(sys.argv[1])
+        except dinfer.Error as error:
+            print(error)
+        held, release = os.pipe()
+        if not os.fork():
+            os.read(held, 1)
+            os._exit(0)
+        server.close()
+        os.write(release, b".")
+    """
+    first, *rest = *loopback_only(), sys.executable, "-c", script, onnx_file(tmp_path, CHAIN)
+    result = run(*rest, command=first, env=scratch)
+    assert (result.returncode, "Close that server first" in result.stdout) == (0, True)
+    assert not left_in(scratch)

@@ -54,7 +54,7 @@ def every_type(ray_address, tmp_path_factory):
     text = f"({ends[0]}, float x) => ({ends[1]}, float y) {{ {layers} }}"
     path = onnx_file(tmp_path_factory.mktemp("model"), text, axis=np.int64([0]))
     settings = {"backends": "mock,onnxruntime,reference", "options": {"mock.ops": "Unsqueeze"}}
-    with dinfer.serve(path, replicas=1, **settings) as server:
+    with dinfer.serve(path, replicas=1, optimize=False, **settings) as server:
         assert len(server.plans["model"].typical_bytes) >= len(TYPES)
         yield server
 
@@ -273,3 +273,15 @@ def test_dinfer_and_tritonclient_work_together_in_either_order(server, modules):
         "dinfer.Client(sys.argv[1]).metadata('m')['name'])"
     )
     assert run("-c", script, server.address, command=sys.executable).stdout == "True m\n"
+
+
+def test_the_client_ignores_a_proxy_for_loopback_and_says_when_it_is_misused(server, monkeypatch):
+    monkeypatch.setenv("grpc_proxy", f"http://{server.address}")  # which is no proxy
+    with dinfer.Client(server.address) as client:
+        worker = client.status()["workers"][0]["address"]
+        with pytest.raises(dinfer.Error, match="a dictionary by name"):
+            client.infer("m", floats(1, 4))
+    with pytest.raises(dinfer.Error, match="closed"):
+        client.status()
+    with dinfer.Client(worker) as client, pytest.raises(dinfer.Error, match="is it a worker's port"):
+        client.status()

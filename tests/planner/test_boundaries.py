@@ -155,3 +155,57 @@ def test_a_grouped_convolution_whose_bias_scale_is_not_the_product(tmp_path, bac
     path, inputs = tflite_file(tmp_path, graph), {"x": rng.integers(-99, 99, (1, 3, 3, 4), np.int8)}
     with dinfer.load(path, backends=backends, stages=2) as model:
         assert_identical(model.run(inputs), own_engine(path, inputs, reference_kernels=backends != "litert"))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "Resize(x, , scales)",
+        "MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 0, 0], ceil_mode = 1>(odd)",
+        "MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(odd)",
+        'ConvTranspose<auto_pad = "SAME_UPPER", strides = [2, 2], output_padding = [1, 1]>(odd, w)',
+        "Slice(odd, last, end, last, last)",
+    ],
+)
+def test_a_size_that_shape_inference_gets_wrong_does_not_bind(tmp_path, layer):
+    text = f"""(float[1, 1, 300, 10] x, float[1, 1, 5, 5] odd) => (float[?, ?, ?, ?] y) {{
+        a = {layer} b = Neg(a) s = Shape(b) c = Reshape(b, s) y = Abs(c) }}"""
+    constants = {"scales": np.float32([1, 1, 0.7, 1]), "w": floats(1, 1, 3, 3)}
+    constants |= {"last": np.int64([-1]), "end": np.int64([2**63 - 1])}
+    path = onnx_file(tmp_path, text, opset=17, **constants)
+    plain = text.replace("s = Shape(b) c = Reshape(b, s)", "c = Neg(b)")
+    inputs = {"x": floats(1, 1, 300, 10), "odd": floats(1, 1, 5, 5)}
+    plain_path = onnx_file(tmp_path, plain, opset=17, name="plain", **constants)
+    check_at_every_cut(plain_path, inputs)
+    with dinfer.load(path, stages=5) as model:  # whole, onnxruntime itself folds that Shape wrongly
+        assert_close(model.run(inputs), own_engine(plain_path, inputs))
+
+
+def test_a_float16_boundary_is_pointed_out(tmp_path):
+    path = onnx_file(tmp_path, "(float16[2] x) => (float16[2] y) { a = Mul(x, x) y = Sqrt(a) }")
+    with dinfer.load(path, stages=2) as model:
+        assert model.plan.notes[0].startswith("Float16 tensors cross a boundary ('a')")
+
+
+def test_placeholder_shapes_in_a_tflite_file_are_not_believed(tmp_path):
+    layers = [
+        tflite_layer("GREATER", "x zero", "positive"),
+        tflite_layer("WHERE", "positive", "places"),
+        tflite_layer("RESHAPE", "places row", "turned"),
+        tflite_layer("CAST", "turned", "y"),
+    ]
+    tensors = {name: TensorInfo(name, np.dtype("int64"), (1, 1)) for name in ("places", "turned")}
+    tensors |= {"x": (4,), "positive": TensorInfo("positive", np.dtype(bool), (4,)), "y": (1, 1)}
+    graph = tflite_graph("x", "y", layers, tensors, zero=np.float32(0), row=np.int32([1, -1]))
+    check_at_every_cut(tflite_file(tmp_path, graph), {"x": np.float32([1, -1, 2, 3])})
+
+
+def test_a_tflite_file_with_no_inner_shapes_can_be_cut(tmp_path):
+    layers = [
+        tflite_layer("FULLY_CONNECTED", "x w", "f", "FullyConnectedOptions"),
+        tflite_layer("RESHAPE", "f square", "r"),
+        tflite_layer("ABS", "r", "y"),
+    ]
+    tensors = {"x": (1, 3), **dict.fromkeys("fry", ())}
+    graph = tflite_graph("x", "y", layers, tensors, w=floats(4, 3), square=np.int32([2, 2]))
+    check_at_every_cut(tflite_file(tmp_path, graph), {"x": floats(1, 3)})

@@ -56,6 +56,7 @@ def test_chosen_outputs_lists_and_strided_arrays(model):
 @pytest.mark.parametrize(
     ("inputs", "expected"),
     [
+        (GOOD["x"], "a dictionary by name"),
         ({"x": GOOD["x"]}, r"lacks the input 'i' \(int32 \[1\]\)"),
         ({**GOOD, "photo.npy": 1}, "no input 'photo.npy'; it takes 'x', 'i'"),
         ({**GOOD, "x": np.zeros((2, 3))}, "'x' is float64; expected float32"),
@@ -156,6 +157,7 @@ def test_the_mock_takes_add_and_2d_convolution_by_default(tmp_path):
         ({"options": {"reference.fast": 1}}, "no option 'fast'"),
         ({"stages": 0}, "1 or more"),
         ({"shapes": {"z": [1]}}, "the inputs are 'x'"),
+        ({"shapes": {"x": "2"}}, "whole numbers"),
         ({"shapes": {"x": [3]}}, "does not fit"),
     ],
 )

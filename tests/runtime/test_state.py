@@ -21,7 +21,7 @@ def test_interleaved_sequences_each_follow_an_interpreter_of_their_own(name, sta
             sequence = (1, "1")[step % 2]
             inputs = corpus.random_inputs(name, model.inputs, step)
             assert_identical(model.run(inputs, sequence=sequence), invoke(judges[sequence], inputs.values()))
-        model.end_sequence(1)
+        model.end_sequence(np.int64(1))
         assert_identical(
             model.run(inputs, sequence=1), invoke(litert_interpreter(corpus.path(name)), inputs.values())
         )

@@ -36,6 +36,8 @@ class ExternalData:
             raise outside
         self._model.fetch(location)
         path = (self._model.path.parent / location).resolve()
+        if not path.exists():  # the model may be a link to the folder that has its data
+            path = (self._model.path.resolve().parent / location).resolve()
         # In the hub's cache the model and its data are both links into one other folder.
         folders: set[Path] = {self._model.path.parent.resolve(), self._model.path.resolve().parent}
         if not any(path.is_relative_to(folder) for folder in folders):

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from dinfer.dialects.onnx import facts, tensors
+from dinfer.dialects.onnx.disputed import has_disputed_size
 from dinfer.dialects.onnx.writer import split_op, to_model, to_node
 from dinfer.errors import ModelError, brief
 from dinfer.graph import Array, Dim, Graph, Layer, Shape, TensorInfo
@@ -31,6 +32,8 @@ def infer(graph: Graph) -> Graph:
     )
     try:
         inferred = shape_inference.infer_shapes(model, check_type=True).graph
+        if _hide_disputed_sizes(graph, model, inferred):
+            inferred = shape_inference.infer_shapes(model).graph
     except shape_inference.InferenceError as error:
         raise ModelError(brief(error, 400)) from error
 
@@ -47,6 +50,25 @@ def infer(graph: Graph) -> Graph:
         only_output = value.name in graph.results and value.name not in graph.consumers
         infos[value.name] = _fill_gaps(info, infos[value.name]) if only_output else info
     return replace(graph, tensors=infos)
+
+
+def _hide_disputed_sizes(graph: Graph, model: onnx.ModelProto, inferred: onnx.GraphProto) -> bool:
+    """Puts an unknown operator with only a rank in place of each, so that no wrong size spreads."""
+    disputed: set[str] = set()
+    for layer, node in zip(graph.layers, model.graph.node, strict=True):
+        if has_disputed_size(graph, layer):
+            disputed.update(layer.writes)
+            node.op_type = "Disputed"
+    found = {
+        value.name: value for value in (*inferred.value_info, *inferred.output) if value.name in disputed
+    }
+    for value in found.values():
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    declared = {value.name: value for value in (*model.graph.value_info, *model.graph.output)}
+    for name, value in found.items():
+        (declared[name] if name in declared else model.graph.value_info.add()).CopyFrom(value)
+    return bool(disputed)
 
 
 def _fill_gaps(inferred: TensorInfo, declared: TensorInfo) -> TensorInfo:

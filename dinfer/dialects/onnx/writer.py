@@ -8,11 +8,12 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from dinfer.dialects.onnx.tensors import write_tensor, write_type
-from dinfer.graph import STRING, Graph, Layer, Weight
+from dinfer.graph import STRING, Graph, Layer, TensorInfo, Weight
 
 # Protobuf stops at 2 GiB. Well before that, weights go into a file of their own.
 MAX_EMBEDDED_BYTES = 1 << 30
 _PAGE_BYTES = 4096
+_LONGEST_SIZES_BYTES = 1 << 20
 
 Locate = Callable[[str, Weight], tuple[str, int]]
 """Gives the file name and offset at which the engine will find a large constant."""
@@ -72,9 +73,17 @@ def _fill_graph(proto: GraphProto, graph: Graph, locate: Locate | None) -> Graph
     proto.output.extend(write_type(graph.tensors[name]) for name in graph.outputs)
     for name, weight in graph.constants.items():
         info = graph.tensors[name]
-        location = locate(name, weight) if locate and not weight.is_small and info.dtype != STRING else None
+        location = locate(name, weight) if locate and not _is_embedded(info, weight) else None
         proto.initializer.append(write_tensor(info, weight, location))
     return proto
+
+
+def _is_embedded(info: TensorInfo, weight: Weight) -> bool:
+    """Shape inference cannot read external data, and a list of sizes can be long."""
+    may_be_sizes = (
+        info.dtype == np.int64 and len(info.shape or ()) == 1 and weight.length <= _LONGEST_SIZES_BYTES
+    )
+    return weight.is_small or info.dtype == STRING or (may_be_sizes and weight.source is not None)
 
 
 def _to_proto(value: Any) -> Any:

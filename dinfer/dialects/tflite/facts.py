@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from dinfer.dialects.dialect import Trait
-from dinfer.dialects.tflite.tensors import stored_shape
+from dinfer.dialects.tflite.tensors import decode, stored_shape
 from dinfer.graph import Graph, Layer, Shape
 
 CUSTOM = "CUSTOM:"
@@ -68,10 +68,11 @@ def is_identity(graph: Graph, layer: Layer) -> bool:
         return False
     if layer.op_type == "CAST":
         return True
-    # A file's shapes may be placeholders, unless its inputs and the target shape are all fixed.
-    fixed = all(graph.tensors[name].static_shape is not None for name in graph.inputs)
-    fixed = fixed and all(name in graph.constants for name in layer.reads[1:])
-    return fixed and bool(source.static_shape) and source.shape == result.shape
+    # Only an input's shape is certain: any other in the file may be a placeholder.
+    target = layer.inputs[1] if len(layer.inputs) > 1 else ""
+    if source.name not in graph.inputs or target not in graph.constants or not source.static_shape:
+        return False
+    return tuple(decode(graph.tensors[target], graph.constants[target]).ravel()) == source.shape
 
 
 def multiplies(layer: Layer, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> int:

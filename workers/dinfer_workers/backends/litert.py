@@ -18,7 +18,7 @@ from ai_edge_litert.interpreter import Interpreter
 from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, TensorInfo, Workload
 from dinfer.dialects.tflite import facts, tensors, writer
 from dinfer.errors import brief
-from dinfer.graph import Array, Shape
+from dinfer.graph import BOUNDARY_INPUTS, Array, Shape
 from dinfer.graph.order import post_order
 from dinfer_workers.backends.litert_hazards import find_hazard
 from dinfer_workers.backends.probing import kind_of
@@ -158,12 +158,13 @@ class _Workload(Workload):
 
 
 def _prepare(graph: Graph, model: _Model, threads: int, strict: bool = False) -> _Instance:
-    """With free dimensions the shapes in the file are placeholders, and only a real input can be judged."""
+    """A free dimension, or an inner tensor with no shape, is a placeholder: only a real input can tell."""
     instance = _Instance(model, threads)
     try:
         instance.allocate()
     except RuntimeError as error:
         fixed = all(graph.tensors[name].static_shape is not None for name in graph.inputs)
+        fixed = fixed and all(graph.tensors[n].shape for n in graph.details.get(BOUNDARY_INPUTS, ()))
         if strict or fixed or _MISSING_KERNEL.search(str(error)):
             raise
         return _Instance(model, threads)
