@@ -38,3 +38,4 @@ pins: install
 
 bench: install
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/optimizer.py
