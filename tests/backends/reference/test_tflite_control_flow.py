@@ -179,15 +179,25 @@ def test_a_variable_keeps_its_value_when_the_caller_reuses_the_input(backend):
     assert workload.run({"x": buffer}, state=state)[old].tolist() == [5, -10]
 
 
-def test_a_recurrent_layer_inside_a_loop_keeps_its_state_until_the_loop_ends(backend):
-    row, matrix = PAIR[None], np.eye(2, dtype=np.float32)
+ROW = PAIR[None]
 
-    def step(body):
-        return body.add("RNN", [row, matrix, matrix, PAIR, body.state_tensor(row)], [row], "RNNOptions")[0]
 
-    main = Builder(count=COUNT, x=row)
-    graph = main.graph(looping(main, "count", "x", step, row))
-    check_sequence(backend, graph, [{"count": COUNT * count, "x": row} for count in (3, 2, 1)])
+def recurring(body):
+    matrix = np.eye(2, dtype=np.float32)
+    return body.add("RNN", [ROW, matrix, matrix, PAIR, body.state_tensor(ROW)], [ROW], "RNNOptions")[0]
+
+
+@pytest.mark.parametrize("step", [recurring, lambda body: looping(body, "left", "value", recurring, ROW)])
+def test_a_recurrent_layer_inside_a_loop_keeps_its_state_until_the_loop_ends(backend, step):
+    main = Builder(count=COUNT, x=ROW)
+    graph = main.graph(looping(main, "count", "x", step, ROW))
+    check_sequence(backend, graph, [{"count": COUNT * count, "x": ROW} for count in (3, 2, 1)])
+
+
+def test_a_recurrent_layer_inside_a_branch_starts_fresh_each_time(backend):
+    main, branches = Builder(flag=FLAG, x=ROW), (Builder(x=ROW), Builder(x=ROW))
+    graph = main.graph(*branching(main, ["flag", "x"], *(b.graph(recurring(b)) for b in branches), [ROW]))
+    check_sequence(backend, graph, [{"flag": flag, "x": ROW} for flag in (FLAG, FLAG, ~FLAG)])
 
 
 @pytest.mark.parametrize("finds_words", [False, True])

@@ -76,9 +76,10 @@ def compile_graph(graph: Graph, scope: Scope) -> Program:
     for layer in graph.layers:
         load(layer.reads)
         traits = get_dialect(graph.dialect).traits(graph, layer)
-        step = _build_step(layer, scope, remembers=Trait.HIDDEN_STATE in traits)
+        remembers = Trait.HIDDEN_STATE in traits or _has_stateful_body(layer)
+        step = _build_step(layer, scope, remembers)
         is_constant = not scope.planning and all(name in values for name in layer.reads)
-        is_pure = not traits & (Trait.RANDOM | Trait.HIDDEN_STATE)
+        is_pure = not (remembers or Trait.RANDOM in traits)
         if not (is_constant and is_pure and _fold(graph, layer, step, scope)):
             steps.append(step)
             kept.update(step.reads)
@@ -88,6 +89,11 @@ def compile_graph(graph: Graph, scope: Scope) -> Program:
                 values.pop(name, None)
     load(tuple(graph.results))
     return Program(steps, {name: value for name, value in values.items() if name in kept})
+
+
+def _has_stateful_body(layer: Layer) -> bool:
+    """Such state ends with the layer, so no dialect calls it hidden. Between turns it lies in the memory."""
+    return any(body.state for inner in layer.walk() for body in inner.bodies)
 
 
 def _build_step(layer: Layer, scope: Scope, remembers: bool) -> Step:

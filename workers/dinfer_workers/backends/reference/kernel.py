@@ -5,7 +5,7 @@ returns the kernel: a function from the layer's operands, then its captures, to 
 them. An operand that is left out is None. A kernel never writes to an operand, though it may return a
 view of one, and raises ValueError or IndexError when the operands' values or shapes are at fault.
 
-A layer with the trait HIDDEN_STATE has one more capture, the run's `Memory`, and always runs.
+A layer with hidden state, or a body that has state, gets one more capture, the `Memory`, and always runs.
 The first line of a builder's docstring, if it has one, tells users its limits.
 """
 
