@@ -91,26 +91,13 @@ def test_prelu(backend, draw):
         SingleOp("PRELU", operands, draw.result(about)).check(backend)
 
 
-@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("dtype", [*BYTES, "int16"])
 @pytest.mark.parametrize("approximate", [False, True])
 def test_gelu(backend, draw, approximate):
-    for about in [0.003, 0.03, 0.2]:
+    # So many, since one int16 table in forty hangs on the last bit of the C library's erfcf.
+    for about in [0.003, 0.03, 0.2] * (20 if draw.dtype == "int16" else 1):
         operands, output = [draw.every_value(about)], draw.result(about)
         SingleOp("GELU", operands, output, "GeluOptions", approximate=approximate).check(backend)
-
-
-@pytest.mark.parametrize("dtype", ["int16"])
-@pytest.mark.parametrize("approximate", [False, True])
-def test_int16_gelu(backend, draw, approximate, tmp_path):
-    """LiteRT's table depends on the last bit of the C library's erfcf and tanhf, so an entry may be 1 off."""
-    for about in [0.003, 0.03, 0.2]:
-        op = SingleOp(
-            "GELU", [draw.every_value(about)], draw.result(about), "GeluOptions", approximate=approximate
-        )
-        actual, expected = both_results(backend, op, tmp_path, reference_kernels=True)
-        errors = np.abs(actual[0].astype(int) - expected[0])
-        assert errors.max() <= 1
-        assert errors.mean() < 0.01
 
 
 ROWS = [(1,), (500, 2), (60, 12), (2, 3, 4, 40), (3, 400)]

@@ -1,6 +1,5 @@
 """Activations on which onnx.reference is slow, or fails for a scalar."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from dinfer.graph import Array
 from dinfer_workers.backends.reference.arithmetic.error_function import erf
+from dinfer_workers.backends.reference.arithmetic.gelu import gelu_by_erf, gelu_by_tanh
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.onnx_kernels import kernel
 from dinfer_workers.backends.reference.onnx_kernels.operands import chosen, widened
@@ -47,12 +47,8 @@ def leaky(site: Site) -> Kernel:
 
 @kernel("Gelu", inputs=1)
 def gelu(site: Site) -> Kernel:
-    curves: dict[str, Callable[[Array], Any]] = {
-        "none": lambda x: erf(x * math.sqrt(0.5)),
-        "tanh": lambda x: np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)),
-    }
-    curve = chosen(site, "approximate", "none", curves)
-    return _in_float(lambda x: 0.5 * x * (1 + curve(x)))
+    forms: dict[str, Callable[[Array], Array]] = {"none": gelu_by_erf, "tanh": gelu_by_tanh}
+    return _in_float(chosen(site, "approximate", "none", forms))
 
 
 @kernel("Softsign", inputs=1)

@@ -7,7 +7,7 @@ import numpy as np
 from dinfer.graph import Array
 from dinfer_workers.backends.reference.arithmetic import fixed_point
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier
-from dinfer_workers.backends.reference.arithmetic.normal import normal_cdf
+from dinfer_workers.backends.reference.arithmetic.gelu import gelu_by_erf, gelu_by_tanh
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
 from dinfer_workers.backends.reference.tflite_kernels.operands import (
@@ -21,7 +21,7 @@ from dinfer_workers.backends.reference.tflite_kernels.operands import (
     is_float,
     ratio,
 )
-from dinfer_workers.backends.reference.tflite_kernels.tables import in_float32, sampled, tabulated
+from dinfer_workers.backends.reference.tflite_kernels.tables import c_function, sampled, tabulated
 
 
 @kernel("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", inputs=1)
@@ -65,27 +65,22 @@ def _leak(data: Array, alpha: Array | np.float32) -> Array:
 
 @kernel("ELU", inputs=1)
 def elu(site: Site) -> Kernel:
-    def real(x: Array) -> Array:
-        return np.asarray(np.maximum(x, 0) + np.expm1(np.minimum(x, 0)))
+    def real(x: Array, expm1: Kernel = np.expm1) -> Array:
+        return np.asarray(np.maximum(x, 0) + expm1(np.minimum(x, 0)))
 
     if is_float(site.input(0), site.output, among=(*FLOAT, "int8")):
         return real
-    return sampled(site, in_float32(real))
+    return sampled(site, lambda x: real(x, c_function("expm1f")))
 
 
 @kernel("GELU", inputs=1)
 def gelu(site: Site) -> Kernel:
     approximate = site.options.get("approximate")
     if is_float(site.input(0), site.output, among=FLOAT + QUANTIZED_16):
-        return (lambda x: _gelu_by_tanh(x, np.tanh)) if approximate else lambda x: x * normal_cdf(x)
+        return gelu_by_tanh if approximate else gelu_by_erf
     if approximate:
-        return sampled(site, lambda x: _gelu_by_tanh(x, in_float32(np.tanh)))
-    erfc = in_float32(np.vectorize(math.erfc))
-    return sampled(site, lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)))
-
-
-def _gelu_by_tanh(x: Array, tanh: Kernel) -> Array:
-    return np.asarray(0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))))
+        return sampled(site, lambda x: gelu_by_tanh(x, c_function("tanhf")))
+    return sampled(site, lambda x: 0.5 * x * c_function("erfcf")(x * -math.sqrt(0.5)))
 
 
 @kernel("HARD_SWISH", inputs=1)

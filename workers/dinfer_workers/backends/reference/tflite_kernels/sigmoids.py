@@ -15,7 +15,7 @@ from dinfer_workers.backends.reference.tflite_kernels.operands import (
     is_float,
     power_of_two,
 )
-from dinfer_workers.backends.reference.tflite_kernels.tables import Function, in_float32, sampled, tabulated
+from dinfer_workers.backends.reference.tflite_kernels.tables import Function, c_function, sampled, tabulated
 
 # 16-bit inputs are rescaled to this step, and results are read from a table of the logistic function.
 _STEP = 1 / (3 * 4096)
@@ -28,7 +28,7 @@ def logistic(site: Site) -> Kernel:
         return lambda x: 1 / (1 + np.exp(-x, dtype=np.float32))
     if site.output.dtype != np.int16:
         require(Quantized.of(site.output).scale == 1 / 256, "its result's scale is not 1/256")
-        return sampled(site, lambda x: 1 / (1 + in_float32(np.exp)(-x)))
+        return sampled(site, lambda x: 1 / (1 + c_function("expf")(-x)))
 
     def of_steps(x: Array) -> Array:
         upper = _upper_half(x, 9, 2**16 - 2)
@@ -42,7 +42,7 @@ def tanh(site: Site) -> Kernel:
     if is_float(site.input(0), site.output, among=FLOATS + QUANTIZED_16):
         return lambda x: np.tanh(x, dtype=np.float32)
     if site.output.dtype != np.int16:
-        return sampled(site, in_float32(np.tanh))
+        return sampled(site, c_function("tanhf"))
 
     def of_steps(x: Array) -> Array:
         upper = _upper_half(x, 8, 2**16 - 1) - 2**23  # tanh(x) = 2 logistic(2x) - 1

@@ -1,5 +1,6 @@
 """Functions of one quantized operand, as tables."""
 
+import ctypes
 from collections.abc import Callable
 from functools import cache
 from typing import TypeAlias
@@ -44,9 +45,14 @@ def sampled(site: Site, function: Function) -> Kernel:
     return tabulated(source, result, of_words if source.dtype == np.int16 else of_bytes)
 
 
-def in_float32(function: Function) -> Function:
-    """Correctly rounded, as C's functions nearly always are. NumPy's own float32 ones are further off."""
-    return lambda values: function(values.astype(np.float64)).astype(np.float32)
+@cache
+def c_function(name: str) -> Function:
+    """The C library's function of a float, such as `erfcf`. It is slow, and only for filling tables.
+
+    LiteRT fills its own with these, and they are not correctly rounded: their last bit can move an entry.
+    """
+    function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
+    return np.vectorize(function, otypes=[np.float32])
 
 
 def segment_ends(function: Function, first: np.floating, last: np.floating, span: np.floating) -> Array:

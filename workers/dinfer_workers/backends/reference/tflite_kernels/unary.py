@@ -21,7 +21,7 @@ from dinfer_workers.backends.reference.tflite_kernels.operands import (
     ratio,
     require_same_quantization,
 )
-from dinfer_workers.backends.reference.tflite_kernels.tables import in_float32, sampled, tabulated
+from dinfer_workers.backends.reference.tflite_kernels.tables import c_function, sampled, tabulated
 
 _SIGNED = ("int8", "int16")
 _PLAIN: dict[str, tuple[Kernel, Collection[str]]] = {
@@ -54,7 +54,7 @@ def absolute(site: Site) -> Kernel:
 
 @kernel("NEG", inputs=1)
 def negative(site: Site) -> Kernel:
-    """LiteRT negates stored values, which is right only for one kind of quantization."""
+    """Like LiteRT it negates stored values, so it refuses quantization for which that is wrong."""
     if dtype_of(site.input(0), site.output, among=FLOATS + _SIGNED + INDEX).name in _SIGNED:
         require_same_quantization(site.input(0), site.output)
         require(not (site.output.quantization and Quantized.of(site.output).zero), "it has a zero point")
@@ -63,7 +63,7 @@ def negative(site: Site) -> Kernel:
 
 @kernel("EXP", inputs=1)
 def exp(site: Site) -> Kernel:
-    return np.exp if _is_float(site) else sampled(site, in_float32(np.exp))
+    return np.exp if _is_float(site) else sampled(site, c_function("expf"))
 
 
 @kernel("LOG", inputs=1)
@@ -72,7 +72,7 @@ def log(site: Site) -> Kernel:
         return np.log
     result = Quantized.of(site.output)
     lowest = np.float32((result.low - result.zero) * result.scale)
-    return sampled(site, lambda x: np.where(x > 0, in_float32(np.log)(x), lowest))
+    return sampled(site, lambda x: np.where(x > 0, c_function("logf")(x), lowest))
 
 
 @kernel("SQRT", inputs=1)
