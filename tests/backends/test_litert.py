@@ -6,6 +6,7 @@ import pytest
 import dinfer
 from dinfer.graph import Quantization, TensorInfo
 from tests.support.models import floats, tflite_file, tflite_graph, tflite_layer
+from tests.support.single_op import SingleOp, Tensor, constant, quantization, result
 
 
 def int8(name, scale):
@@ -62,3 +63,60 @@ def test_a_comparison_of_plain_bytes_falls_back(tmp_path):
     graph = tflite_graph("x", "y", [tflite_layer("LESS", "x c", "y")], tensors, c=np.int8([3, 3]))
     with dinfer.load(tflite_file(tmp_path, graph)) as model:
         assert model.run({"x": [2, 3]})["y"].tolist() == [True, False]
+
+
+def ones(dtype, scale=None):
+    return Tensor(np.ones((2, 2), dtype), quantization(scale))
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "output", "expected"),
+    [
+        *(
+            (op, [ones("int16")], result("int16"), "only if it is quantized")
+            for op in ("LOG", "RSQRT", "SQRT")
+        ),
+        ("SUB", [ones("int16")] * 2, result("int16"), "not all quantized"),
+        ("SQUARED_DIFFERENCE", [ones("int8")] * 2, result("int8"), "only if it is quantized"),
+        ("SQUARED_DIFFERENCE", [ones("int8", 0.5)] * 2, result("int8"), "only if it is quantized"),
+        ("SOFTMAX", [ones("uint8")], result("uint8", 2**-8), "only if it is quantized"),
+        ("BATCH_MATMUL", [ones("int8", 0.5)] * 2, result("int16", 0.5), "int32 values into its int16 result"),
+    ],
+)
+def test_types_that_crash_litert_are_refused(tmp_path, op, operands, output, expected):
+    with pytest.raises(dinfer.Error, match=expected):
+        dinfer.load(tflite_file(tmp_path, SingleOp(op, operands, output).graph), backends="litert")
+
+
+def test_a_sum_of_plain_int16_stays_on_litert(tmp_path):
+    op = SingleOp("ADD", [ones("int16")] * 2, result("int16", shape=(2, 2)), "AddOptions")
+    with dinfer.load(tflite_file(tmp_path, op.graph), backends="litert") as model:
+        assert model.run(op.feeds)["out0"].tolist() == [[2, 2], [2, 2]]
+
+
+@pytest.mark.parametrize("bias", [[], [None]])
+def test_a_product_from_uint8_to_int16_with_no_bias_falls_back(tmp_path, bias):
+    operands = [ones("uint8", 0.5), ones("uint8", 0.5).as_constant(), *bias]
+    op = SingleOp("FULLY_CONNECTED", operands, result("int16", 0.125, shape=(2, 2)), "FullyConnectedOptions")
+    with dinfer.load(tflite_file(tmp_path, op.graph)) as model:
+        assert model.plan.partitions[0].backend == "reference"
+        assert model.run(op.feeds)["out0"].tolist() == [[4, 4], [4, 4]]
+
+
+@pytest.mark.parametrize("op", ["LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"])
+@pytest.mark.parametrize("missing", [0, *range(2, 9), *range(12, 16), 18, 19])
+def test_an_lstm_that_lacks_a_weight_a_bias_or_a_state_is_invalid(tmp_path, op, missing):
+    matrix, bias = constant(np.eye(2), "float32"), constant([1, 1], "float32")
+    operands = [ones("float32"), *[matrix] * 8, *[None] * 3, *[bias] * 4, None, None]
+    operands += [ones("float32").as_variable()] * 2
+    operands[missing] = None
+    with pytest.raises(dinfer.Error, match="lacks a required input"):
+        dinfer.load(tflite_file(tmp_path, SingleOp(op, operands, result()).graph))
+
+
+@pytest.mark.parametrize("missing", [13, 30, 38, 40, 44])
+def test_a_bidirectional_lstm_that_lacks_an_operand_is_invalid(tmp_path, missing):
+    operands = [None if place == missing else ones("float32") for place in range(48)]
+    graph = SingleOp("BIDIRECTIONAL_SEQUENCE_LSTM", operands, [result()] * 2).graph
+    with pytest.raises(dinfer.Error, match="lacks a required input"):
+        dinfer.load(tflite_file(tmp_path, graph))

@@ -1,5 +1,7 @@
 """How many operands TFLite's operators need. The schema does not say, and LiteRT often does not check."""
 
+from collections.abc import Iterable
+
 _BY_COUNT = {
     0: "CALL_ONCE HASHTABLE STABLEHLO_COMPOSITE STABLEHLO_IOTA VAR_HANDLE",
     2: """ADD ARG_MAX ARG_MIN ASSIGN_VARIABLE ATAN2 BATCH_MATMUL BITWISE_XOR BROADCAST_ARGS BROADCAST_TO
@@ -10,7 +12,7 @@ _BY_COUNT = {
         RESIZE_NEAREST_NEIGHBOR REVERSE_SEQUENCE REVERSE_V2 RFFT2D RIGHT_SHIFT SEGMENT_SUM SPLIT
         SQUARED_DIFFERENCE SUB SUM TILE TOPK_V2 TRANSPOSE""",
     3: """BATCH_TO_SPACE_ND CONV_3D_TRANSPOSE DYNAMIC_UPDATE_SLICE HASHTABLE_FIND HASHTABLE_IMPORT
-        HASHTABLE_LOOKUP RANGE SCATTER_ND SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND SPLIT_V SVDF TRANSPOSE_CONV
+        HASHTABLE_LOOKUP RANGE SCATTER_ND SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND SPLIT_V TRANSPOSE_CONV
         UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM""",
     4: "ONE_HOT SPARSE_TO_DENSE STRIDED_SLICE",
     5: "EMBEDDING_LOOKUP_SPARSE NON_MAX_SUPPRESSION_V4 RNN UNIDIRECTIONAL_SEQUENCE_RNN",
@@ -19,16 +21,39 @@ _BY_COUNT = {
 }
 _FEWEST_INPUTS = {op_type: count for count, op_types in _BY_COUNT.items() for op_type in op_types.split()}
 _WITH_OPTIONAL_INPUTS = set(
-    """BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN CONV_2D CONV_3D CONV_3D_TRANSPOSE
-    DEPTHWISE_CONV_2D FULLY_CONNECTED LSH_PROJECTION LSTM PAD PADV2 SVDF TRANSPOSE_CONV
-    UNIDIRECTIONAL_SEQUENCE_LSTM""".split()
+    """BIDIRECTIONAL_SEQUENCE_RNN CONV_2D CONV_3D CONV_3D_TRANSPOSE DEPTHWISE_CONV_2D FULLY_CONNECTED
+    LSH_PROJECTION PAD PADV2 TRANSPOSE_CONV""".split()
 )
 _WITHOUT_OUTPUTS = {"ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE_IMPORT", "IF", "WHILE"}
+_BASIC_LSTM_INPUTS = 5
 
 
 def lacks_an_input(op_type: str, inputs: tuple[str, ...]) -> bool:
+    given = {place for place, name in enumerate(inputs) if name}
+    return not given.issuperset(_required_places(op_type, len(inputs), given))
+
+
+def _required_places(op_type: str, count: int, given: set[int]) -> Iterable[int]:
+    match op_type:
+        case "LSTM" if count == _BASIC_LSTM_INPUTS:
+            return range(count)
+        case "LSTM" | "UNIDIRECTIONAL_SEQUENCE_LSTM":
+            return _lstm_places(given, weights=1, state=18)
+        case "BIDIRECTIONAL_SEQUENCE_LSTM":
+            return (*_lstm_places(given, 1, 35, auxiliary=40), *_lstm_places(given, 18, 37, auxiliary=44))
+        case "SVDF":
+            return (0, 1, 2, 4)  # all but the bias
     fewest = _FEWEST_INPUTS.get(op_type, 1)
-    return len(inputs) < fewest or not all(inputs[:fewest] if op_type in _WITH_OPTIONAL_INPUTS else inputs)
+    return range(fewest if op_type in _WITH_OPTIONAL_INPUTS else max(fewest, count))
+
+
+def _lstm_places(given: set[int], weights: int, state: int, auxiliary: int = 0) -> Iterable[int]:
+    """The data, both states, and each gate's weights and bias. The first gate may be left out whole."""
+    starts = [weights, weights + 4, weights + 11]  # of runs with one operand for each gate
+    if auxiliary and auxiliary + 1 in given:
+        starts.append(auxiliary)
+    gates = [{start + gate for start in starts} for gate in range(4)]
+    return {0, state, state + 1}.union(*(gates if weights in given else gates[1:]))
 
 
 def lacks_an_output(op_type: str, outputs: tuple[str, ...]) -> bool:

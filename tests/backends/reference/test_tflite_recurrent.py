@@ -382,3 +382,10 @@ def test_a_batch_that_the_state_does_not_have_is_the_requests_fault(backend, rng
     operands = [random(rng, (BATCH + 1, DEPTH)), *rnn_operands(Parts(rng, "float"))]
     with pytest.raises(InputError, match="cannot reshape"):
         SingleOp("RNN", operands, result()).run(backend)
+
+
+def test_an_lstm_that_lacks_its_projection_is_refused(backend, rng):
+    parts = Parts(rng, "float")
+    weights, size, _ = real_lstm_operands(parts, "projection")
+    operands = [parts.sequence(False), *weights[:15], None, None, parts.state(size), parts.state(CELLS)]
+    assert "no projection" in SingleOp("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, result()).refusal(backend)

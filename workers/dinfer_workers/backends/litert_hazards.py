@@ -1,4 +1,4 @@
-"""Layers on which LiteRT aborts its process. They are refused without asking it, and so can fall back."""
+"""Layers on which LiteRT ends or corrupts its process. They are refused without asking it."""
 
 from collections.abc import Callable
 
@@ -41,8 +41,9 @@ def _unscalable_sum(graph: Graph, layer: Layer) -> str | None:
     """It brings the operands to a common scale, and asserts that each multiplier lies between 0 and 1."""
     infos = [graph.tensors[name] for name in (*layer.inputs[:2], layer.outputs[0])]
     dtype = infos[2].dtype
+    is_sum = layer.op_type == "ADD"  # which alone has a kernel for plain int16
     scales = [info.quantization.scales[0] for info in infos if info.quantization]
-    if dtype not in (np.int8, np.uint8, np.int16) or (dtype == np.int16 and not scales):
+    if dtype not in (np.int8, np.uint8, np.int16) or (dtype == np.int16 and not scales and is_sum):
         return None
     if len(scales) < 3:
         return f"its {dtype} tensors are not all quantized"
@@ -61,6 +62,33 @@ def _unquantized_bytes(graph: Graph, layer: Layer) -> str | None:
     return None
 
 
+def _needs_quantized(*dtypes: str) -> _Check:
+    def check(graph: Graph, layer: Layer) -> str | None:
+        for info in (graph.tensors[name] for name in (*layer.reads, *layer.writes)):
+            if info.dtype is not None and info.dtype.name in dtypes and info.quantization is None:
+                return f"LiteRT takes {info.dtype} here only if it is quantized, and {info.name!r} is not"
+        return None
+
+    return check
+
+
+def _widens(graph: Graph, layer: Layer, source: str, result: str) -> bool:
+    ends = graph.tensors[layer.inputs[0]], graph.tensors[layer.outputs[0]]
+    return [str(info.dtype) for info in ends] == [source, result]
+
+
+def _int16_sums_with_no_bias(graph: Graph, layer: Layer) -> str | None:
+    if _widens(graph, layer, "uint8", "int16") and not any(layer.inputs[2:]):
+        return "LiteRT's plain kernel from uint8 to int16 crashes without a bias"
+    return None
+
+
+def _int16_product_of_bytes(graph: Graph, layer: Layer) -> str | None:
+    if _widens(graph, layer, "int8", "int16"):
+        return "LiteRT writes int32 values into its int16 result, and beyond it"
+    return None
+
+
 def _no_axes(graph: Graph, layer: Layer) -> str | None:
     return "LiteRT crashes on an empty list of axes" if graph.tensors[layer.inputs[1]].shape == (0,) else None
 
@@ -74,6 +102,11 @@ def _unweighted_auxiliary_input(graph: Graph, layer: Layer) -> str | None:
 
 _CHECKS: dict[str, _Check] = {
     **dict.fromkeys("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL".split(), _unquantized_bytes),
+    **dict.fromkeys(("LOG", "RSQRT", "SQRT"), _needs_quantized("int16")),
+    "BATCH_MATMUL": _int16_product_of_bytes,
+    "FULLY_CONNECTED": _int16_sums_with_no_bias,
+    "SOFTMAX": _needs_quantized("int8", "uint8"),
+    "SQUARED_DIFFERENCE": _needs_quantized("int8"),
     "BIDIRECTIONAL_SEQUENCE_RNN": _unweighted_auxiliary_input,
     "REVERSE_V2": _no_axes,
     "ADD": _unscalable_sum,

@@ -1,8 +1,9 @@
 """Where each of an LSTM's many operands stands."""
 
+import math
 from dataclasses import dataclass
 
-from dinfer_workers.backends.reference.kernel import Site
+from dinfer_workers.backends.reference.kernel import Site, require
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,9 @@ class LstmPlaces:
             optional = given(normalization, number), given(auxiliary, number)
             return GatePlaces(weights, weights + 4, weights + 11, peephole, *optional)
 
+        shapes = site.input(state).static_shape, site.input(state + 1).static_shape
+        sizes = {math.prod(shape) for shape in shapes if shape}
+        require(given(first, 15) or len(sizes) < 2, "its two states differ in size, and it has no projection")
         return cls(
             input_gate=gate(0, given(first, 8)) if given(first, 0) else None,
             forget_gate=gate(1, given(first, 9)),
