@@ -151,11 +151,13 @@ class _Reader:
                     self._embed_tensors(child)
 
     def _check_schema(self, layer: Layer) -> None:
-        """Operators that ONNX does not define are left for a backend to accept or refuse."""
+        """Operators that ONNX does not define, or has deprecated, are left for a backend to judge."""
         domain, op_type = split_op(layer)
         if domain not in self._opsets:
             raise ModelError(f"layer {layer.name!r} is from the domain {domain!r}, which is not imported")
         if layer.bodies or not onnx.defs.has(op_type, self._opsets[domain], domain):
+            return
+        if onnx.defs.get_schema(op_type, self._opsets[domain], domain).deprecated:
             return
         try:
             checker.check_node(to_node(layer), self._checker)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dinfer_workers.backends.reference.arithmetic.error_function import erf
+from tests.backends.reference.onnx.models import single
 
 
 def test_the_error_function_is_as_exact_as_it_says():
@@ -49,6 +50,12 @@ def test_batch_normalization(check_op, floats, opset, shape):
 @pytest.mark.parametrize("shape", [(2, 6, 5), (1, 6, 3, 4)])
 def test_group_normalization(check_op, floats, shape):
     check_op("GroupNormalization", [floats(*shape), floats(6), floats(6)], 21, num_groups=2, epsilon=0.01)
+
+
+def test_the_deprecated_group_normalization_scales_each_group(run):
+    operands = [np.float32([[[1], [3], [0], [8]]]), np.float32([2, 3]), np.float32([10, 20])]
+    (normal,) = run(*single("GroupNormalization", operands, 18, num_groups=2, epsilon=0.0))
+    assert normal.ravel().tolist() == [8, 12, 17, 23]
 
 
 @pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
