@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint format protos pins bench
+.PHONY: install demo test lint format protos operators pins bench
 
 install: .venv/installed
 
@@ -24,6 +24,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
+	$(BIN)/python scripts/generate_operators.py --check
 
 format: install
 	$(BIN)/ruff check --fix --quiet .
@@ -32,10 +33,14 @@ format: install
 protos: install
 	$(BIN)/python scripts/generate_protos.py
 
+operators: install
+	$(BIN)/python scripts/generate_operators.py
+
 pins: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
 		--output-file requirements.txt pyproject.toml
 
 bench: install
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/reference.py
 	$(BIN)/python benchmarks/optimizer.py

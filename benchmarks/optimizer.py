@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from overhead import models
+from measuring import models
 
 import dinfer
 

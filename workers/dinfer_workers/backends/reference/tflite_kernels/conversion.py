@@ -69,7 +69,7 @@ def fake_quantize(site: Site) -> Kernel:
 
 @kernel("DENSIFY", inputs=1)
 def densify(site: Site) -> Kernel:
-    """The dialect has made a sparse constant dense by the time that a kernel sees it."""
+    """It only passes its operand on: a sparse constant is made dense as it is read."""
     dtype_of(site.input(0), site.output)
     return lambda data: data
 

@@ -152,7 +152,7 @@ def arctangent(site: Site) -> Kernel:
 
 @kernel("MAXIMUM", "MINIMUM", inputs=2)
 def maximum_or_minimum(site: Site) -> Kernel:
-    """LiteRT compares stored values and never rescales them."""
+    """Like LiteRT, it compares stored values and never rescales them."""
     dtype_of(*site.inputs, site.output, among=FLOATS + QUANTIZED_16 + INDEX)
     choose: np.ufunc = np.maximum if site.layer.op_type == "MAXIMUM" else np.minimum
     return choose

@@ -46,7 +46,7 @@ def _sums_of_squares(data: Array) -> Array:
 
 @kernel("LOCAL_RESPONSE_NORMALIZATION", inputs=1)
 def local_response_normalization(site: Site) -> Kernel:
-    """As TensorFlow and LiteRT's default kernel have it. Its reference kernel drops the last neighbour."""
+    """As in LiteRT's default kernel, since its reference kernel drops the last neighbour."""
     dtype_of(site.input(0), site.output, among=FLOAT)
     require_rank(4, site.input(0))
     radius, bias, alpha, beta = (site.options.get(name, 0) for name in ("radius", "bias", "alpha", "beta"))
