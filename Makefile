@@ -41,6 +41,7 @@ pins: install
 		--output-file requirements.txt pyproject.toml
 
 bench: install
+	$(BIN)/python benchmarks/reliability.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/reference.py
 	$(BIN)/python benchmarks/optimizer.py

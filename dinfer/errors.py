@@ -1,6 +1,6 @@
 """Every error that dinfer raises. `code` is the gRPC status that it travels as."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 # A longer text would overflow gRPC's trailers, and the status code would be lost with it.
 MAX_TEXT_BYTES = 1500
@@ -31,7 +31,29 @@ class ModelError(Error):
 
 
 class BackendError(Error):
-    """A backend failed to compile or run a subgraph."""
+    """A backend failed to compile or run a subgraph, and would again. The partition moves to the next one."""
+
+
+class LayersFailed(BackendError):
+    """Raised by `compile` for layers that it cannot take after all. They are assigned again without it."""
+
+    def __init__(self, reasons: Mapping[str, str], backend: str = "", model: str = "") -> None:
+        super().__init__(reasons, backend, model)
+        self.reasons, self.backend, self.model = reasons, backend, model
+
+    def __str__(self) -> str:
+        reason = next(iter(self.reasons.values()), "")
+        return f"{self.backend or 'The backend'} failed to compile {listing(self.reasons, 5)}: {reason}"
+
+
+class IncompatibleError(Error):
+    """Two processes have no protocol version in common."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class ForbiddenError(Error):
+    code = "PERMISSION_DENIED"
 
 
 class NotFoundError(Error):
@@ -40,6 +62,10 @@ class NotFoundError(Error):
 
 class UnavailableError(Error):
     code = "UNAVAILABLE"
+
+
+class TransientError(UnavailableError):
+    """A backend failed for now, as a busy device does. The run is tried again, on another replica if any."""
 
 
 class LimitError(Error):

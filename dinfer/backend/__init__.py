@@ -1,19 +1,26 @@
 """The interface for backends. Everything in `__all__` is public."""
 
-from dinfer.backend.interface import Backend, Workload
+from dinfer.backend.device import Allocator, DeviceWorkload
+from dinfer.backend.interface import Backend, Counter, Device, Workload
 from dinfer.dialects import constant_value, write_model
-from dinfer.errors import BackendError, InputError, UsageError
+from dinfer.errors import BackendError, InputError, LayersFailed, TransientError, UsageError
 from dinfer.graph import Array, Graph, Layer, Quantization, TensorInfo
 
 __all__ = [
+    "Allocator",
     "Array",
     "Backend",
     "BackendError",
+    "Counter",
+    "Device",
+    "DeviceWorkload",
     "Graph",
     "InputError",
     "Layer",
+    "LayersFailed",
     "Quantization",
     "TensorInfo",
+    "TransientError",
     "UsageError",
     "Workload",
     "constant_value",

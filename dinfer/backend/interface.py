@@ -2,11 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from dinfer.graph import Array, Graph
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    feature_level: int | None = None
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Counter:
+    category: str
+    name: str
+    description: str = ""
+    unit: str = ""
+    multiplier: float = 1.0
+    cores: int = 1
 
 
 class Workload(ABC):
@@ -27,7 +45,8 @@ class Workload(ABC):
         `state` is one sequence's memory: empty at its start, then whatever the last run left there. With
         None, the run starts fresh and leaves nothing.
 
-        Raises InputError when the request's values or shapes are at fault.
+        Raises InputError when the request's values or shapes are at fault, and TransientError when trying
+        again may help. Any other exception is taken to be persistent.
         """
 
 
@@ -55,8 +74,16 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, subgraph: Graph) -> Workload:
-        """Prepares a subgraph made only of layers that `support` accepted."""
+        """Prepares a subgraph made only of layers that `support` accepted. It may raise LayersFailed."""
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
         """Optional: the types that this engine knows for tensors whose `dtype` is None."""
+        return {}
+
+    def device(self) -> Device:
+        """Optional: finds the device. If this raises, plans do without the backend."""
+        return Device("cpu")
+
+    def counters(self) -> Mapping[Counter, Sequence[float]]:
+        """Optional: the present value of each counter, for each of its cores."""
         return {}

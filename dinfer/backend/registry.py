@@ -1,7 +1,8 @@
 """Finds installed backends, and reads a user's choice of them."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -11,6 +12,7 @@ from dinfer.backend.interface import Backend
 from dinfer.errors import BackendError, Error, UsageError, brief, listing
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_wrappers: dict[str, Callable[[Backend], Backend]] = {}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class BackendChoice:
         backend_class = load_class(self.kind)
         options = {key: self._convert(key, backend_class.defaults) for key in self.options}
         try:
-            return backend_class(options)
+            backend = backend_class(options)
+            return _wrappers[self.name](backend) if self.name in _wrappers else backend
         except Error:
             raise
         except Exception as error:
@@ -37,12 +40,27 @@ class BackendChoice:
                 f"The backend {self.name!r} has no option {key!r}{_suggestion(key, defaults)}; "
                 f"it has {listing(defaults)}."
             )
-        value, kind = self.options[key], type(defaults[key])
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+        text, kind = option_text(self.options[key]), type(defaults[key])
         try:
             return _BOOLEANS[text.lower()] if kind is bool else kind(text)
         except (KeyError, ValueError):
             raise UsageError(f"The option {self.name}.{key} takes a {kind.__name__}, not {text!r}.") from None
+
+
+def option_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+
+
+@contextlib.contextmanager
+def wrapping(name: str, wrap: Callable[[Backend], Backend]) -> Iterator[None]:
+    """Meanwhile, each backend that is made under this name goes through `wrap`."""
+    if name in _wrappers:
+        raise UsageError(f"The backend {name!r} is wrapped already.")
+    _wrappers[name] = wrap
+    try:
+        yield
+    finally:
+        del _wrappers[name]
 
 
 @cache

@@ -1,7 +1,6 @@
 from typing import Any
 
 from dinfer.cli import options as flags
-from dinfer.errors import Error
 
 
 def backends(as_json: flags.AsJson = False) -> None:
@@ -31,7 +30,8 @@ def _describe(name: str) -> dict[str, Any]:
 
     try:
         backend = BackendChoice(name, name).create()
-    except Error as error:
+        backend.device()
+    except Exception as error:
         return {"name": name, "available": False, "reason": str(error), "supports": "", "options": {}}
     return {
         "name": name,

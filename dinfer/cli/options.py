@@ -43,6 +43,18 @@ Remote = Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Use
 TokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Holds the workers' token, in place of DINFER_TOKEN.")
 ]
+NoFallback = Annotated[
+    bool,
+    typer.Option(
+        "--no-fallback", help="A backend's failure is an error; its layers do not move to the next."
+    ),
+]
+HangTimeout = Annotated[
+    float, typer.Option(metavar="SECONDS", help="A worker on which one run lasts this long is ended.")
+]
+AllowFaultInjection = Annotated[
+    bool, typer.Option("--allow-fault-injection", help="Take rules from dinfer.testing. Only for tests.")
+]
 Url = Annotated[str, typer.Option("-u", "--url", metavar="HOST:PORT", help="The server.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

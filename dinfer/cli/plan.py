@@ -18,6 +18,7 @@ def plan(
     remote: flags.Remote = None,
     token_file: flags.TokenFile = None,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
+    no_fallback: flags.NoFallback = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """Show where each layer of a model goes, and why."""
@@ -27,13 +28,21 @@ def plan(
     from dinfer.passes import Optimization
     from dinfer.planner import make_plan
     from dinfer.planner.explain import explain
+    from dinfer.runtime.advisors import Advisors
 
     shapes, options = flags.parse_shapes(shape), flags.parse_options(option)
     optimization = Optimization(not no_optimize, fp16)
     graph = read_model(model, signature)
     with open_backends(graph, compute, options, remote or (), token_file) as backends:
         explained = explain(
-            make_plan(graph, backends.choices.values(), cache(backends.advisor), stages, shapes, optimization)
+            make_plan(
+                graph,
+                backends.choices.values(),
+                Advisors(cache(backends.advisor), not no_fallback),
+                stages,
+                shapes,
+                optimization,
+            )
         )
     if as_json:
         console.print_json(explained)

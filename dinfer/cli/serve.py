@@ -36,6 +36,16 @@ def serve(
     remote: flags.Remote = None,
     token_file: flags.TokenFile = None,
     max_request_size: Annotated[str, typer.Option(metavar="SIZE", help="Refuse larger requests.")] = "1GiB",
+    max_queue: Annotated[int, typer.Option(min=1, metavar="N", help="The most requests under way.")] = 1024,
+    max_queue_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most that their inputs may hold.")
+    ] = "2GiB",
+    no_fallback: flags.NoFallback = False,
+    hang_timeout: flags.HangTimeout = 300,
+    metrics_port: Annotated[
+        int | None, typer.Option(metavar="PORT", help="Serve Prometheus metrics there.")
+    ] = None,
+    allow_fault_injection: flags.AllowFaultInjection = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """Serve a model over gRPC, until Ctrl-C or SIGTERM."""
@@ -63,6 +73,12 @@ def serve(
                 remote=remote or (),
                 token_file=token_file,
                 max_request_bytes=flags.parse_size(max_request_size),
+                max_queue=max_queue,
+                max_queue_bytes=flags.parse_size(max_queue_size),
+                fallback=not no_fallback,
+                hang_timeout=hang_timeout,
+                metrics_port=metrics_port,
+                allow_fault_injection=allow_fault_injection,
             )
         with server:
             if as_json:

@@ -101,7 +101,7 @@ def print_status(status: Mapping[str, Any]) -> None:
                 worker["backend"],
                 worker["host"],
                 worker["pid"],
-                "up" if worker["reachable"] else "unreachable",
+                _worker_state(worker),
                 _partitions(worker),
                 worker["queued"],
                 worker["live_handles"],
@@ -109,6 +109,22 @@ def print_status(status: Mapping[str, Any]) -> None:
             for worker in status["workers"]
         ),
     )
+    troubles = [model["problem"] for model in status["models"] if model["problem"]]
+    troubles += [
+        f"Degraded: partition {partition['index']} of {partition['model']} on {worker['address']} "
+        f"runs on {degraded['backend']}, since {degraded['reason']}"
+        for worker in status["workers"]
+        for partition in worker["partitions"]
+        if (degraded := partition["degraded"])
+    ]
+    for line in ["", *troubles] if troubles else ():
+        print_line(line)
+
+
+def _worker_state(worker: Mapping[str, Any]) -> str:
+    if not worker["reachable"]:
+        return "unreachable"
+    return "degraded" if any(partition["degraded"] for partition in worker["partitions"]) else "up"
 
 
 def _partitions(worker: Mapping[str, Any]) -> str:

@@ -19,12 +19,16 @@ def worker(
     threads: flags.Threads = None,
     option: flags.BackendOptions = None,
     token_file: flags.TokenFile = None,
+    hang_timeout: flags.HangTimeout = 300,
+    allow_fault_injection: flags.AllowFaultInjection = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """Host one backend with no Ray, for others to use with --remote."""
     with stopping_on_signals():
         from dinfer.backend.registry import parse_choices
         from dinfer.cli import console
+        from dinfer.planner.place import available_cores
+        from dinfer.runtime.settings import DRAIN_SECONDS, WorkerSettings
         from dinfer.wire.address import is_loopback, split_address
         from dinfer.wire.tokens import configured_token, user_token
 
@@ -35,8 +39,11 @@ def worker(
         token = configured_token(token_file)
         if token is None and not is_loopback(host):
             raise UsageError(f"A worker on {host} needs a token: set DINFER_TOKEN, or give --token-file.")
-        start = pkgutil.resolve_name("dinfer_workers.service:Worker")
-        with contextlib.closing(start(choice, host, port, token or user_token(), threads)) as running:
+        settings = WorkerSettings(threads or available_cores(), hang_timeout, allow_fault_injection)
+        start = pkgutil.resolve_name("dinfer_workers.worker:Worker")
+        with contextlib.ExitStack() as cleanup:
+            running = start(choice, host, port, token or user_token(), settings)
+            cleanup.callback(running.close, DRAIN_SECONDS)
             if as_json:
                 console.print_json({"address": running.address, "backend": choice.name}, one_line=True)
             else:

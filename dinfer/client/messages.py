@@ -90,6 +90,7 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
                 "name": model.name,
                 "version": model.version,
                 "ready": model.ready,
+                "problem": model.problem,
                 "stages": [
                     {"backend": stage.backend, "workers": list(stage.workers)} for stage in model.stages
                 ],
@@ -101,7 +102,10 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
             "pid": reply.gateway.pid,
             "requests_in_flight": reply.gateway.requests_in_flight,
             "live_handles": reply.gateway.live_handles,
+            "retries": reply.gateway.retries,
+            "refused": reply.gateway.refused,
         },
+        "replacements": reply.replacements,
     }
 
 
@@ -115,8 +119,17 @@ def _worker_dict(worker: control_pb2.StatusReply.Worker) -> dict[str, Any]:
         "address": worker.address,
         "reachable": worker.reachable,
         "partitions": [
-            {"model": key.model, "version": key.version, "index": key.index} for key in info.partitions
+            {
+                "model": partition.key.model,
+                "version": partition.key.version,
+                "index": partition.key.index,
+                "degraded": {"backend": partition.degraded_to, "reason": partition.reason}
+                if partition.degraded_to
+                else None,
+            }
+            for partition in info.partitions
         ],
+        "counters": {f"{counter.category}.{counter.name}": list(counter.values) for counter in info.counters},
         "queued": info.queued,
         "live_handles": info.live_handles,
         "handles_sent": {way: info.handles_sent[way] for way in ("inline", "shared_memory", "stream")},

@@ -15,17 +15,24 @@ WORKER = "dinfer_workers.actor:WorkerActor"
 GATEWAY = "dinfer.gateway.server:Gateway"
 
 START_SECONDS = 180.0
-_STOP_SECONDS = 10.0
+_STOP_SECONDS = 3.0
 
 
 def launch(import_path: str, on_this_node: bool = False) -> Any:
-    """It asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start."""
+    """It asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start.
+
+    The gateway, which is the one on this node, still takes new routes while it drains.
+    """
     if not ray.is_initialized():  # or Ray would start by itself, with none of an embedded one's settings
         raise UnavailableError("Ray has been shut down.")
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return (
         _actor_class(import_path)
-        .options(num_cpus=0, scheduling_strategy=here if on_this_node else "SPREAD")
+        .options(
+            num_cpus=0,
+            max_concurrency=2 if on_this_node else 1,
+            scheduling_strategy=here if on_this_node else "SPREAD",
+        )
         .remote()
     )
 
@@ -51,12 +58,17 @@ def is_alive(actor: Any) -> bool:
         return False
 
 
-def stop(actors: Sequence[Any]) -> None:
+def kill(actor: Any) -> None:
+    if ray.is_initialized():
+        ray.kill(actor)
+
+
+def stop(actors: Sequence[Any], seconds: float = _STOP_SECONDS) -> None:
     """Lets each clean up, then ends it."""
     if not actors or not ray.is_initialized():
         return
     with contextlib.suppress(ray.exceptions.RayError):
-        ray.wait([actor.stop.remote() for actor in actors], num_returns=len(actors), timeout=_STOP_SECONDS)
+        ray.wait([actor.stop.remote() for actor in actors], num_returns=len(actors), timeout=seconds)
         for actor in actors:
             ray.kill(actor)
 

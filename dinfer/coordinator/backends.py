@@ -10,8 +10,8 @@ from dinfer.backend.registry import BackendChoice, check_installed, parse_choice
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import UsageError, listing
 from dinfer.graph import Graph
-from dinfer.planner import Advisor
 from dinfer.planner.place import default_backends
+from dinfer.runtime.advisors import Discoverable
 from dinfer.wire.tokens import configured_token, new_token, user_token
 
 
@@ -23,7 +23,7 @@ class Backends:
     """A backend that is here runs only on these workers."""
     token: str
 
-    def advisor(self, name: str) -> Advisor:
+    def advisor(self, name: str) -> Discoverable:
         """For planning with no Ray: a standalone worker, or else the backend in this process."""
         return self.standalone[name][0] if name in self.standalone else self.choices[name].create()
 

@@ -9,17 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from dinfer.coordinator.backends import open_backends
+from dinfer.coordinator.backends import Backends, open_backends
 from dinfer.coordinator.ray_session import ray_session
 from dinfer.dialects.files import pick_signature
-from dinfer.errors import UnavailableError, UsageError
+from dinfer.errors import LayersFailed, UnavailableError, UsageError
 from dinfer.gateway.metadata import check_servable
+from dinfer.gateway.settings import GatewaySettings
 from dinfer.graph import Graph
 from dinfer.network import ModelSource, default_name, label_of, read_graphs
 from dinfer.passes import Optimization
 from dinfer.planner import Plan, make_plan
 from dinfer.planner.place import Sizing, available_cores, check_counts, size_for_one_machine
 from dinfer.planner.planning import check_shapes
+from dinfer.runtime.advisors import Advisors
+from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, DRAIN_SECONDS, WorkerSettings
 from dinfer.runtime.signature import Signature
 from dinfer.wire.address import check_port_is_free, is_loopback
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
@@ -32,13 +35,14 @@ class Server:
 
     def __init__(
         self,
-        address: str,
+        addresses: tuple[str, str | None],
         plans: Mapping[str, Plan],
         is_alive: Callable[[], bool],
         cleanup: contextlib.ExitStack,
     ) -> None:
-        self.address = address
+        self.address = addresses[0]
         """The gateway's HOST:PORT."""
+        self.metrics_address = addresses[1]
         self.plans = plans
         """The plan of each model, by the name that it is served under."""
         self._is_alive = is_alive
@@ -78,12 +82,18 @@ def serve(
     options: Mapping[str, Any] | None = None,
     optimize: bool = True,
     fp16: bool = False,
+    fallback: bool = True,
     host: str = "127.0.0.1",
     grpc_port: int = 0,
     ray: str | None = None,
     remote: str | Sequence[str] = (),
     token_file: str | os.PathLike[str] | None = None,
     max_request_bytes: int = 1 << 30,
+    max_queue: int = 1024,
+    max_queue_bytes: int = 2 << 30,
+    hang_timeout: float = DEFAULT_HANG_SECONDS,
+    metrics_port: int | None = None,
+    allow_fault_injection: bool = False,
 ) -> Server:
     """Serves a model from Ray workers, and returns once it is ready.
 
@@ -100,14 +110,24 @@ def serve(
         remote: The addresses of `dinfer worker` processes. Their backends run only there.
         token_file: Holds the token that the workers demand, in place of DINFER_TOKEN.
         max_request_bytes: A request whose tensors are larger is refused.
+        max_queue, max_queue_bytes: The most requests under way, and the most that their inputs may hold.
+        hang_timeout: A worker on which one run lasts this many seconds is replaced.
+        metrics_port: Serve Prometheus metrics there; see `Server.metrics_address`.
+        allow_fault_injection: Take rules from `dinfer.testing.RemoteFaults`. Only for tests.
     """
     check_counts(stages=stages, replicas=replicas, threads=threads, max_request_bytes=max_request_bytes)
+    check_counts(max_queue=max_queue, max_queue_bytes=max_queue_bytes)
+    worker_settings = WorkerSettings(None, hang_timeout, allow_fault_injection)
+    settings = GatewaySettings(
+        host, grpc_port, metrics_port, max_request_bytes, max_queue, max_queue_bytes, allow_fault_injection
+    )
     if max_request_bytes > MAX_MESSAGE_BYTES:
         raise UsageError(
             f"The limit on a request can be at most {MAX_MESSAGE_BYTES} bytes, as protobuf allows."
         )
     optimization = Optimization(optimize, fp16)
-    check_port_is_free(host, grpc_port)
+    for port in (grpc_port, metrics_port or 0):
+        check_port_is_free(host, port)
     if not is_loopback(host):
         logger.warning("Anyone who can reach %s can send requests: the gateway asks for no token.", host)
     logger.info("Reading %s", label_of(model))
@@ -121,35 +141,50 @@ def serve(
         embedded = cleanup.enter_context(ray_session(ray))
         # These import Ray. Left until now, that second is spent while an embedded one starts.
         from dinfer.coordinator import actors
-        from dinfer.coordinator.deploy import deploy
+        from dinfer.coordinator.deployment import Deployment
         from dinfer.coordinator.pool import WorkerPool
 
-        pool = cleanup.enter_context(contextlib.closing(WorkerPool(found)))
+        pool = cleanup.enter_context(contextlib.closing(WorkerPool(found, worker_settings)))
+        repairs = cleanup.enter_context(contextlib.ExitStack())  # they go on while the gateway drains
         gateway = actors.launch(actors.GATEWAY, on_this_node=True)
-        cleanup.callback(actors.stop, [gateway])
-        listening = gateway.start.remote(host, grpc_port, found.token, max_request_bytes)
+        cleanup.callback(actors.stop, [gateway], DRAIN_SECONDS + 2)
+        listening = gateway.start.remote(settings, found.token)
 
-        plans = {}
-        for model_name, graph in graphs.items():
-            logger.info("Planning %s", model_name)
-            typical = shapes if graph is first else None
-            plans[model_name] = make_plan(
-                graph, found.choices.values(), pool.any_worker, stages, typical, optimization
-            )
-            check_servable(Signature(plans[model_name].graph))
-        on_ray = max(
-            sum(stage.backend not in found.standalone for stage in plan.stages) for plan in plans.values()
-        )
-        sizing = (
-            size_for_one_machine(on_ray, available_cores(), replicas, threads)
-            if embedded
-            else Sizing(replicas or 1, threads or 1)
-        )
-        address = actors.result(listening, "the gateway")
-        actors.result(
-            gateway.publish.remote(deploy(plans, pool, sizing.replicas, sizing.threads)), "the gateway"
-        )
-        return Server(address, plans, lambda: actors.is_alive(gateway), cleanup.pop_all())
+        advisors = {model_name: Advisors(pool.any_worker, fallback) for model_name in graphs}
+        choices = list(found.choices.values())
+        while True:  # each round rules some layers out for a backend
+            plans = {}
+            for model_name, graph in graphs.items():
+                logger.info("Planning %s", model_name)
+                typical = shapes if graph is first else None
+                plans[model_name] = make_plan(
+                    graph, choices, advisors[model_name], stages, typical, optimization
+                )
+                check_servable(Signature(plans[model_name].graph))
+            sizing = _sizing(plans, found, embedded, replicas, threads)
+            deployment = Deployment(plans, pool, sizing, choices if fallback else ())
+            try:
+                deployment.load(hand_back=fallback)
+                break
+            except LayersFailed as failure:
+                deployment.unload()
+                advisors[failure.model].hand_back(failure)
+
+        addresses = actors.result(listening, "the gateway")
+        repairs.callback(deployment.close)
+        deployment.start(lambda table: actors.result(gateway.publish.remote(table), "the gateway"))
+        return Server(addresses, plans, lambda: actors.is_alive(gateway), cleanup.pop_all())
+
+
+def _sizing(
+    plans: Mapping[str, Plan], found: Backends, embedded: bool, replicas: int | None, threads: int | None
+) -> Sizing:
+    if not embedded:
+        return Sizing(replicas or 1, threads or 1)
+    on_ray = max(
+        sum(stage.backend not in found.standalone for stage in plan.stages) for plan in plans.values()
+    )
+    return size_for_one_machine(on_ray, available_cores(), replicas, threads)
 
 
 def _graphs_by_model(source: ModelSource, name: str, signature: str | None) -> dict[str, Graph]:

@@ -1,6 +1,7 @@
 """The coordinator's calls to one worker."""
 
 import contextlib
+import secrets
 from collections.abc import Iterator, Mapping
 from queue import SimpleQueue
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import grpc
 import numpy as np
 
-from dinfer.errors import Error
+from dinfer.backend import Device
+from dinfer.errors import Error, LayersFailed, UnavailableError, UnimplementedError
 from dinfer.graph import Graph
 from dinfer.runtime.encoding import encode_partition
 from dinfer.runtime.wiring import PartitionSpec
@@ -18,7 +20,9 @@ from dinfer.wire.address import split_address
 from dinfer.wire.arrays import parse_dtype
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.graphs import GraphEncoder
+from dinfer.wire.version import agree_on_version
 
+_PROBE_SECONDS = 1.5
 _QUICK_SECONDS = 15.0
 _SUPPORT_SECONDS = 600.0
 
@@ -33,8 +37,10 @@ class WorkerClient:
         self._stub = rpc.Stub(self._channel, rpc.WORKLOAD_SERVICE)
         self._metadata = rpc.bearer(token)
         self._plans: set[str] = set()
+        self._closed = False
         try:
             self.info = self.describe()
+            agree_on_version(address, self.info.oldest_protocol_version, self.info.protocol_version)
         except Error:
             self._channel.close()
             raise
@@ -43,17 +49,39 @@ class WorkerClient:
         info: pb.WorkerInfo = self._call("Describe", pb.DescribeRequest())
         return info
 
+    def device(self) -> Device:
+        with contextlib.suppress(UnimplementedError):  # an older worker
+            return Device(**{field.name: value for field, value in self._call("Discover", None).ListFields()})
+        return Device("unknown")
+
+    def is_still_there(self) -> bool:
+        try:
+            return bool(self._call("Describe", None, _PROBE_SECONDS).id == self.info.id)
+        except Error:
+            return False
+
+    def wait_until_lost(self) -> None:
+        """Holds a link open, which gRPC ends if the worker dies, freezes or is cut off."""
+        frames: SimpleQueue[pb.Frame | None] = SimpleQueue()
+        frames.put(pb.Frame(peer_id=f"coordinator {secrets.token_hex(8)}"))
+        with contextlib.suppress(grpc.RpcError, ValueError):  # the latter once the channel is closed
+            for _ in self._stub.Execute(iter(frames.get, None), metadata=self._metadata):
+                pass
+        frames.put(None)
+
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         return dict(self._call("Support", _without_weights(subgraph), _SUPPORT_SECONDS).refusals)
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
-        reply = self._call("InferTypes", _without_weights(subgraph), _SUPPORT_SECONDS)
-        return {name: parse_dtype(dtype) for name, dtype in reply.dtypes.items()}
+        with contextlib.suppress(UnimplementedError):  # an older worker
+            reply = self._call("InferTypes", _without_weights(subgraph), _SUPPORT_SECONDS)
+            return {name: parse_dtype(dtype) for name, dtype in reply.dtypes.items()}
+        return {}
 
-    def load(self, spec: PartitionSpec, threads: int | None) -> None:
+    def load(self, spec: PartitionSpec, threads: int, hand_back: bool = False) -> None:
         encoder = GraphEncoder(digests=True)
         partition = encode_partition(spec, encoder)
-        partition.threads = threads or 0
+        partition.threads, partition.hand_back = threads, hand_back
         missing: SimpleQueue[list[str]] = SimpleQueue()
 
         def requests() -> Iterator[pb.LoadRequest]:
@@ -67,6 +95,8 @@ class WorkerClient:
         try:
             with rpc.calling(self.address):
                 for reply in self._stub.Load(requests(), metadata=self._metadata):
+                    if reply.failed_layers:
+                        raise LayersFailed(dict(reply.failed_layers), self.info.backend, spec.key.model)
                     missing.put(list(reply.missing_digests))
         finally:
             missing.put([])  # frees gRPC's sending thread if no reply came
@@ -74,14 +104,24 @@ class WorkerClient:
     def connect(self, other: "WorkerClient") -> None:
         self._call("Connect", pb.ConnectRequest(address=other.address))
 
+    def forget(self, address: str) -> None:
+        self._call("Connect", pb.ConnectRequest(address=address, forget=True))
+
+    def unload(self) -> None:
+        """All that this client loaded."""
+        while self._plans:
+            self._call("Unload", pb.UnloadRequest(plan_id=self._plans.pop()), _PROBE_SECONDS)
+
     def close(self) -> None:
-        """Unloads what it loaded."""
         with contextlib.suppress(Error):
-            for plan_id in self._plans if self.standalone else ():
-                self._call("Unload", pb.UnloadRequest(plan_id=plan_id))
+            if self.standalone:
+                self.unload()
+        self._closed = True
         self._channel.close()
 
     def _call(self, method: str, request: Any, seconds: float = _QUICK_SECONDS) -> Any:
+        if self._closed:
+            raise UnavailableError(f"The worker at {self.address} has been given up.")
         with rpc.calling(self.address):
             return getattr(self._stub, method)(request, metadata=self._metadata, timeout=seconds)
 

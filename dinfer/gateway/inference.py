@@ -1,30 +1,32 @@
 """The Open Inference Protocol's calls."""
 
-import asyncio
 import time
 from importlib.metadata import version
 from typing import Any
 
-from dinfer.errors import Error, UnimplementedError, from_code
+from dinfer.errors import Error, UnimplementedError
+from dinfer.gateway.dispatch import Dispatcher
 from dinfer.gateway.metadata import model_config, model_metadata
 from dinfer.gateway.table import RoutingTable
 from dinfer.gateway.tensors import decode_inputs, encode_outputs
-from dinfer.runtime.caller import Outcome
-from dinfer.runtime.driver import Driver
+from dinfer.runtime.driver import Job
 from dinfer.wire.generated import inference_pb2 as pb
 
 
 class InferenceService:
-    def __init__(self, driver: Driver, max_request_bytes: int) -> None:
-        self.table = RoutingTable()
-        self._driver = driver
+    def __init__(self, dispatcher: Dispatcher, max_request_bytes: int) -> None:
+        self._dispatcher = dispatcher
         self._max_request_bytes = max_request_bytes
         self._version = version("dinfer")
 
     @property
+    def table(self) -> RoutingTable:
+        return self._dispatcher.table
+
+    @property
     def ready(self) -> bool:
-        models = self.table.models.values()
-        return bool(self.table.version) and all(self._driver.can_route(routes.replicas) for routes in models)
+        """One model in trouble does not take the others out of service."""
+        return any(map(self._dispatcher.is_ready, self.table.models.values()))
 
     async def server_live(self, _request: pb.ServerLiveRequest, _context: Any) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -38,7 +40,7 @@ class InferenceService:
             routes = self.table.find(request.name, request.version)
         except Error:
             return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=self._driver.can_route(routes.replicas))
+        return pb.ModelReadyResponse(ready=self._dispatcher.is_ready(routes))
 
     async def server_metadata(
         self, _request: pb.ServerMetadataRequest, _context: Any
@@ -68,25 +70,7 @@ class InferenceService:
         wanted = model.signature.check_outputs([output.name for output in request.outputs])
         seconds_left = context.time_remaining()
         deadline = None if seconds_left is None else time.monotonic() + seconds_left
-
-        answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-
-        def finish(outcome: Outcome) -> None:  # on this loop, as is all that a gateway's driver does
-            if not answer.done():
-                answer.set_result(outcome)
-
-        request_id = self._driver.submit(
-            model, routes.replicas, inputs, tuple(wanted.values()), finish, deadline
-        )
-        try:
-            outcome = await answer
-        except asyncio.CancelledError:  # the client gave up, or its deadline passed
-            self._driver.cancel(request_id)
-            raise
-        if isinstance(outcome, Error):
-            raise from_code(
-                outcome.code, str(outcome)
-            )  # a copy: raising the original ties this frame in a cycle
+        outcome = await self._dispatcher.run(routes, Job(model, inputs, tuple(wanted.values()), deadline))
         response = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
         encode_outputs(response, wanted, outcome)
         return response

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dinfer.errors import NotFoundError, UnavailableError, listing
-from dinfer.runtime.driver import Replicas
+from dinfer.runtime.router import Replicas
 from dinfer.runtime.wiring import Wiring
 
 
@@ -12,6 +12,8 @@ from dinfer.runtime.wiring import Wiring
 class Routes:
     wiring: Wiring
     replicas: Replicas
+    problem: str = ""
+    """Set if a stage has no worker that could load it."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class RoutingTable:
     models: Mapping[str, Routes] = field(default_factory=dict)
     workers: Mapping[str, str] = field(default_factory=dict)
     """Each worker's address, by its id."""
+    replacements: int = 0
 
     def find(self, name: str, version: str) -> Routes:
         routes = self.models.get(name)

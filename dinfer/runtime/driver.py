@@ -1,24 +1,49 @@
-"""The driver: it picks a route for each request, starts it, and gathers the results."""
+"""The driver: it starts each attempt at a request, gathers its results, and ends it if its route breaks."""
 
 import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from dinfer.errors import Error, UnavailableError
+from dinfer.errors import Error, TransientError, UnavailableError
 from dinfer.graph import Array
 from dinfer.runtime.caller import Caller, Outcome
-from dinfer.runtime.messages import Cancel, Execute, Failure, Links, Message, Request, RequestId, Result
+from dinfer.runtime.messages import (
+    Cancel,
+    Event,
+    Execute,
+    Failure,
+    Links,
+    Message,
+    Notice,
+    Request,
+    RequestId,
+    Result,
+)
+from dinfer.runtime.router import Replicas, Router
 from dinfer.runtime.wiring import Wiring
 
-Replicas = Sequence[Sequence[str]]
-"""For each stage, the hosts that have its partitions."""
+_AVOID_SECONDS = 1.0
 
 
 @dataclass(slots=True)
-class _Pending:
-    request: Request
+class Job:
+    """What a caller wants. It keeps the inputs, so that it can be run again."""
+
+    model: Wiring
     inputs: Mapping[str, Array]
+    outputs: tuple[str, ...]
+    deadline: float | None = None
+    sequence: str = ""
+    last: Request | None = None
+    """The latest attempt."""
+
+
+@dataclass(slots=True)
+class _Attempt:
+    job: Job
+    request: Request
+    replicas: Replicas
     results: dict[str, Array]
     reports_left: int
     finish: Callable[[Outcome], None]
@@ -26,113 +51,138 @@ class _Pending:
 
 class Driver:
     def __init__(self, peer_id: str, links: Links) -> None:
+        self.router = Router(links)
+        self.on_host_lost: Callable[[list[Job]], None] = lambda _running: None
+        """It is given the watched jobs that the host was running."""
         self._id = peer_id
         self._links = links
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._pending: dict[RequestId, _Pending] = {}
-        self._load: dict[str, int] = {}  # requests in flight, by each host on their routes
-
-    @property
-    def in_flight(self) -> int:
-        return len(self._pending)
+        self._attempts: dict[RequestId, _Attempt] = {}
+        self._running: dict[tuple[str, RequestId], Job] = {}
 
     def submit(
         self,
-        model: Wiring,
+        job: Job,
         replicas: Replicas,
-        inputs: Mapping[str, Array],
-        outputs: tuple[str, ...],
         finish: Callable[[Outcome], None],
-        deadline: float | None = None,
-        sequence: str = "",
         caller: Caller | None = None,
-    ) -> RequestId:
-        """Starts a request with checked inputs. `finish` is called once, unless it is cancelled first."""
-        request_id = RequestId(self._id, next(self._numbers))
+        watched: bool = False,
+    ) -> None:
+        """Starts an attempt. `finish` is called once, unless that is cancelled first."""
+        model, inputs, last = job.model, job.inputs, job.last
         results = {}
-        for name in outputs:  # those that no layer computes
+        for name in job.outputs:  # those that no layer computes
             if name in inputs or name in model.constant_outputs:
                 results[name] = (inputs[name] if name in inputs else model.constant_outputs[name]).copy()
         if not model.reports:
             finish(results)
-            return request_id
+            return
         with self._lock:
-            route = tuple([self._least_loaded(hosts, model, stage) for stage, hosts in enumerate(replicas)])
-            for host in route:
-                self._load[host] = self._load.get(host, 0) + 1
-            request = Request(
-                request_id,
+            request = job.last = Request(
+                last.id._replace(attempt=last.id.attempt + 1)
+                if last
+                else RequestId(self._id, next(self._numbers)),
                 model.name,
                 model.version,
                 model.plan_id,
-                route,
-                outputs,
-                deadline,
-                0,
-                sequence,
-                "",
-                caller,
+                self.router.open_route(replicas, last.route if last else ()),
+                job.outputs,
+                job.deadline,
+                sequence=job.sequence,
+                watched=watched,
+                caller=caller,
             )
-            self._pending[request_id] = _Pending(request, inputs, results, model.reports, finish)
+            self._attempts[request.id] = _Attempt(job, request, replicas, results, model.reports, finish)
         for stage, partition, names in model.feeds:
-            if link := self._links.get(route[stage]):  # if it is lost, `peer_lost` fails the request
+            if link := self._links.get(request.route[stage]):  # if it is lost, `peer_lost` ends the attempt
                 link.send(Execute(request, partition, {name: inputs[name] for name in names}))
-        return request_id
 
-    def cancel(self, request_id: RequestId, error: Error | None = None) -> None:
-        """Stops what is still queued of a request. With `error`, it is also finished with that."""
-        with self._lock:
-            pending = self._remove(request_id)
-        if pending is None:
-            return
-        for host in set(pending.request.route):
-            if link := self._links.get(host):
-                link.send(Cancel(request_id))
-        if error is not None:
-            pending.finish(error)
+    def cancel(self, job: Job) -> None:
+        """Stops what is still queued of the job."""
+        if job.last is not None:
+            self._end(job.last.id)
 
     def send(self, message: Message) -> None:
         if isinstance(message, Result):
-            with self._lock:
-                pending = self._pending.get(message.id)
-                if pending is None:
-                    return
-                pending.results.update(message.tensors)
-                pending.reports_left -= 1
-                if pending.reports_left:
-                    return
-                self._remove(message.id)
-            pending.finish(pending.results)
+            self._gather(message)
         elif isinstance(message, Failure):
-            self.cancel(message.id, message.error)
+            if isinstance(message.error, TransientError):
+                self.router.avoid(message.host, _AVOID_SECONDS)
+            self._end(message.id, message.error)
+        elif isinstance(message, Notice):
+            self._heed(message)
+
+    def flush(self) -> None:
+        pass
 
     def wants(self, request: RequestId) -> bool:
-        return request in self._pending
+        return request in self._attempts
 
     def peer_lost(self, peer: str) -> None:
-        for request_id, pending in list(self._pending.items()):
-            if peer in pending.request.route:
-                stage = pending.request.route.index(peer)
-                self.cancel(
-                    request_id, UnavailableError(f"The worker of stage {stage} was lost during the request.")
+        self.router.stop_avoiding(peer)
+        self.on_host_lost([self._running.pop(key) for key in list(self._running) if key[0] == peer])
+        self._end_where(
+            lambda attempt: peer in attempt.request.route, "A worker was lost during the request."
+        )
+
+    def _gather(self, result: Result) -> None:
+        with self._lock:
+            attempt = self._attempts.get(result.id)
+            if attempt is None:
+                return
+            attempt.results.update(result.tensors)
+            attempt.reports_left -= 1
+            if attempt.reports_left:
+                return
+            self._remove(result.id)
+        attempt.finish(attempt.results)
+
+    def _heed(self, notice: Notice) -> None:
+        host = notice.host
+        match notice.event:
+            case Event.RUNNING if attempt := self._attempts.get(notice.request):
+                self._running[host, notice.request] = attempt.job
+            case Event.RAN:
+                self._running.pop((host, notice.request), None)
+            case Event.AVOID_ME:
+                self.router.avoid(host)
+                self._end_where(lambda attempt: self._can_do_without(attempt, host), "A worker has stalled.")
+            case Event.RESUMED:
+                self.router.stop_avoiding(host)
+            case Event.LINK_LOST:
+                ends = {host, notice.peer}
+                self._end_where(
+                    lambda attempt: ends.issubset(attempt.request.route), "Two workers lost their link."
                 )
 
-    def can_route(self, replicas: Replicas) -> bool:
-        return all(any(host in self._links for host in hosts) for hosts in replicas)
+    def _can_do_without(self, attempt: _Attempt, host: str) -> bool:
+        """Only a first attempt is moved, or a merely long request would be chased from host to host."""
+        request = attempt.request
+        needed = [
+            hosts for hosts, chosen in zip(attempt.replicas, request.route, strict=True) if chosen == host
+        ]
+        movable = not request.sequence and not request.id.attempt
+        return movable and bool(needed) and all(map(self.router.has_healthy, needed))
 
-    def _least_loaded(self, hosts: Sequence[str], model: Wiring, stage: int) -> str:
-        best, least = None, 0
-        for host in hosts:
-            load = self._load.get(host, 0)
-            if host in self._links and (best is None or load < least):
-                best, least = host, load
-        if best is None:
-            raise UnavailableError(f"No worker of stage {stage} of {model.name!r} can be reached.")
-        return best
+    def _end_where(self, affected: Callable[[_Attempt], bool], reason: str) -> None:
+        for request_id, attempt in list(self._attempts.items()):
+            if affected(attempt):
+                self._end(request_id, UnavailableError(reason))
 
-    def _remove(self, request_id: RequestId) -> _Pending | None:
-        pending = self._pending.pop(request_id, None)
-        for host in pending.request.route if pending else ():
-            self._load[host] -= 1
-        return pending
+    def _end(self, request_id: RequestId, error: Error | None = None) -> None:
+        with self._lock:
+            attempt = self._remove(request_id)
+        if attempt is None:
+            return
+        for host in set(attempt.request.route):
+            if link := self._links.get(host):
+                link.send(Cancel(request_id))
+        if error is not None:
+            attempt.finish(error)
+
+    def _remove(self, request_id: RequestId) -> _Attempt | None:
+        attempt = self._attempts.pop(request_id, None)
+        if attempt is not None:
+            self.router.close_route(attempt.request.route)
+        return attempt

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Mapping
 
-from dinfer.errors import brief, from_code
+from dinfer.backend.registry import BackendChoice, option_text
+from dinfer.errors import TransientError, brief, from_code
 from dinfer.graph import Array
-from dinfer.runtime.messages import Cancel, Execute, Failure, Message, Request, RequestId, Result
+from dinfer.runtime.messages import Cancel, Execute, Failure, Message, Notice, Request, RequestId, Result
 from dinfer.runtime.wiring import Destination, PartitionKey, PartitionSpec
 from dinfer.transport.memcopy import MemCopyWorkload
 from dinfer.wire.generated import workload_pb2 as pb
@@ -30,7 +31,7 @@ def encode_message(message: Message, proto: pb.Message, export: Export) -> None:
         if request.deadline is not None:
             execute.seconds_left = request.deadline - time.monotonic()
         execute.priority, execute.sequence = request.priority, request.sequence
-        execute.trace_context = request.trace_context
+        execute.trace_context, execute.watched = request.trace_context, request.watched
         for name, array in message.tensors.items():
             export(array, execute.tensors[name])
     elif isinstance(message, Result):
@@ -40,6 +41,11 @@ def encode_message(message: Message, proto: pb.Message, export: Export) -> None:
     elif isinstance(message, Failure):
         _set_id(proto.failure.id, message.id)
         proto.failure.code, proto.failure.text = message.error.code, brief(message.error)
+        proto.failure.host, proto.failure.transient = message.host, isinstance(message.error, TransientError)
+    elif isinstance(message, Notice):
+        _set_id(proto.notice.id, message.request)
+        proto.notice.event = pb.Notice.Event.ValueType(message.event)
+        proto.notice.host, proto.notice.peer = message.host, message.peer
     else:
         _set_id(proto.cancel, message.id)
 
@@ -61,12 +67,19 @@ def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
                 execute.priority,
                 execute.sequence,
                 execute.trace_context,
+                execute.watched,
             )
             return Execute(request, key.index, tensors)
         case "result":
             return Result(request_id, tensors)
         case "failure":
-            return Failure(request_id, from_code(proto.failure.code, proto.failure.text))
+            failure = proto.failure
+            error = (
+                TransientError(failure.text) if failure.transient else from_code(failure.code, failure.text)
+            )
+            return Failure(request_id, error, failure.host)
+        case "notice":
+            return Notice(proto.notice.event, proto.notice.host, request_id, proto.notice.peer)
     return Cancel(request_id)
 
 
@@ -96,6 +109,12 @@ def encode_partition(spec: PartitionSpec, encoder: GraphEncoder) -> pb.Partition
             pb.Destination(stage=s, partition=p, tensors=names) for s, p, names in spec.destinations
         ],
         results=spec.results,
+        fallbacks=[
+            pb.BackendChoice(
+                name=c.name, kind=c.kind, options={k: option_text(v) for k, v in c.options.items()}
+            )
+            for c in spec.fallbacks
+        ],
     )
 
 
@@ -105,4 +124,5 @@ def decode_partition(proto: pb.Partition, decoder: GraphDecoder) -> PartitionSpe
         decoder.graph(proto.subgraph),
         tuple(Destination(item.stage, item.partition, tuple(item.tensors)) for item in proto.destinations),
         tuple(proto.results),
+        tuple(BackendChoice(choice.name, choice.kind, dict(choice.options)) for choice in proto.fallbacks),
     )

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ from dinfer.transport.shared_memory import is_shared_with
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.loop import Tasks
 from dinfer.wire.rpc import CHUNK_BYTES, Metadata, Stub
+
+_FLUSH_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class GrpcLink:
         self._loop = asyncio.get_running_loop()
         self._outbox: deque[bytes] = deque()
         self._writing = False
+        self._on_written: list[Callable[[], None]] = []
         self._tasks = Tasks()
 
     def send(self, message: Message) -> None:
@@ -60,6 +64,17 @@ class GrpcLink:
             )
         elif handles or self._slot is None or not self._slot.post(data):
             self._loop.call_soon_threadsafe(self.write, data)
+
+    def flush(self) -> None:
+        if self._slot is None or self._writing:  # a datagram is with the peer as soon as it is posted
+            self._loop.call_soon_threadsafe(self._when_written, (written := threading.Event()).set)
+            written.wait(_FLUSH_SECONDS)
+
+    def _when_written(self, callback: Callable[[], None]) -> None:
+        if self._writing:
+            self._on_written.append(callback)
+        else:
+            callback()
 
     def write(self, frame: bytes) -> None:
         self._outbox.append(frame)
@@ -96,6 +111,8 @@ class GrpcLink:
                     size += len(batch[-1])
                 await self._stream.write(b"".join(batch))
             self._writing = False
+            while self._on_written:
+                self._on_written.pop()()
 
     async def _put_then_write(self, dialled: Dialled, message: pb.Message, frame: bytes) -> None:
         def chunks(handle: pb.TensorHandle, data: memoryview) -> Iterator[pb.Chunk]:

@@ -4,65 +4,80 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 from dinfer.backend import Backend, Workload
-from dinfer.errors import BackendError, DeadlineError, Error, UnavailableError, brief
+from dinfer.errors import BackendError, DeadlineError, Error, LimitError, UnavailableError, brief
 from dinfer.graph import Array
-from dinfer.runtime.messages import Cancel, Execute, Failure, Links, Message, Request, RequestId, Result
+from dinfer.runtime.fallback import LoadedPartition
+from dinfer.runtime.messages import (
+    Cancel,
+    Event,
+    Execute,
+    Failure,
+    Links,
+    Message,
+    Notice,
+    Request,
+    RequestId,
+    Result,
+)
 from dinfer.runtime.wiring import PartitionKey, PartitionSpec
 
+# A gateway's own limits come first. These protect a worker that several share.
+MAX_QUEUED_RUNS = 8192
+MAX_QUEUED_BYTES = 8 << 30
+
 # A cancellation can overtake the tensors of its request. This many are remembered, to drop those too.
-_CANCELLATIONS_KEPT = 1 << 16
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class _Loaded:
-    spec: PartitionSpec
-    workload: Workload
-    sequences: dict[str, dict[str, Any]] = field(default_factory=dict)
+_CANCELLATIONS_KEPT = 1 << 14
 
 
 class PartitionHost:
     """Hosts one backend, and runs as many partitions at once as that allows."""
 
-    def __init__(self, name: str, backend: Backend, links: Links) -> None:
+    def __init__(self, peer_id: str, name: str, backend: Backend, links: Links) -> None:
         self.name = name
+        self.slowest_run = 0.0
+        self._id = peer_id
         self._backend = backend
         self._links = links
-        self._loaded: dict[tuple[str, int], _Loaded] = {}
+        self._loaded: dict[tuple[str, int], LoadedPartition] = {}
         self._compiling = threading.Lock()
         self._turn = (
             threading.Lock() if backend.concurrency == 1 else threading.Semaphore(backend.concurrency)
         )
+        self._started: dict[int, float] = {}  # each run under way, by its thread
         self._lock = threading.Lock()  # guards the rest
         self._joining: dict[RequestId, dict[int, dict[str, Array]]] = {}
         self._cancelled: OrderedDict[RequestId, None] = OrderedDict()
-        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Callable[[], None], int] | None] = SimpleQueue()
+        self._queued_bytes = 0
         self._runners: list[threading.Thread] = []
 
     @property
-    def partitions(self) -> list[PartitionKey]:
-        return [loaded.spec.key for loaded in list(self._loaded.values())]
+    def partitions(self) -> list[LoadedPartition]:
+        return list(self._loaded.values())
 
     @property
     def queued(self) -> int:
         return len(self._joining) + self._queue.qsize()
 
-    def load(self, spec: PartitionSpec, threads: int) -> None:
-        with self._compiling:
-            self._backend.threads = threads
-            try:
-                workload = self._backend.compile(spec.subgraph)
-            except Exception as error:
-                raise BackendError(
-                    f"{self.name} could not compile partition {spec.key.position} "
-                    f"of {spec.key.model!r}: {brief(error)}"
-                ) from error
-        self._loaded[spec.key.plan_id, spec.key.position] = _Loaded(spec, workload)
+    @property
+    def running_since(self) -> float | None:
+        """When the oldest run that is under way began."""
+        return min(list(self._started.values()), default=None)
+
+    def load(self, spec: PartitionSpec, threads: int, hand_back: bool = False) -> None:
+        """With `hand_back`, layers that the backend fails are raised as LayersFailed, to be planned again."""
+
+        def compile_own() -> Workload:
+            with self._compiling:
+                self._backend.threads = threads
+                return self._backend.compile(spec.subgraph)
+
+        loaded = LoadedPartition(spec, self.name, compile_own, threads, hand_back)
+        self._loaded[spec.key.plan_id, spec.key.position] = loaded
 
     def unload(self, plan_id: str) -> None:
         for key in list(self._loaded):
@@ -70,7 +85,7 @@ class PartitionHost:
                 self._loaded.pop(key, None)
 
     def end_sequence(self, sequence: str) -> None:
-        for loaded in list(self._loaded.values()):
+        for loaded in self.partitions:
             loaded.sequences.pop(sequence, None)
 
     def close(self) -> None:
@@ -91,13 +106,20 @@ class PartitionHost:
                 if len(self._cancelled) > _CANCELLATIONS_KEPT:
                     self._cancelled.popitem(last=False)
 
+    def flush(self) -> None:
+        pass
+
+    def announce(self, event: Event, peer: str = "") -> None:
+        for link in list(self._links.values()):
+            link.send(Notice(event, self._id, peer=peer))
+
     def run_alone(self, key: PartitionKey, inputs: Mapping[str, Array], sequence: str) -> Mapping[str, Array]:
         """Runs a partition that is a whole model, on this thread: there is nothing to route or to join."""
         loaded = self._loaded.get((key.plan_id, key.position))
         if loaded is None:
             raise _not_loaded(key.model, key.position)
         with self._turn:
-            return self._execute(loaded, inputs, sequence)
+            return loaded.run(inputs, sequence)
 
     def wants(self, request: RequestId) -> bool:
         return request not in self._cancelled and request.driver in self._links
@@ -105,6 +127,7 @@ class PartitionHost:
     def peer_lost(self, peer: str) -> None:
         with self._lock:
             self._joining = {key: parts for key, parts in self._joining.items() if key.driver != peer}
+        self.announce(Event.LINK_LOST, peer)
 
     def _accept(self, message: Execute) -> None:
         request, inputs = message.request, message.tensors
@@ -125,46 +148,69 @@ class PartitionHost:
                 del parts[message.partition]
                 if not parts:
                     del self._joining[request.id]
-        if request.caller is None or not request.caller.offer(
-            partial(self._run, loaded, request, inputs, True)
-        ):
-            self._enqueue(partial(self._run, loaded, request, inputs, False))
+        run = partial(self._run, loaded, request, inputs)
+        if request.caller is not None and request.caller.offer(partial(run, on_caller=True)):
+            return
+        if not self._enqueue(run, sum(getattr(array, "nbytes", 0) for array in inputs.values())):
+            self._fail(request, LimitError(f"The queue of a worker for {self.name} is full."))
 
-    def _enqueue(self, job: Callable[[], None]) -> None:
+    def _enqueue(self, job: Callable[[], None], size: int) -> bool:
         with self._lock:
-            self._queue.put(job)
+            waiting = self._queue.qsize()
+            if waiting and (waiting >= MAX_QUEUED_RUNS or self._queued_bytes + size > MAX_QUEUED_BYTES):
+                return False
+            self._queued_bytes += size
+            self._queue.put((job, size))
             while len(self._runners) < self._backend.concurrency:
                 self._runners.append(threading.Thread(target=self._serve, name="dinfer-run", daemon=True))
                 self._runners[-1].start()
+        return True
 
     def _serve(self) -> None:
-        while job := self._queue.get():
-            job()
-            del job  # or its inputs would keep their shared memory leased until the next one
+        while entry := self._queue.get():
+            with self._lock:
+                self._queued_bytes -= entry[1]
+            entry[0]()
+            del entry  # or its inputs would keep their shared memory leased until the next one
 
-    def _run(self, loaded: _Loaded, request: Request, inputs: dict[str, Array], on_caller: bool) -> None:
+    def _run(
+        self, loaded: LoadedPartition, request: Request, inputs: dict[str, Array], on_caller: bool = False
+    ) -> None:
         try:
             with self._turn:
                 if not self.wants(request.id):
                     return
-                if request.deadline is not None and time.monotonic() > request.deadline:
-                    raise DeadlineError("The deadline passed while the request was queued.")
-                outputs = self._execute(loaded, inputs, request.sequence)
+                outputs = self._execute(loaded, request, inputs)
             if on_caller and request.caller:
                 request.caller.free()
             self._pass_on(loaded.spec, request, outputs)
-        except Exception as problem:
+        except Error as error:
+            self._fail(request, error)
+        except Exception as error:
             self._fail(
-                request, problem if isinstance(problem, Error) else self._in_context(problem, loaded.spec)
+                request, BackendError(f"The outputs of {self.name} cannot be passed on: {brief(repr(error))}")
             )
+        finally:
+            inputs.clear()  # an error's traceback may hold this dictionary, and with it their leases
 
-    def _execute(self, loaded: _Loaded, inputs: Mapping[str, Array], sequence: str) -> Mapping[str, Array]:
+    def _execute(
+        self, loaded: LoadedPartition, request: Request, inputs: dict[str, Array]
+    ) -> Mapping[str, Array]:
+        start = time.monotonic()
+        if request.deadline is not None and start > request.deadline:
+            raise DeadlineError("The deadline passed while the request was queued.")
+        watcher = self._links.get(request.id.driver) if request.watched else None
+        if watcher is not None:
+            watcher.send(Notice(Event.RUNNING, self._id, request.id))
+            watcher.flush()  # it must be out before a crash
+        self._started[thread := threading.get_ident()] = start
         try:
-            return loaded.workload.run(
-                inputs, None, loaded.sequences.setdefault(sequence, {}) if sequence else None
-            )
-        except Exception as problem:
-            raise self._in_context(problem, loaded.spec) from problem
+            return loaded.run(inputs, request.sequence)
+        finally:
+            del self._started[thread]
+            self.slowest_run = max(0.99 * self.slowest_run, time.monotonic() - start)
+            if watcher is not None:
+                watcher.send(Notice(Event.RAN, self._id, request.id))
 
     def _pass_on(self, spec: PartitionSpec, request: Request, outputs: Mapping[str, Array]) -> None:
         for stage, partition, names in spec.destinations:
@@ -175,15 +221,9 @@ class PartitionHost:
         if spec.reports and (driver := self._links.get(request.id.driver)):
             driver.send(Result(request.id, {n: outputs[n] for n in spec.results if n in request.outputs}))
 
-    def _in_context(self, problem: Exception, spec: PartitionSpec) -> Error:
-        where = f"Partition {spec.key.position} of {spec.key.model!r} failed on {self.name}"
-        if isinstance(problem, Error):
-            return type(problem)(f"{where}: {brief(problem)}")
-        return BackendError(f"{where}: {type(problem).__name__}: {brief(problem)}")
-
     def _fail(self, request: Request, error: Error) -> None:
         if driver := self._links.get(request.id.driver):
-            driver.send(Failure(request.id, error))
+            driver.send(Failure(request.id, error, self._id))
 
 
 def _not_loaded(model: str, partition: int) -> Error:

@@ -13,12 +13,13 @@ from dinfer.runtime.inbox import Inbox, Receiver
 from dinfer.runtime.messages import Link
 from dinfer.transport.handles import HandleStore
 from dinfer.transport.mailbox import Mailbox
+from dinfer.transport.shared_memory import remove_abandoned
 from dinfer.wire import rpc
-from dinfer.wire.generated.workload_pb2 import Frame, WorkerInfo
+from dinfer.wire.generated.workload_pb2 import Frame
 from dinfer.wire.loop import Tasks
 
 DIAL_SECONDS = 10.0
-_REDIAL_SECONDS = 1.0
+_REDIAL_SECONDS = 0.5
 _EXPIRY_PERIOD_SECONDS = 5.0
 
 
@@ -33,6 +34,7 @@ class Mesh:
         self._metadata = rpc.bearer(token)
         self._channels: dict[str, Dialled] = {}
         self._dialling: dict[str, asyncio.Lock] = {}
+        self._keepers: dict[str, Tasks] = {}
         self._tasks = Tasks()
 
     def start(self, receiver: Receiver, on_change: Callable[[], None] = lambda: None) -> None:
@@ -43,20 +45,29 @@ class Mesh:
         self._on_change = on_change
         self._tasks.spawn(self._expire_leases())
 
-    async def describe(self, address: str, seconds: float = DIAL_SECONDS) -> WorkerInfo:
+    async def call(
+        self, address: str, method: str, request: Any = None, seconds: float = DIAL_SECONDS
+    ) -> Any:
         with rpc.calling(address):
             stub = self._dialled(address).stub
-            info: WorkerInfo = await stub.Describe(None, metadata=self._metadata, timeout=seconds)
-        return info
+            return await getattr(stub, method)(request, metadata=self._metadata, timeout=seconds)
 
     async def dial(self, address: str) -> None:
         """Links to the worker at `address` if there is no link yet, and again whenever that breaks."""
         async with self._dialling.setdefault(address, asyncio.Lock()):
-            if (await self.describe(address)).id not in self.links:
-                peer, call = await self._open(address)
-                self._tasks.spawn(
-                    self._stay_linked(address, peer, self._add(peer, call, self._dialled(address)))
-                )
+            if (await self.call(address, "Describe")).id in self.links:
+                return
+            keeper = self._keepers.setdefault(address, Tasks())
+            await keeper.cancel()
+            peer, call = await self._open(address)
+            keeper.spawn(self._stay_linked(address, peer, self._add(peer, call, self._dialled(address))))
+
+    async def forget(self, address: str) -> None:
+        self._dialling.pop(address, None)
+        if keeper := self._keepers.pop(address, None):
+            await keeper.cancel()
+        if dialled := self._channels.pop(address, None):
+            await dialled.channel.close()
 
     async def accept(self, context: Any) -> None:
         """Serves a stream that a peer opened."""
@@ -69,15 +80,16 @@ class Mesh:
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        for dialled in self._channels.values():
-            await dialled.channel.close()
+        for address in list(self._channels):
+            await self.forget(address)
         asyncio.get_running_loop().remove_reader(self._mailbox.socket)
         self._mailbox.socket.close()
         self.store.close()
 
-    def _read_mail(self) -> None:
-        for message in Frame.FromString(self._mailbox.take()).messages:
+    def _read_mail(self) -> bool:
+        for message in Frame.FromString(data := self._mailbox.take()).messages:
             self._inbox.deliver(message)
+        return bool(data)
 
     def _dialled(self, address: str) -> Dialled:
         if address not in self._channels:
@@ -100,6 +112,8 @@ class Mesh:
         return hello.peer_id, call
 
     def _add(self, peer: str, stream: Any, dialled: Dialled | None) -> GrpcLink:
+        if peer in self.links:  # the peer gave the old one up before this end noticed
+            self._inbox.receiver.peer_lost(peer)
         link = self.links[peer] = GrpcLink(peer, stream, dialled, self.store, self._inbox)
         self._on_change()
         return link
@@ -109,6 +123,8 @@ class Mesh:
             with contextlib.suppress(grpc.RpcError):
                 await link.run()
         finally:
+            while self._read_mail():  # its last words may say what killed it
+                pass
             if self.links.get(peer) is link:
                 del self.links[peer]
                 self._inbox.receiver.peer_lost(peer)
@@ -135,3 +151,4 @@ class Mesh:
         while True:
             await asyncio.sleep(_EXPIRY_PERIOD_SECONDS)
             self.store.expire()
+            remove_abandoned()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple, Protocol, TypeAlias
 
 from dinfer.errors import Error
@@ -13,6 +14,9 @@ class RequestId(NamedTuple):
     driver: str
     number: int
     attempt: int = 0
+
+
+_NO_REQUEST = RequestId("", 0)
 
 
 @dataclass(slots=True)
@@ -31,6 +35,8 @@ class Request:
     priority: int = 0
     sequence: str = ""
     trace_context: str = ""
+    watched: bool = False
+    """Whether hosts tell the driver when they run it."""
     caller: Caller | None = None
     """The thread that waits for the answer, if it is in this process."""
 
@@ -54,6 +60,7 @@ class Result:
 class Failure:
     id: RequestId
     error: Error
+    host: str = ""
 
 
 @dataclass(slots=True)
@@ -61,7 +68,27 @@ class Cancel:
     id: RequestId
 
 
-Message: TypeAlias = Execute | Result | Failure | Cancel
+class Event(IntEnum):
+    """As in workload.proto."""
+
+    RUNNING = 1
+    RAN = 2
+    AVOID_ME = 3
+    RESUMED = 4
+    LINK_LOST = 5
+
+
+@dataclass(slots=True)
+class Notice:
+    """What a host tells drivers of itself."""
+
+    event: int
+    host: str
+    request: RequestId = _NO_REQUEST
+    peer: str = ""
+
+
+Message: TypeAlias = Execute | Result | Failure | Cancel | Notice
 
 
 class Link(Protocol):
@@ -69,6 +96,9 @@ class Link(Protocol):
 
     def send(self, message: Message) -> None:
         """Safe from any thread, and never waits."""
+
+    def flush(self) -> None:
+        """Waits, briefly, until what was sent has left this process."""
 
 
 Links: TypeAlias = Mapping[str, Link]

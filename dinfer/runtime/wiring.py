@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from dinfer.backend.registry import BackendChoice
 from dinfer.dialects import constant_value, get_dialect
 from dinfer.graph import STRING, Array, Graph
 from dinfer.graph.strings import map_to_bytes
@@ -36,6 +37,7 @@ class PartitionSpec:
     destinations: tuple[Destination, ...]
     results: tuple[str, ...]
     """The model's outputs among the subgraph's."""
+    fallbacks: tuple[BackendChoice, ...] = ()
 
     @property
     def reports(self) -> bool:
@@ -59,7 +61,11 @@ class Wiring:
     stateful: bool
 
 
-def wire(plan: Plan, name: str, version: str = "1") -> tuple[Wiring, Sequence[PartitionSpec]]:
+def wire(
+    plan: Plan, name: str, backends: Sequence[BackendChoice] = (), version: str = "1"
+) -> tuple[Wiring, Sequence[PartitionSpec]]:
+    """A partition may fall back to those of `backends` that come after its own."""
+    places = {choice.name: place for place, choice in enumerate(backends)}
     plan_id, graph = secrets.token_hex(8), plan.graph
     feeds: list[Destination] = []
     destinations: list[list[Destination]] = [[] for _ in plan.partitions]
@@ -75,9 +81,10 @@ def wire(plan: Plan, name: str, version: str = "1") -> tuple[Wiring, Sequence[Pa
     specs = [
         PartitionSpec(
             PartitionKey(name, version, plan_id, partition.index),
-            partition.subgraph,
+            replace(partition.subgraph, name=f"{name}/{partition.index}"),
             tuple(destinations[partition.index]),
             tuple(tensor for tensor in partition.subgraph.outputs if tensor in graph.outputs),
+            tuple(backends[places.get(partition.backend, len(backends)) + 1 :]),
         )
         for partition in plan.partitions
     ]

@@ -37,7 +37,7 @@ class Mailbox:
         """The next datagram, or nothing."""
         try:
             return bytes(self._buffer[: self.socket.recv_into(self._buffer)])
-        except BlockingIOError:
+        except OSError:  # it is empty, or closed
             return b""
 
 

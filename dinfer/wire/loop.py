@@ -35,6 +35,6 @@ class Tasks:
         task.add_done_callback(self._running.discard)
 
     async def cancel(self) -> None:
-        for task in self._running:
+        for task in list(self._running):
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)

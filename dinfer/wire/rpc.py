@@ -18,6 +18,7 @@ from dinfer.errors import (
     InputError,
     LimitError,
     TokenError,
+    TransientError,
     UnavailableError,
     UnimplementedError,
     brief,
@@ -39,7 +40,16 @@ CLIENT_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's back-off
 )
-WORKER_CLIENT_OPTIONS = (*CLIENT_OPTIONS, ("grpc.enable_http_proxy", 0))
+# gRPC's own threads answer pings, so a peer that is frozen or cut off is told from one that is only busy.
+_KEEPALIVE_OPTIONS = (
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 2500),
+    ("grpc.http2.ping_timeout_ms", 2500),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+WORKER_CLIENT_OPTIONS = (*CLIENT_OPTIONS, *_KEEPALIVE_OPTIONS, ("grpc.enable_http_proxy", 0))
+
+_TRANSIENT = ("dinfer-error-kind", "transient")
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 Metadata = tuple[tuple[str, str], ...]
@@ -69,6 +79,8 @@ class Stub:
 
 def to_error(failure: grpc.RpcError, address: str) -> Error:
     code, details = failure.code(), failure.details() or ""
+    if _TRANSIENT in [tuple(entry) for entry in failure.trailing_metadata() or ()]:  # type: ignore[arg-type]
+        return TransientError(details)
     if code == grpc.StatusCode.UNAVAILABLE and re.search(
         "failed to connect|resolv|socket closed", details, re.I
     ):
@@ -96,14 +108,21 @@ def calling(address: str) -> Iterator[None]:
         raise to_error(failure, address) from None
 
 
-def create_server(max_message_bytes: int = -1) -> grpc.aio.Server:
-    # With port reuse, a second server would silently share a taken port.
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes)]
-    return grpc.aio.server(options=options)
+def create_server(max_message_bytes: int = -1, keepalive: bool = False) -> grpc.aio.Server:
+    options = [
+        ("grpc.so_reuseport", 0),  # or a second server would silently share a taken port
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.http2.max_ping_strikes", 0),  # or it hangs up on clients that ping often
+    ]
+    return grpc.aio.server(options=[*options, *(_KEEPALIVE_OPTIONS if keepalive else ())])
 
 
 def add_service(
-    server: grpc.aio.Server, service: str, implementation: object, token: str | None = None
+    server: grpc.aio.Server,
+    service: str,
+    implementation: object,
+    token: str | None = None,
+    is_absent: Callable[[str], bool] | None = None,
 ) -> None:
     """Serves each method `DoThis` by the coroutine `implementation.do_this(request, context)`.
 
@@ -118,14 +137,16 @@ def add_service(
             request_deserializer=parse if method.client_streaming else None,
             response_serializer=_serialize,
         )
-    server.add_generic_rpc_handlers([_Router(handlers, token)])
+    server.add_generic_rpc_handlers([_Router(handlers, token, is_absent)])
 
 
 class _Router(grpc.GenericRpcHandler):
     """Checks the token before a byte of the request is parsed."""
 
-    def __init__(self, handlers: dict[str, Any], token: str | None) -> None:
-        self._handlers = handlers
+    def __init__(
+        self, handlers: dict[str, Any], token: str | None, is_absent: Callable[[str], bool] | None
+    ) -> None:
+        self._handlers, self._is_absent = handlers, is_absent
         self._expected = None if token is None else bearer(token)[0][1].encode()
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
@@ -133,6 +154,8 @@ class _Router(grpc.GenericRpcHandler):
             given = dict(handler_call_details.invocation_metadata).get("authorization", "")
             if not hmac.compare_digest(str(given).encode(), self._expected):
                 return grpc.stream_stream_rpc_method_handler(_refuse)
+        if self._is_absent and self._is_absent(handler_call_details.method.rpartition("/")[2]):
+            return None
         return self._handlers.get(handler_call_details.method)
 
 
@@ -148,6 +171,8 @@ def _with_status(handler: Handler, parse: Callable[[bytes], Any] | None) -> Hand
             code, text = InputError.code, "The request is not a valid message for this call."
         except Error as error:
             code, text = error.code, brief(error)
+            if isinstance(error, TransientError):
+                context.set_trailing_metadata([_TRANSIENT])
         except Exception as error:
             logger.exception("%s failed", handler.__name__)
             code, text = Error.code, brief(f"{type(error).__name__}: {error}")

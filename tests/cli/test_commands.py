@@ -148,6 +148,7 @@ def test_plan(folder):
                 {
                     "name": "a",
                     "op": "onnx.Sub",
+                    "origins": [],
                     "refusals": {"mock": "it supports only Add and 2-D convolution"},
                 }
             ],
@@ -156,7 +157,7 @@ def test_plan(folder):
             "mock",
             [
                 {"name": "a", "op": "dinfer.MemCopy", "source": 0, "bytes": 64},
-                {"name": "y", "op": "onnx.Add", "refusals": {}},
+                {"name": "y", "op": "onnx.Add", "origins": [], "refusals": {}},
             ],
         ),
     ]

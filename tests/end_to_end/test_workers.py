@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
 import queue
-import signal
 
 import grpc
 import numpy as np
@@ -18,7 +16,7 @@ from dinfer.wire import rpc
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.tokens import user_token
 from tests.support.models import floats, onnx_file
-from tests.support.processes import run, running, wait_until, wait_until_idle
+from tests.support.processes import run, running, wait_until_idle
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) b = Add(a, a) c = Abs(b) y = Add(c, x) }"
 PRODUCT = "(float[1, 512] x) => (float[1, 512] y) { y = MatMul(x, w) }"
@@ -178,23 +176,6 @@ def test_requests_are_pipelined_and_abandoned_ones_stop(slow_server):
             client.infer("model", {"x": floats(3)}, timeout=0.05)
         assert raised.value.code == "DEADLINE_EXCEEDED"
         wait_until_idle(client)
-
-
-def test_the_server_outlives_its_workers(slow_server):
-    """The last test to use this server."""
-    with dinfer.Client(slow_server.address) as client:
-        status = client.status()
-        pids = {worker["id"]: worker["pid"] for worker in status["workers"]}
-        first, second = (pids[worker] for worker in status["models"][0]["stages"][1]["workers"])
-        os.kill(first, signal.SIGKILL)
-        wait_until(lambda: [w["pid"] for w in client.status()["workers"] if not w["reachable"]] == [first])
-        np.testing.assert_array_equal(
-            client.infer("model", {"x": floats(3)}, timeout=30)["y"], answer(floats(3))
-        )
-        os.kill(second, signal.SIGKILL)
-        with pytest.raises(dinfer.Error, match="stage 1") as raised:
-            client.infer("model", {"x": floats(3)}, timeout=30)
-        assert (raised.value.code, client.status()["models"][0]["ready"]) == ("UNAVAILABLE", False)
 
 
 def test_a_wrong_option_on_a_worker_reaches_the_caller(ray_address, tmp_path):

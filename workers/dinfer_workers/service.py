@@ -3,49 +3,73 @@
 import asyncio
 import os
 import socket
+from dataclasses import asdict
 from typing import Any
 
 import grpc
 
 from dinfer.backend import Backend
 from dinfer.backend.registry import BackendChoice
-from dinfer.errors import InputError
+from dinfer.errors import ForbiddenError, InputError, LayersFailed
 from dinfer.graph import Weight
-from dinfer.planner.place import available_cores
 from dinfer.runtime.encoding import decode_partition, encode_key
+from dinfer.runtime.fallback import LoadedPartition
 from dinfer.runtime.host import PartitionHost
 from dinfer.runtime.mesh import Mesh
+from dinfer.runtime.settings import WorkerSettings
+from dinfer.testing.proxy import FaultyBackend
+from dinfer.testing.remote import FaultsEndpoint
 from dinfer.transport import streams
-from dinfer.wire import rpc
-from dinfer.wire.address import listen
 from dinfer.wire.arrays import dtype_name
 from dinfer.wire.generated import workload_pb2 as pb
+from dinfer.wire.generated.faults_pb2 import Device, FaultsReply, FaultsRequest
 from dinfer.wire.graphs import GraphDecoder
-from dinfer.wire.loop import run_on_loop
+from dinfer.wire.version import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 from dinfer_workers.weights import WeightStore
 
 
 class WorkloadService:
-    def __init__(self, choice: BackendChoice, backend: Backend, mesh: Mesh, threads: int | None) -> None:
+    def __init__(self, choice: BackendChoice, backend: Backend, mesh: Mesh, settings: WorkerSettings) -> None:
+        self._faults = FaultsEndpoint() if settings.allow_fault_injection else None
+        self._backend = FaultyBackend(backend, self._faults.faults) if self._faults else backend
         self._choice = choice
-        self._backend = backend
         self._mesh = mesh
-        self._threads = threads
+        self._threads = settings.threads
         self._weights = WeightStore()
-        self.host = PartitionHost(choice.name, backend, mesh.links)
+        self.host = PartitionHost(mesh.id, choice.name, self._backend, mesh.links)
+
+    def lacks(self, method: str) -> bool:
+        """While it plays an older worker."""
+        older = self._faults.older if self._faults else None
+        return older is not None and method != "Faults" and method in older.missing_calls
+
+    async def faults(self, request: FaultsRequest, _context: Any) -> FaultsReply:
+        if self._faults is None:
+            raise ForbiddenError("This worker was not started with --allow-fault-injection.")
+        return self._faults.handle(request)
+
+    async def discover(self, _request: pb.DescribeRequest, _context: Any) -> Device:
+        return Device(**asdict(await asyncio.to_thread(self._backend.device)))
 
     async def describe(self, _request: pb.DescribeRequest, _context: Any) -> pb.WorkerInfo:
+        older = self._faults.older if self._faults else None
         return pb.WorkerInfo(
             id=self._mesh.id,
             backend=self._choice.name,
             kind=self._choice.kind,
             host=socket.gethostname(),
             pid=os.getpid(),
-            partitions=map(encode_key, self.host.partitions),
+            partitions=map(_describe_partition, self.host.partitions),
             live_handles=self._mesh.store.live(),
             queued=self.host.queued,
             handles_sent=dict(self._mesh.store.sent),
             weight_bytes_received=self._weights.bytes_received,
+            oldest_protocol_version=older.protocol_version if older else OLDEST_PROTOCOL_VERSION,
+            protocol_version=older.protocol_version if older else PROTOCOL_VERSION,
+            counters=[
+                pb.CounterValue(category=counter.category, name=counter.name, values=values)
+                for counter, values in self._backend.counters().items()
+            ],
         )
 
     async def support(self, request: pb.SupportRequest, _context: Any) -> pb.SupportReply:
@@ -81,16 +105,18 @@ class WorkloadService:
             weights |= await self._weights.receive(missing, next_chunk)
             complete = GraphDecoder(lambda digest, _length: weights[digest])
             spec = await asyncio.to_thread(decode_partition, first.partition, complete)
-        await asyncio.to_thread(
-            self.host.load, spec, first.partition.threads or self._threads or available_cores()
-        )
+        threads = self._threads or first.partition.threads or 1
+        try:
+            await asyncio.to_thread(self.host.load, spec, threads, first.partition.hand_back)
+        except LayersFailed as failure:
+            await context.write(pb.LoadReply(failed_layers=failure.reasons))
 
     async def unload(self, request: pb.UnloadRequest, _context: Any) -> pb.UnloadReply:
         self.host.unload(request.plan_id)
         return pb.UnloadReply()
 
     async def connect(self, request: pb.ConnectRequest, _context: Any) -> pb.ConnectReply:
-        await self._mesh.dial(request.address)
+        await (self._mesh.forget if request.forget else self._mesh.dial)(request.address)
         return pb.ConnectReply()
 
     async def execute(self, _requests: Any, context: Any) -> None:
@@ -113,30 +139,8 @@ class WorkloadService:
         return pb.ReleaseReply()
 
 
-class Worker:
-    """The service on a port, until it is closed."""
-
-    def __init__(
-        self, choice: BackendChoice, host: str, port: int, token: str, threads: int | None = None
-    ) -> None:
-        self.address = run_on_loop(self._start(choice, choice.create(), host, port, token, threads))
-
-    async def _start(
-        self, choice: BackendChoice, backend: Backend, host: str, port: int, token: str, threads: int | None
-    ) -> str:
-        self._server = rpc.create_server()
-        address = listen(self._server, host, port)
-        self._mesh = Mesh(token)
-        self._service = WorkloadService(choice, backend, self._mesh, threads)
-        rpc.add_service(self._server, rpc.WORKLOAD_SERVICE, self._service, token)
-        self._mesh.start(self._service.host)
-        await self._server.start()
-        return address
-
-    def close(self) -> None:
-        run_on_loop(self._stop())
-
-    async def _stop(self) -> None:
-        await self._server.stop(grace=None)
-        self._service.host.close()
-        await self._mesh.close()
+def _describe_partition(loaded: LoadedPartition) -> pb.LoadedPartition:
+    described = pb.LoadedPartition(key=encode_key(loaded.spec.key))
+    if degradation := loaded.degradation:
+        described.degraded_to, described.reason = degradation.backend, degradation.reason
+    return described

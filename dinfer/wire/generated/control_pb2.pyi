@@ -69,9 +69,12 @@ class StatusReply(_message.Message):
         VERSION_FIELD_NUMBER: _builtins.int
         READY_FIELD_NUMBER: _builtins.int
         STAGES_FIELD_NUMBER: _builtins.int
+        PROBLEM_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         version: _builtins.str
         ready: _builtins.bool
+        problem: _builtins.str
+        """Why it takes no requests, if it is quarantined or cannot be loaded."""
         @_builtins.property
         def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Stage]: ...
         def __init__(
@@ -81,10 +84,11 @@ class StatusReply(_message.Message):
             version: _builtins.str = ...,
             ready: _builtins.bool = ...,
             stages: _abc.Iterable[Global___StatusReply.Stage] | None = ...,
+            problem: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "ready", b"ready", "stages", b"stages", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "problem", b"problem", "ready", b"ready", "stages", b"stages", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -120,19 +124,26 @@ class StatusReply(_message.Message):
         PID_FIELD_NUMBER: _builtins.int
         REQUESTS_IN_FLIGHT_FIELD_NUMBER: _builtins.int
         LIVE_HANDLES_FIELD_NUMBER: _builtins.int
+        RETRIES_FIELD_NUMBER: _builtins.int
+        REFUSED_FIELD_NUMBER: _builtins.int
         pid: _builtins.int
         requests_in_flight: _builtins.int
         live_handles: _builtins.int
+        retries: _builtins.int
+        refused: _builtins.int
+        """Requests refused because of overload."""
         def __init__(
             self,
             *,
             pid: _builtins.int = ...,
             requests_in_flight: _builtins.int = ...,
             live_handles: _builtins.int = ...,
+            retries: _builtins.int = ...,
+            refused: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["live_handles", b"live_handles", "pid", b"pid", "requests_in_flight", b"requests_in_flight"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["live_handles", b"live_handles", "pid", b"pid", "refused", b"refused", "requests_in_flight", b"requests_in_flight", "retries", b"retries"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -140,8 +151,10 @@ class StatusReply(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     GATEWAY_FIELD_NUMBER: _builtins.int
     ROUTING_VERSION_FIELD_NUMBER: _builtins.int
+    REPLACEMENTS_FIELD_NUMBER: _builtins.int
     routing_version: _builtins.int
     """Rises each time that the coordinator publishes routes."""
+    replacements: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Model]: ...
     @_builtins.property
@@ -155,10 +168,11 @@ class StatusReply(_message.Message):
         workers: _abc.Iterable[Global___StatusReply.Worker] | None = ...,
         gateway: Global___StatusReply.Gateway | None = ...,
         routing_version: _builtins.int = ...,
+        replacements: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "models", b"models", "routing_version", b"routing_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "models", b"models", "replacements", b"replacements", "routing_version", b"routing_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

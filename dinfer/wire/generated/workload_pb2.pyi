@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 from . import graph_pb2 as _graph_pb2
 import sys
@@ -68,6 +69,9 @@ class WorkerInfo(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     HANDLES_SENT_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
+    OLDEST_PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start, so that nothing from an earlier incarnation is taken for this one's."""
     backend: _builtins.str
@@ -79,12 +83,17 @@ class WorkerInfo(_message.Message):
     queued: _builtins.int
     """Runs that wait for inputs, or for their turn."""
     weight_bytes_received: _builtins.int
+    oldest_protocol_version: _builtins.int
+    """The range of protocol versions that it speaks."""
+    protocol_version: _builtins.int
     @_builtins.property
-    def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PartitionKey]: ...
+    def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadedPartition]: ...
     @_builtins.property
     def handles_sent(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Tensors sent so far, by "inline", "shared_memory" and "stream"."""
 
+    @_builtins.property
+    def counters(self) -> _containers.RepeatedCompositeFieldContainer[Global___CounterValue]: ...
     def __init__(
         self,
         *,
@@ -93,19 +102,123 @@ class WorkerInfo(_message.Message):
         kind: _builtins.str = ...,
         host: _builtins.str = ...,
         pid: _builtins.int = ...,
-        partitions: _abc.Iterable[Global___PartitionKey] | None = ...,
+        partitions: _abc.Iterable[Global___LoadedPartition] | None = ...,
         live_handles: _builtins.int = ...,
         queued: _builtins.int = ...,
         handles_sent: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         weight_bytes_received: _builtins.int = ...,
+        oldest_protocol_version: _builtins.int = ...,
+        protocol_version: _builtins.int = ...,
+        counters: _abc.Iterable[Global___CounterValue] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "partitions", b"partitions", "pid", b"pid", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "counters", b"counters", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "oldest_protocol_version", b"oldest_protocol_version", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class LoadedPartition(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    DEGRADED_TO_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    degraded_to: _builtins.str
+    """Set while it runs on a fallback."""
+    reason: _builtins.str
+    @_builtins.property
+    def key(self) -> Global___PartitionKey: ...
+    def __init__(
+        self,
+        *,
+        key: Global___PartitionKey | None = ...,
+        degraded_to: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["degraded_to", b"degraded_to", "key", b"key", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadedPartition: _TypeAlias = LoadedPartition  # noqa: Y015
+
+@_typing.final
+class CounterValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CATEGORY_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    category: _builtins.str
+    name: _builtins.str
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each core."""
+
+    def __init__(
+        self,
+        *,
+        category: _builtins.str = ...,
+        name: _builtins.str = ...,
+        values: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["category", b"category", "name", b"name", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CounterValue: _TypeAlias = CounterValue  # noqa: Y015
+
+@_typing.final
+class BackendChoice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class OptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    kind: _builtins.str
+    @_builtins.property
+    def options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "name", b"name", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackendChoice: _TypeAlias = BackendChoice  # noqa: Y015
 
 @_typing.final
 class SupportRequest(_message.Message):
@@ -274,8 +387,12 @@ class Partition(_message.Message):
     DESTINATIONS_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    FALLBACKS_FIELD_NUMBER: _builtins.int
+    HAND_BACK_FIELD_NUMBER: _builtins.int
     threads: _builtins.int
-    """0 leaves it to the worker."""
+    """A standalone worker sets its own."""
+    hand_back: _builtins.bool
+    """Whether layers that the backend cannot compile are to be reported, so that they can be planned again."""
     @_builtins.property
     def key(self) -> Global___PartitionKey: ...
     @_builtins.property
@@ -286,6 +403,10 @@ class Partition(_message.Message):
     def results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The model's outputs among the subgraph's."""
 
+    @_builtins.property
+    def fallbacks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendChoice]:
+        """Where it may go, within the worker, if the worker's backend fails."""
+
     def __init__(
         self,
         *,
@@ -294,10 +415,12 @@ class Partition(_message.Message):
         destinations: _abc.Iterable[Global___Destination] | None = ...,
         results: _abc.Iterable[_builtins.str] | None = ...,
         threads: _builtins.int = ...,
+        fallbacks: _abc.Iterable[Global___BackendChoice] | None = ...,
+        hand_back: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "subgraph", b"subgraph"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "key", b"key", "results", b"results", "subgraph", b"subgraph", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "fallbacks", b"fallbacks", "hand_back", b"hand_back", "key", b"key", "results", b"results", "subgraph", b"subgraph", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -332,17 +455,43 @@ Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
 class LoadReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FailedLayersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MISSING_DIGESTS_FIELD_NUMBER: _builtins.int
+    FAILED_LAYERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def missing_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def failed_layers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """In a second reply, if the partition was not loaded: the reason for each layer that failed."""
+
     def __init__(
         self,
         *,
         missing_digests: _abc.Iterable[_builtins.str] | None = ...,
+        failed_layers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing_digests", b"missing_digests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_layers", b"failed_layers", "missing_digests", b"missing_digests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,15 +536,19 @@ class ConnectRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ADDRESS_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
     address: _builtins.str
+    forget: _builtins.bool
+    """Drop the link instead, and stop dialling that address."""
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
+        forget: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "forget", b"forget"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -579,12 +732,15 @@ class Execute(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    WATCHED_FIELD_NUMBER: _builtins.int
     seconds_left: _builtins.float
     """What is left of the deadline. A duration, since hosts' clocks differ."""
     priority: _builtins.int
     sequence: _builtins.str
     trace_context: _builtins.str
     """A W3C traceparent."""
+    watched: _builtins.bool
+    """Tell the driver before and after each run, so that it knows what was running if the worker dies."""
     @_builtins.property
     def id(self) -> Global___RequestId: ...
     @_builtins.property
@@ -611,10 +767,11 @@ class Execute(_message.Message):
         priority: _builtins.int = ...,
         sequence: _builtins.str = ...,
         trace_context: _builtins.str = ...,
+        watched: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "id", b"id", "partition", b"partition", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "id", b"id", "outputs", b"outputs", "partition", b"partition", "priority", b"priority", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "tensors", b"tensors", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "id", b"id", "outputs", b"outputs", "partition", b"partition", "priority", b"priority", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "tensors", b"tensors", "trace_context", b"trace_context", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
@@ -676,9 +833,14 @@ class Failure(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     CODE_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    TRANSIENT_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """The name of a gRPC status code."""
     text: _builtins.str
+    host: _builtins.str
+    """The worker that it happened on, and whether its backend called it transient."""
+    transient: _builtins.bool
     @_builtins.property
     def id(self) -> Global___RequestId: ...
     def __init__(
@@ -687,14 +849,70 @@ class Failure(_message.Message):
         id: Global___RequestId | None = ...,
         code: _builtins.str = ...,
         text: _builtins.str = ...,
+        host: _builtins.str = ...,
+        transient: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "id", b"id", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "host", b"host", "id", b"id", "text", b"text", "transient", b"transient"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
+
+@_typing.final
+class Notice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Event:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _EventEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Notice._Event.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        EVENT_UNSPECIFIED: Notice._Event.ValueType  # 0
+        RUNNING: Notice._Event.ValueType  # 1
+        RAN: Notice._Event.ValueType  # 2
+        AVOID_ME: Notice._Event.ValueType  # 3
+        """The worker has stalled, or is about to stop."""
+        RESUMED: Notice._Event.ValueType  # 4
+        LINK_LOST: Notice._Event.ValueType  # 5
+        """What was on its way to or from `peer` may be lost."""
+
+    class Event(_Event, metaclass=_EventEnumTypeWrapper): ...
+    EVENT_UNSPECIFIED: Notice.Event.ValueType  # 0
+    RUNNING: Notice.Event.ValueType  # 1
+    RAN: Notice.Event.ValueType  # 2
+    AVOID_ME: Notice.Event.ValueType  # 3
+    """The worker has stalled, or is about to stop."""
+    RESUMED: Notice.Event.ValueType  # 4
+    LINK_LOST: Notice.Event.ValueType  # 5
+    """What was on its way to or from `peer` may be lost."""
+
+    ID_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    event: Global___Notice.Event.ValueType
+    host: _builtins.str
+    peer: _builtins.str
+    @_builtins.property
+    def id(self) -> Global___RequestId: ...
+    def __init__(
+        self,
+        *,
+        id: Global___RequestId | None = ...,
+        event: Global___Notice.Event.ValueType = ...,
+        host: _builtins.str = ...,
+        peer: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "host", b"host", "id", b"id", "peer", b"peer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Notice: _TypeAlias = Notice  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
@@ -704,6 +922,7 @@ class Message(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def execute(self) -> Global___Execute: ...
     @_builtins.property
@@ -712,6 +931,8 @@ class Message(_message.Message):
     def failure(self) -> Global___Failure: ...
     @_builtins.property
     def cancel(self) -> Global___RequestId: ...
+    @_builtins.property
+    def notice(self) -> Global___Notice: ...
     def __init__(
         self,
         *,
@@ -719,12 +940,13 @@ class Message(_message.Message):
         result: Global___Result | None = ...,
         failure: Global___Failure | None = ...,
         cancel: Global___RequestId | None = ...,
+        notice: Global___Notice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "execute", b"execute", "failure", b"failure", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "execute", b"execute", "failure", b"failure", "kind", b"kind", "notice", b"notice", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "execute", b"execute", "failure", b"failure", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "execute", b"execute", "failure", b"failure", "kind", b"kind", "notice", b"notice", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["execute", "result", "failure", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["execute", "result", "failure", "cancel", "notice"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -1,0 +1,86 @@
+"""The control service: what `dinfer status` is told, and fault injection."""
+
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+from dinfer.errors import Error, ForbiddenError, NotFoundError, UnavailableError
+from dinfer.gateway.dispatch import Dispatcher
+from dinfer.runtime.mesh import Mesh
+from dinfer.wire.generated import control_pb2 as pb
+from dinfer.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
+from dinfer.wire.generated.workload_pb2 import WorkerInfo
+
+_ANSWER_SECONDS = 2.0
+
+
+class ControlService:
+    def __init__(self, dispatcher: Dispatcher, mesh: Mesh, allow_fault_injection: bool) -> None:
+        self._dispatcher = dispatcher
+        self._mesh = mesh
+        self._allow_fault_injection = allow_fault_injection
+        self._last_heard: dict[str, WorkerInfo] = {}
+        self._standing_faults: list[FaultsRequest] = []
+
+    async def meet(self, address: str) -> None:
+        """Notes who a new worker is, in case it dies, and gives it the faults that its predecessor had."""
+        info = await self._mesh.call(address, "Describe")
+        if info.id not in self._last_heard:
+            for request in self._standing_faults:
+                if request.backend in ("", info.backend):
+                    await self._mesh.call(address, "Faults", request)
+        known = self._dispatcher.table.workers
+        self._last_heard = {key: last for key, last in self._last_heard.items() if key in known} | {
+            info.id: info
+        }
+
+    async def status(self, _request: pb.StatusRequest, _context: Any) -> pb.StatusReply:
+        dispatcher, table = self._dispatcher, self._dispatcher.table
+        reply = pb.StatusReply(routing_version=table.version, replacements=table.replacements)
+        reply.workers.extend(await asyncio.gather(*(self._worker(*entry) for entry in table.workers.items())))
+        for routes in table.models.values():
+            model = routes.wiring
+            entry = reply.models.add(name=model.name, version=model.version)
+            entry.ready, entry.problem = dispatcher.is_ready(routes), dispatcher.problem_with(routes)
+            for backend, workers in zip(model.stage_backends, routes.replicas, strict=True):
+                entry.stages.add(backend=backend, workers=workers)
+        gateway = reply.gateway
+        gateway.pid, gateway.live_handles = os.getpid(), self._mesh.store.live()
+        gateway.requests_in_flight, gateway.refused = (
+            dispatcher.admission.requests,
+            dispatcher.admission.refused,
+        )
+        gateway.retries = dispatcher.retries
+        return reply
+
+    async def faults(self, request: FaultsRequest, _context: Any) -> FaultsReply:
+        if not self._allow_fault_injection:
+            raise ForbiddenError("This server was not started with --allow-fault-injection.")
+        addresses = [
+            self._dispatcher.table.workers[key]
+            for key, info in self._last_heard.items()
+            if key in self._dispatcher.table.workers
+            and request.worker_id in ("", key)
+            and request.backend in ("", info.backend)
+        ]
+        if not addresses and not request.HasField("reset") and (request.backend or request.worker_id):
+            raise NotFoundError("No worker has that backend or id.")
+        if request.HasField("reset") and not request.worker_id:
+            self._standing_faults = [
+                f for f in self._standing_faults if request.backend not in ("", f.backend)
+            ]
+        reply = FaultsReply()
+        for address in addresses:
+            with contextlib.suppress(UnavailableError):
+                reply.MergeFrom(await self._mesh.call(address, "Faults", request))
+        if request.WhichOneof("change") not in (None, "reset") and not request.worker_id:
+            self._standing_faults.append(request)
+        return reply
+
+    async def _worker(self, worker_id: str, address: str) -> pb.StatusReply.Worker:
+        info, reachable = self._last_heard.get(worker_id, WorkerInfo(id=worker_id)), False
+        if worker_id in self._mesh.links:
+            with contextlib.suppress(Error):
+                info, reachable = await self._mesh.call(address, "Describe", seconds=_ANSWER_SECONDS), True
+        return pb.StatusReply.Worker(address=address, reachable=reachable, info=info)

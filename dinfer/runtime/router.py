@@ -1,0 +1,54 @@
+"""Chooses a replica for each stage."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from dinfer.errors import UnavailableError
+
+Replicas = Sequence[Sequence[str]]
+"""For each stage, the hosts that have its partitions."""
+
+
+class Router:
+    """It takes the least busy host, but any healthy one before one that has lately failed or stalled."""
+
+    def __init__(self, reachable: Container[str]) -> None:
+        self._reachable = reachable
+        self._load: Counter[str] = Counter()  # requests in flight, by each host on their routes
+        self._avoided_until: dict[str, float] = {}
+
+    def can_route(self, replicas: Replicas) -> bool:
+        return all(any(host in self._reachable for host in hosts) for hosts in replicas)
+
+    def has_healthy(self, hosts: Sequence[str]) -> bool:
+        return any(host in self._reachable and not self._is_avoided(host) for host in hosts)
+
+    def open_route(self, replicas: Replicas, tried: Container[str] = ()) -> tuple[str, ...]:
+        route = []
+        for stage, hosts in enumerate(replicas):
+            candidates = [host for host in hosts if host in self._reachable]
+            if not candidates:
+                raise UnavailableError(f"No worker of stage {stage} can be reached.")
+            route.append(
+                min(candidates, key=lambda host: (self._is_avoided(host), host in tried, self._load[host]))
+            )
+        for host in route:
+            self._load[host] += 1
+        return tuple(route)
+
+    def close_route(self, route: Sequence[str]) -> None:
+        for host in route:
+            self._load[host] -= 1
+            if not self._load[host]:
+                del self._load[host]
+
+    def avoid(self, host: str, seconds: float = math.inf) -> None:
+        self._avoided_until[host] = max(self._avoided_until.get(host, 0), time.monotonic() + seconds)
+
+    def stop_avoiding(self, host: str) -> None:
+        self._avoided_until.pop(host, None)
+
+    def _is_avoided(self, host: str) -> bool:
+        return host in self._avoided_until and time.monotonic() < self._avoided_until[host]

@@ -1,0 +1,21 @@
+"""How a worker is to behave."""
+
+from dataclasses import dataclass
+
+from dinfer.errors import UsageError
+
+DEFAULT_HANG_SECONDS = 300.0
+DRAIN_SECONDS = 25.0  # Kubernetes allows a pod 30 by default
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    threads: int | None = None
+    """Overrides what a coordinator asks for."""
+    hang_seconds: float = DEFAULT_HANG_SECONDS
+    """A run that lasts longer ends the worker's process, which is the only way to stop an engine."""
+    allow_fault_injection: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.hang_seconds > 0:
+            raise UsageError(f"The hang timeout must be more than 0 seconds, not {self.hang_seconds}.")

@@ -1,0 +1,109 @@
+"""Faults in workers, as declarative rules over gRPC."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import grpc
+
+from dinfer.errors import UsageError
+from dinfer.testing.faults import Call, FaultControl, Faults, Rule
+from dinfer.wire import rpc
+from dinfer.wire.address import split_address
+from dinfer.wire.generated import faults_pb2 as pb
+from dinfer.wire.tokens import configured_token, user_token
+from dinfer.wire.version import PROTOCOL_VERSION
+
+_ANSWER_SECONDS = 20.0
+_PLAIN_FIELDS = ("stage", "model", "nth", "seed", "hang", "crash", "error", "message", "corrupt")
+_OPTIONAL_FIELDS = ("rate", "input_holds")
+
+
+class RemoteFaults(FaultControl):
+    """The faults of a server's workers, or of a `dinfer worker`. It must allow fault injection.
+
+    `backend` or `worker` (an id from its status) picks among a server's workers. Each counts its own calls.
+    """
+
+    def __init__(
+        self, address: str, *, backend: str = "", worker: str = "", standalone: bool = False
+    ) -> None:
+        split_address(address)
+        self._address, self._backend, self._worker = address, backend, worker
+        self._channel = grpc.insecure_channel(address, rpc.WORKER_CLIENT_OPTIONS)
+        self._stub = rpc.Stub(self._channel, rpc.WORKLOAD_SERVICE if standalone else rpc.CONTROL_SERVICE)
+        self._metadata = rpc.bearer(configured_token() or user_token()) if standalone else ()
+
+    def _add(self, rule: Rule) -> None:
+        if rule.stub is not None or not isinstance(rule.error, str):
+            raise UsageError("A remote fault is only data: it takes no stub, and its error is a kind's name.")
+        fields = {name: getattr(rule, name) for name in _PLAIN_FIELDS + _OPTIONAL_FIELDS}
+        self._send(add=pb.FaultRule(delay_seconds=rule.delay, **fields))
+
+    def fake_device(
+        self, name: str, feature_level: int | None = None, memory_bytes: int | None = None
+    ) -> None:
+        self._send(fake_device=pb.Device(name=name, feature_level=feature_level, memory_bytes=memory_bytes))
+
+    def fake_older_worker(
+        self, protocol_version: int = PROTOCOL_VERSION, without: Sequence[str] = ()
+    ) -> None:
+        """The worker claims this version, and lacks the calls named, as in workload.proto."""
+        self._send(fake_older_worker=pb.OlderWorker(protocol_version=protocol_version, missing_calls=without))
+
+    def reset(self) -> None:
+        self._send(reset=True)
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return [Call(call.stage, call.subject) for call in self._send().calls]
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.reset()
+        finally:
+            self.close()
+
+    def _send(self, **change: Any) -> pb.FaultsReply:
+        request = pb.FaultsRequest(backend=self._backend, worker_id=self._worker, **change)
+        with rpc.calling(self._address):
+            reply: pb.FaultsReply = self._stub.Faults(
+                request, metadata=self._metadata, timeout=_ANSWER_SECONDS
+            )
+        return reply
+
+
+class FaultsEndpoint:
+    """The worker's side."""
+
+    def __init__(self) -> None:
+        self.faults = Faults()
+        self.older: pb.OlderWorker | None = None
+
+    def handle(self, request: pb.FaultsRequest) -> pb.FaultsReply:
+        match request.WhichOneof("change"):
+            case "add":
+                fields = {name: getattr(request.add, name) for name in _PLAIN_FIELDS}
+                fields |= {
+                    field.name: v for field, v in request.add.ListFields() if field.name in _OPTIONAL_FIELDS
+                }
+                self.faults.add(delay=request.add.delay_seconds, **fields)
+            case "fake_device":
+                device = request.fake_device
+                given = {field.name: value for field, value in device.ListFields()}
+                self.faults.fake_device(device.name, given.get("feature_level"), given.get("memory_bytes"))
+            case "fake_older_worker":
+                self.older = request.fake_older_worker
+            case "reset":
+                self.faults.reset()
+                self.older = None
+            case None:
+                return pb.FaultsReply(
+                    calls=[pb.FaultsReply.Call(stage=s, subject=w) for s, w in self.faults.calls]
+                )
+        return pb.FaultsReply()

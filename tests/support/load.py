@@ -1,0 +1,42 @@
+"""A steady load, with every answer checked."""
+
+import contextlib
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+from tests.support.processes import wait_until
+
+_LONGEST_SECONDS = 180
+
+
+@contextlib.contextmanager
+def steady_load(ask_and_check, threads=4):
+    """Calls `ask_and_check(n)` with ever new numbers until the block ends. Any exception fails the test."""
+    numbers, stop, end = itertools.count(), threading.Event(), time.monotonic() + _LONGEST_SECONDS
+    answered = []
+
+    def work():
+        while not stop.is_set() and time.monotonic() < end:
+            ask_and_check(number := next(numbers))
+            answered.append(number)
+
+    def goes_on(requests=20):
+        target = len(answered) + requests
+        wait_until(lambda: len(answered) >= target or any(call.done() for call in calls), 60)
+        for call in calls:
+            if call.done():
+                call.result()
+
+    with ThreadPoolExecutor(threads) as pool:
+        calls = [pool.submit(work) for _ in range(threads)]
+        try:
+            goes_on()
+            yield SimpleNamespace(goes_on=goes_on)
+            goes_on()
+        finally:
+            stop.set()
+    for call in calls:
+        call.result()
