@@ -120,3 +120,60 @@ def test_a_bidirectional_lstm_that_lacks_an_operand_is_invalid(tmp_path, missing
     graph = SingleOp("BIDIRECTIONAL_SEQUENCE_LSTM", operands, [result()] * 2).graph
     with pytest.raises(dinfer.Error, match="lacks a required input"):
         dinfer.load(tflite_file(tmp_path, graph))
+
+
+def on_default_backends(folder, op):
+    with dinfer.load(tflite_file(folder, op.graph)) as model:
+        return model.run(op.feeds)["out0"]
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "scales", "expected"),
+    [
+        ("NOT_EQUAL", "int16", (None, None), [True, False, True]),
+        ("LESS", "int8", (0.5, 3), [True, True, False]),
+        ("EQUAL", "uint8", (1, 1), [False, True, False]),
+    ],
+)
+def test_comparisons_that_litert_gets_wrong_fall_back(tmp_path, op, dtype, scales, expected):
+    rows = np.array([[1, 33, 20], [2, 33, 1]], dtype)
+    operands = [Tensor(row, quantization(scale)) for row, scale in zip(rows, scales, strict=True)]
+    assert on_default_backends(tmp_path, SingleOp(op, operands, result("bool", shape=3))).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "float64", "int16", "uint16"])
+def test_a_diagonal_of_any_width(tmp_path, dtype):
+    op = SingleOp("MATRIX_DIAG", [Tensor(np.ones(2, dtype))], result(dtype, shape=(2, 2)))
+    assert on_default_backends(tmp_path, op).tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_hybrid_bidirectional_rnn_with_time_first_falls_back(tmp_path):
+    eye = Tensor(np.eye(2, dtype=np.int8), quantization(1), is_constant=True)
+    direction = [eye, eye, constant([0, 0], "float32"), ones("float32").as_variable()]
+    op = SingleOp(
+        "BIDIRECTIONAL_SEQUENCE_RNN",
+        [Tensor(np.ones((3, 2, 2), np.float32)), *direction, *direction, None, None, None],
+        result(shape=(3, 2, 4)),
+        "BidirectionalSequenceRNNOptions",
+        time_major=True,
+        merge_outputs=True,
+    )
+    running_sums = [[[1, 1, 3, 3]] * 2, [[2, 2, 2, 2]] * 2, [[3, 3, 1, 1]] * 2]
+    np.testing.assert_allclose(on_default_backends(tmp_path, op), running_sums, rtol=1e-6)
+
+
+def test_a_bidirectional_lstm_that_merges_a_batch_treats_its_rows_alike(tmp_path):
+    matrix, bias = constant(np.eye(2), "float32"), constant([1, 1], "float32")
+    direction = [*[matrix] * 8, *[None] * 3, *[bias] * 4, None, None]
+    states = [ones("float32").as_variable()] * 4
+    op = SingleOp(
+        "BIDIRECTIONAL_SEQUENCE_LSTM",
+        [Tensor(np.ones((2, 3, 2), np.float32)), *direction, *direction, *states, *[None] * 9],
+        result(shape=(2, 3, 4)),
+        "BidirectionalSequenceLSTMOptions",
+        time_major=False,
+        merge_outputs=True,
+    )
+    first, second = on_default_backends(tmp_path, op)
+    np.testing.assert_allclose(first, second, rtol=1e-6)
+    np.testing.assert_allclose(first[:, :2], first[::-1, 2:], rtol=1e-6)

@@ -1,4 +1,4 @@
-"""Layers on which LiteRT ends or corrupts its process. They are refused without asking it."""
+"""Layers that LiteRT crashes on or gets wrong. They are refused without asking it, and so can fall back."""
 
 from collections.abc import Callable
 
@@ -55,11 +55,23 @@ def _unscalable_sum(graph: Graph, layer: Layer) -> str | None:
     )
 
 
-def _unquantized_bytes(graph: Graph, layer: Layer) -> str | None:
+def _unscalable_comparison(graph: Graph, layer: Layer) -> str | None:
     infos = [graph.tensors[name] for name in layer.inputs]
     if any(info.dtype in (np.int8, np.uint8) and info.quantization is None for info in infos):
         return "LiteRT compares 8-bit tensors only if they are quantized"
+    if layer.op_type == "NOT_EQUAL" and any(x.dtype == np.int16 and not x.quantization for x in infos):
+        return "LiteRT finds all int16 values unequal unless they are quantized"
+    rescaled = (np.int8, np.uint8, *([np.int16] if layer.op_type in ("EQUAL", "NOT_EQUAL") else []))
+    if any(x.dtype in rescaled and x.quantization and max(x.quantization.scales) >= 1 for x in infos):
+        return "LiteRT cannot compare tensors whose scale is 1 or more"
     return None
+
+
+def _diagonal_of_another_width(graph: Graph, layer: Layer) -> str | None:
+    dtype = graph.tensors[layer.inputs[0]].dtype
+    if dtype is None or dtype.itemsize == 4 or dtype in (np.int8, np.uint8, np.int16, np.int64):
+        return None
+    return f"LiteRT would read and write its {dtype} values as float32"
 
 
 def _needs_quantized(*dtypes: str) -> _Check:
@@ -93,21 +105,34 @@ def _no_axes(graph: Graph, layer: Layer) -> str | None:
     return "LiteRT crashes on an empty list of axes" if graph.tensors[layer.inputs[1]].shape == (0,) else None
 
 
-def _unweighted_auxiliary_input(graph: Graph, layer: Layer) -> str | None:
+def _faulty_bidirectional_rnn(graph: Graph, layer: Layer) -> str | None:
     auxiliary, weights = (*layer.inputs, "", "")[9:11]
-    if auxiliary and not weights and graph.tensors[layer.inputs[1]].dtype != np.float32:
-        return "LiteRT crashes on a hybrid layer whose auxiliary input has no weights"
+    is_hybrid = graph.tensors[layer.inputs[1]].dtype != np.float32
+    is_time_major = layer.attributes.get("time_major")
+    if auxiliary and not weights and (is_hybrid or not is_time_major):
+        return "LiteRT ignores or crashes on an auxiliary input that has no weights"
+    if is_hybrid and is_time_major:
+        return "LiteRT steps outside the data of a hybrid layer that has time first"
+    return None
+
+
+def _merged_batches(graph: Graph, layer: Layer) -> str | None:
+    is_merged = layer.attributes.get("merge_outputs") and not layer.attributes.get("time_major", True)
+    if is_merged and (graph.tensors[layer.inputs[0]].shape or ())[:1] != (1,):
+        return "LiteRT steps outside its state when it merges outputs that have the batch first"
     return None
 
 
 _CHECKS: dict[str, _Check] = {
-    **dict.fromkeys("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL".split(), _unquantized_bytes),
+    **dict.fromkeys("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL".split(), _unscalable_comparison),
     **dict.fromkeys(("LOG", "RSQRT", "SQRT"), _needs_quantized("int16")),
+    **dict.fromkeys(("MATRIX_DIAG", "MATRIX_SET_DIAG"), _diagonal_of_another_width),
     "BATCH_MATMUL": _int16_product_of_bytes,
     "FULLY_CONNECTED": _int16_sums_with_no_bias,
     "SOFTMAX": _needs_quantized("int8", "uint8"),
     "SQUARED_DIFFERENCE": _needs_quantized("int8"),
-    "BIDIRECTIONAL_SEQUENCE_RNN": _unweighted_auxiliary_input,
+    "BIDIRECTIONAL_SEQUENCE_LSTM": _merged_batches,
+    "BIDIRECTIONAL_SEQUENCE_RNN": _faulty_bidirectional_rnn,
     "REVERSE_V2": _no_axes,
     "ADD": _unscalable_sum,
     "DEPTHWISE_CONV_2D": _no_bias,
