@@ -87,3 +87,19 @@ def test_a_logarithm_of_integers_is_truncated(check_op):
 def test_slices_are_clamped(check_op, floats, step):
     for start, end in itertools.product([-9, -4, -1, 0, 2, 9], [-(2**63), -5, -1, 0, 3, 99]):
         check_op("Slice", [floats(2, 4), *np.array([[start], [end], [-1], [step]])])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(0, 3, 2, 2), (2, 3, 4), (2, 3, 4, 5)])
+def test_the_end_of_a_classifier_takes_an_empty_batch_too(check_op, floats, shape):
+    check_op("GlobalAveragePool", [floats(*shape)])
+    for axis in (0, 1, -1, len(shape)):
+        check_op("Flatten", [floats(*shape)], axis=axis)
+
+
+def test_one_hot_truncates_float_indices(check_op):
+    check_op("OneHot", [np.float32([1.7, -1.2, 0.4, 9]), np.float32([3.5]), np.float32([0, 5])], variables=3)
+
+
+def test_a_negative_power_of_an_integer_is_truncated(check_op):
+    check_op("Pow", [np.int32([[2], [1], [-1], [-3]]), np.int32([-2, -1, 0, 3])], variables=2)

@@ -1,5 +1,7 @@
 """Views of a tensor. onnx.reference misplaces unsorted axes, and does not clamp a backward slice."""
 
+import math
+
 import numpy as np
 
 from dinfer.graph import Array
@@ -32,6 +34,19 @@ def reshape(site: Site) -> Kernel:
         return data.reshape(
             [dim if dim or keeps_zeros else data.shape[axis] for axis, dim in enumerate(dims)]
         )
+
+    return run
+
+
+@kernel("Flatten", inputs=1)
+def flatten(site: Site) -> Kernel:
+    axis = site.options.get("axis", 1)
+
+    def run(data: Array) -> Array:
+        if not -data.ndim <= axis <= data.ndim:
+            raise ValueError(f"there is no axis {axis}")
+        # Both sizes are given, since none can be worked out for an empty batch.
+        return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
 
     return run
 

@@ -13,7 +13,7 @@ from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated, 
 from dinfer_workers.backends.reference.onnx_kernels.operands import gives
 
 
-@kernel(*"Add And Div Equal Greater Less Mul Or Pow Sub Xor".split(), inputs=2)
+@kernel(*"Add And Div Equal Greater Less Mul Or Sub Xor".split(), inputs=2)
 def binary(site: Site) -> Kernel:
     # Below opset 7, the right operand's axes line up with the left's from `axis` on.
     if opset(site) >= 7:

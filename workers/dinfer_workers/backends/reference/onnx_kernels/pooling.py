@@ -56,6 +56,12 @@ def average_pool(site: Site) -> Kernel:
     )
 
 
+@kernel("GlobalAveragePool", inputs=1)
+def global_average_pool(site: Site) -> Kernel:
+    # onnx.reference divides by zero for an empty batch.
+    return lambda image: widened(image).mean(tuple(range(2, image.ndim)), keepdims=True).astype(image.dtype)
+
+
 @kernel("LpPool", inputs=1)
 def lp_pool(site: Site) -> Kernel:
     window, size, power = WindowOptions.of(site), site.option("kernel_shape"), site.options.get("p", 2)
