@@ -1,5 +1,6 @@
 """Checks one ONNX operator against its schema, and infers its results."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from dinfer.network.emitter import Stated
 _ML_DOMAIN = "ai.onnx.ml"
 _ML_VERSION = 4
 _REAL_KINDS = (onnx.defs.OpSchema.AttrType.FLOAT, onnx.defs.OpSchema.AttrType.FLOATS)
+_UNSUPPORTED_TYPE = re.compile(r"(?P<operand>\w+) typestr: .* unsupported type: tensor\((?P<type>\w+)\)")
 
 
 def with_domain(opsets: Mapping[str, int], layer: Layer) -> dict[str, int]:
@@ -54,9 +56,15 @@ def complete(
                 opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
             )
     except (checker.ValidationError, shape_inference.InferenceError, TypeError, ValueError) as error:
-        raise Mismatch(brief(error, 300).removeprefix("[ShapeInferenceError] ")) from None
+        raise Mismatch(_reworded(brief(error, 300), op_type, opsets[domain])) from None
     inferred = [tensors.read_type(name, found.get(name, onnx.TypeProto())) for name in layer.outputs]
     return layer, list(map(_reconcile, inferred, stated))
+
+
+def _reworded(message: str, op_type: str, opset: int) -> str:
+    if found := _UNSUPPORTED_TYPE.match(message):
+        return f"at opset {opset}, ONNX's {op_type} does not take {found['type']} as its {found['operand']}"
+    return message.removeprefix("[ShapeInferenceError] ")
 
 
 def _plain(key: str, value: Any, is_real: bool) -> Any:

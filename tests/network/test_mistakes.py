@@ -125,3 +125,9 @@ def test_mistakes_about_the_whole_network(tmp_path):
     for path in (tmp_path / "missing" / "model.onnx", tmp_path):
         with pytest.raises(dinfer.Error, match="Cannot write"):
             net.save(path)
+
+
+def test_a_type_that_onnx_lacks_is_named_with_the_opset():
+    net = dinfer.Network()
+    with pytest.raises(dinfer.Error, match="at opset 20, ONNX's QuantizeLinear does not take int16 as its"):
+        net.quantize(net.input("x", [2]), "int16", (0.5, 0))
