@@ -34,7 +34,7 @@ Tokenize = Callable[[str], list[int]]
 
 def minilm() -> tuple[Path, Tokenize]:
     model = download(f"{REPOSITORY}/onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(str(download(f"{REPOSITORY}/tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(download(f"{REPOSITORY}/tokenizer.json"))).compile()
 
     def tokenize(text: str) -> list[int]:
         encoding = tokenizer.encode(text)

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import dinfer
-from tests.support.models import floats, onnx_file
+from tests.support.models import floats, minilm, onnx_file
 from tests.support.processes import DINFER, ROOT, is_alive, loopback_only, run, running, wait_until
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Abs(a) }"
@@ -130,3 +130,12 @@ def test_a_forked_child_or_a_stopped_ray_does_not_keep_a_server_from_closing(tmp
     result = run(*rest, command=first, env=scratch)
     assert (result.returncode, "Close that server first" in result.stdout) == (0, True)
     assert not left_in(scratch)
+
+
+def test_the_demo_finds_that_like_sentences_are_alike():
+    minilm()
+    result = run(ROOT / "examples" / "demo.py", command=sys.executable)
+    assert result.returncode == 0, result.stderr
+    cat = [float(value) for value in re.search(r"(?m)^1\. The cat.*\. (.*)", result.stdout)[1].split()]
+    assert cat[0] == 1 > cat[1] > 0.5 > max(cat[2:])
+    assert float(re.search(r"unsplit onnxruntime: (\S+)", result.stdout)[1]) < 1e-4
