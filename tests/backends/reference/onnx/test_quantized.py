@@ -141,6 +141,17 @@ def test_matmul_n_bits(check_op, floats, integers, scales, bits, depth, block):
         check_op("com.microsoft:MatMulNBits", operands + rest, K=depth, N=5, bits=bits, block_size=block)
 
 
+@pytest.mark.parametrize("kind", [0, 1])
+@pytest.mark.parametrize(("depth", "block"), [(32, 16), (21, 32)])
+def test_matmul_bnb4(check_op, floats, integers, scales, kind, depth, block):
+    operands = [
+        floats(2, 3, depth),
+        integers(np.uint8, -(-5 * depth // 2)),
+        scales(0.1, -(-5 * depth // block)),
+    ]
+    check_op("com.microsoft:MatMulBnb4", operands, K=depth, N=5, block_size=block, quant_type=kind)
+
+
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
 def test_gather_block_quantized(check_op, integers, scales, dtype):
     table, zeros = ((integers(np.uint8, 6, count) >> 4).astype(dtype) for count in (40, 3))

@@ -15,6 +15,12 @@ from dinfer_workers.backends.reference.onnx_kernels.operands import (
 from dinfer_workers.backends.reference.onnx_kernels.products import product
 
 _FLOATS = ("float16", "bfloat16", "float32")
+_FP4_LEVELS = [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+# Quantiles of a normal distribution, scaled to end at -1 and 1.
+_NF4_LEVELS = [
+    *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+]
 
 
 @kernel("com.microsoft:MatMulNBits", inputs=(3, 6))
@@ -54,6 +60,26 @@ def matmul_n_bits(site: Site) -> Kernel:
         return np.asarray(result if bias is None else result + widened(bias), data.dtype)
 
     return run
+
+
+@kernel("com.microsoft:MatMulBnb4", inputs=3)
+def matmul_bnb4(site: Site) -> Kernel:
+    """FP4 and NF4 weights, transposed."""
+    require_operands(site, 0, 1, 2)
+    common_type(site, [1], "uint8")
+    gives(site, common_type(site, (0, 2), *_FLOATS))
+    depth, count, block, kind = (site.option(name) for name in ("K", "N", "block_size", "quant_type"))
+    require(kind in (0, 1) and site.options.get("transB", 1), "only transposed FP4 and NF4 are implemented")
+    require(min(depth, count, block) > 0, "K, N and block_size are not all positive")
+    levels = np.array((_FP4_LEVELS, _NF4_LEVELS)[kind], np.float32)
+
+    def dequantize(packed: Array, peaks: Array) -> Array:
+        codes = np.stack([packed >> 4, packed & 15], axis=-1).reshape(-1)[: count * depth]
+        weights: Array = levels[codes] * widened(peaks).repeat(block)[: count * depth]
+        return weights.reshape(count, depth).T
+
+    matrix_of = prepare_together(site, (1, 2), dequantize)
+    return lambda data, *weights: np.asarray(product(widened(data), matrix_of(*weights)), data.dtype)
 
 
 @kernel("com.microsoft:GatherBlockQuantized", inputs=(3, 4))

@@ -73,3 +73,22 @@ def slice_(site: Site) -> Kernel:
 
 def _numbers(operand: Array) -> tuple[int, ...]:
     return tuple(operand.reshape(-1).tolist())
+
+
+@kernel("Col2Im", inputs=3)
+def col2im(site: Site) -> Kernel:
+    def run(columns: Array, image: Array, block: Array) -> Array:
+        sizes, window = _numbers(image), _numbers(block)
+        strides, dilations = (site.options.get(name, (1,) * len(sizes)) for name in ("strides", "dilations"))
+        pads = site.options.get("pads", (0,) * 2 * len(sizes))
+        padded = np.add(sizes, pads[: len(sizes)]) + pads[len(sizes) :]
+        counts = (padded - np.multiply(dilations, np.subtract(window, 1)) - 1) // strides + 1
+        blocks = columns.reshape(len(columns), columns.shape[1] // math.prod(window), *window, *counts)
+        total = np.zeros((*blocks.shape[:2], *padded), columns.dtype)
+        for tap in np.ndindex(*window):
+            starts = np.multiply(tap, dilations)
+            reached = map(slice, starts, starts + counts * strides, strides)
+            total[:, :, *reached] += blocks[:, :, *tap]
+        return total[:, :, *map(slice, pads, np.add(pads[: len(sizes)], sizes))]
+
+    return run
