@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 _LOADS_AT_ONCE = 16
 _CRASHES_WHILE_LOADING = 2
 _LONGEST_PAUSE_SECONDS = 2.0
+_LINK_SECONDS = 1.0
+_RELOAD_SECONDS, _LONGEST_RELOAD_SECONDS = 2.0, 300.0
 
 
 @dataclass(eq=False)
@@ -46,7 +49,6 @@ class Deployment:
         self._closed = threading.Event()
         self._lock = threading.Lock()  # one change of seats and routes at a time
         self._versions, self._replacements = itertools.count(1), 0
-        self._watchers: list[threading.Thread] = []
         needed: Counter[str] = Counter()
         for plan in plans.values():
             needed |= Counter(stage.backend for stage in plan.stages for _ in range(sizing.replicas))
@@ -91,21 +93,18 @@ class Deployment:
 
     def unload(self) -> None:
         for seat in self._seats:
-            seat.worker.unload()
+            with contextlib.suppress(UnavailableError):
+                seat.worker.unload()
 
     def start(self, publish: Callable[[RoutingTable], None]) -> None:
         self._publish = publish
         publish(self._table())
         for seat in self._seats:
-            self._watchers.append(
-                threading.Thread(target=self._keep, args=[seat], name="dinfer-watch", daemon=True)
-            )
-            self._watchers[-1].start()
+            _in_background(self._keep, seat)
 
     def close(self) -> None:
         """No worker is replaced after this. The watchers end as the pool closes their workers."""
-        with self._lock:
-            self._closed.set()
+        self._closed.set()
 
     def _table(self) -> RoutingTable:
         models = {}
@@ -131,6 +130,7 @@ class Deployment:
                 continue
             logger.warning("Lost the worker for %r at %s.", lost.info.backend, lost.address)
             crashes: Counter[str] = Counter()
+            reported = ""
             for attempt in itertools.count():
                 if self._closed.wait(min(0.2 * attempt, _LONGEST_PAUSE_SECONDS)):
                     return
@@ -138,32 +138,34 @@ class Deployment:
                     self._replace(seat, crashes)
                     break
                 except Exception as error:
-                    if not self._closed.is_set() and attempt % 30 == 0:
-                        logger.warning("Cannot replace the worker at %s yet: %s", lost.address, brief(error))
+                    if not self._closed.is_set() and reported != brief(error):
+                        reported = brief(error)
+                        logger.warning("Cannot replace the worker at %s yet: %s", lost.address, reported)
 
     def _replace(self, seat: _Seat, crashes: Counter[str]) -> None:
         lost = seat.worker
         worker = self._pool.successor(lost)
-        try:
-            unloadable = {} if worker.info.id == lost.info.id else self._reload(seat, worker, crashes)
+        if worker is not lost:
+            try:
+                unloadable = self._reload(seat, worker, crashes)
+            except BaseException:
+                self._pool.discard(worker)
+                raise
             with self._lock:
-                if self._closed.is_set():
-                    return
-                for neighbour in seat.neighbours:
-                    with contextlib.suppress(
-                        UnavailableError
-                    ):  # if that is lost too, its successor will link
-                        if lost.address != worker.address:
-                            neighbour.worker.forget(lost.address)
-                        _link(neighbour.worker, worker)
                 seat.worker, seat.unloadable = worker, unloadable
                 self._replacements += 1
-                self._publish(self._table())
-        except BaseException:
-            if worker is not seat.worker:
-                self._pool.discard(worker)
-            raise
-        logger.warning("The worker for %r at %s has taken over.", worker.info.backend, worker.address)
+            self._pool.discard(lost)
+            if unloadable:
+                crashed = max(crashes.values(), default=0) >= _CRASHES_WHILE_LOADING
+                _in_background(
+                    self._load_later, seat, worker, _LONGEST_RELOAD_SECONDS if crashed else _RELOAD_SECONDS
+                )
+        # A neighbour that is itself in trouble must not hold this worker back.
+        patience = time.monotonic() + _LINK_SECONDS
+        for thread in [_in_background(self._relink, seat, neighbour, lost) for neighbour in seat.neighbours]:
+            thread.join(max(patience - time.monotonic(), 0))
+        if self._announce():
+            logger.warning("The worker for %r at %s has taken over.", worker.info.backend, worker.address)
 
     def _reload(self, seat: _Seat, worker: WorkerClient, crashes: Counter[str]) -> dict[str, str]:
         """A model that cannot be loaded is left out, so that the others go on."""
@@ -184,6 +186,45 @@ class Deployment:
         for reason in unloadable.values():
             logger.warning("%s", reason)
         return unloadable
+
+    def _load_later(self, seat: _Seat, worker: WorkerClient, seconds: float) -> None:
+        while not self._closed.wait(seconds) and seat.worker is worker and (unloadable := seat.unloadable):
+            seconds = min(2 * seconds, _LONGEST_RELOAD_SECONDS)
+            for model in list(unloadable):
+                with contextlib.suppress(Error):
+                    for spec in seat.specs:
+                        if spec.key.model == model:
+                            worker.load(spec, self._threads)
+                    with self._lock:
+                        del unloadable[model]
+                    self._announce()
+
+    def _relink(self, seat: _Seat, neighbour: _Seat, lost: WorkerClient) -> None:
+        """Until it is done, or either is replaced: a successor makes its own links."""
+        worker, other = seat.worker, neighbour.worker
+        while seat.worker is worker and neighbour.worker is other and not self._closed.is_set():
+            with contextlib.suppress(Error):
+                if lost.address != worker.address:
+                    other.forget(lost.address)
+                _link(other, worker)
+                return
+            self._closed.wait(_LINK_SECONDS)
+
+    def _announce(self) -> bool:
+        """Publishes the routes. With no gateway to take them, there is nothing left to repair."""
+        with self._lock:
+            try:
+                if not self._closed.is_set():
+                    self._publish(self._table())
+            except Error:
+                self._closed.set()
+        return not self._closed.is_set()
+
+
+def _in_background(function: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, name="dinfer-repair", daemon=True)
+    thread.start()
+    return thread
 
 
 def _workers_by_stage(plan: Plan, pool: WorkerPool, replicas: int) -> list[Sequence[WorkerClient]]:

@@ -25,7 +25,18 @@ class WorkerPool:
         self._actors: list[Any] = []
         self._clients: dict[WorkerClient, Any] = {}  # each with its actor, or None if it stands alone
 
+    def drop_dead(self) -> bool:
+        """Before the first deployment is up. Gives whether there were any."""
+        dead = [
+            client for clients in self._first.values() for client in clients if not client.is_still_there()
+        ]
+        for client in dead:
+            self._first[client.info.backend].remove(client)
+            self.discard(client)
+        return bool(dead)
+
     def any_worker(self, backend: str) -> WorkerClient:
+        self.drop_dead()
         if not self.workers(backend):
             self._grow([backend])
         return self.workers(backend)[0]
@@ -100,5 +111,7 @@ class WorkerPool:
         except Exception:
             for actor in launched[len(clients) :]:
                 actors.kill(actor)
+            with self._lock:
+                self._actors = [actor for actor in self._actors if actor not in launched[len(clients) :]]
             raise
         return clients

@@ -12,7 +12,7 @@ from typing import Any, Self
 from dinfer.coordinator.backends import Backends, open_backends
 from dinfer.coordinator.ray_session import ray_session
 from dinfer.dialects.files import pick_signature
-from dinfer.errors import LayersFailed, UnavailableError, UsageError
+from dinfer.errors import BackendError, LayersFailed, UnavailableError, UsageError
 from dinfer.gateway.metadata import check_servable
 from dinfer.gateway.settings import GatewaySettings
 from dinfer.graph import Graph
@@ -28,6 +28,8 @@ from dinfer.wire.address import check_port_is_free, is_loopback
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
+
+_MOST_DEATHS_WHILE_LOADING = 3
 
 
 class Server:
@@ -152,7 +154,8 @@ def serve(
 
         advisors = {model_name: Advisors(pool.any_worker, fallback) for model_name in graphs}
         choices = list(found.choices.values())
-        while True:  # each round rules some layers out for a backend
+        deaths = 0
+        while True:  # each round rules some layers out for a backend, or replaces a dead worker
             plans = {}
             for model_name, graph in graphs.items():
                 logger.info("Planning %s", model_name)
@@ -169,6 +172,14 @@ def serve(
             except LayersFailed as failure:
                 deployment.unload()
                 advisors[failure.model].hand_back(failure)
+            except UnavailableError as error:
+                if not pool.drop_dead():
+                    raise
+                if (deaths := deaths + 1) == _MOST_DEATHS_WHILE_LOADING:
+                    raise BackendError(
+                        f"Workers crashed each time that they loaded {label_of(model)}."
+                    ) from error
+                deployment.unload()
 
         addresses = actors.result(listening, "the gateway")
         repairs.callback(deployment.close)

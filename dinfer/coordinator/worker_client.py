@@ -91,6 +91,8 @@ class WorkerClient:
                     pb.LoadRequest(weight_chunk=part) for part in split(encoder.weights[digest].view())
                 )
 
+        if self._closed:
+            raise UnavailableError(f"The worker at {self.address} has been given up.")
         self._plans.add(spec.key.plan_id)
         try:
             with rpc.calling(self.address):

@@ -13,6 +13,7 @@ from dinfer.graph import Array
 from dinfer.runtime.caller import Outcome
 from dinfer.runtime.driver import Driver, Job
 from dinfer.runtime.retry import MAX_ATTEMPTS, RetryBudget, backoff_seconds
+from dinfer.wire.loop import Tasks
 
 # How long a request with no deadline waits for lost workers to be replaced.
 PATIENCE_SECONDS = 60.0
@@ -26,7 +27,8 @@ class Dispatcher:
         self.admission = admission
         self.retries = 0
         self._driver = driver
-        self._quarantine = Quarantine()
+        self._quarantine = Quarantine(lambda job: self._probes.spawn(self._probe(job)))
+        self._probes = Tasks()
         self._budget = RetryBudget()
         self._routes_changed = asyncio.Event()
         driver.on_host_lost = self._quarantine.worker_lost
@@ -60,8 +62,12 @@ class Dispatcher:
                 outcome.code, str(outcome)
             )  # a copy: the original would tie this frame in a cycle
         self._budget.succeeded()
-        self._quarantine.succeeded(job)
+        self._quarantine.succeeded(job, size)
         return outcome
+
+    async def _probe(self, job: Job) -> None:
+        with contextlib.suppress(Error):
+            await self.run(self.table.find(job.model.name, job.model.version), job)
 
     async def _attempt(self, routes: Routes, job: Job) -> Outcome:
         if routes.problem:

@@ -3,8 +3,9 @@
 import hashlib
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from dinfer.errors import InputError, ModelError
 from dinfer.runtime.driver import Job
@@ -13,24 +14,34 @@ from dinfer.wire.arrays import to_buffer
 logger = logging.getLogger(__name__)
 
 WATCH_SECONDS = 60.0
-MODEL_SECONDS, REQUEST_SECONDS = 60.0, 3600.0
-MODEL_STRIKES, REQUEST_STRIKES = 4, 2
-# Workers lost this close together may have one cause, such as their node, and count as one crash.
+BAR_SECONDS, LONGEST_BAR_SECONDS = 60.0, 3600.0
+# Inputs are barred when one request has been running at two crashes, or several have at three.
+JOB_STRIKES, INPUT_STRIKES = 2, 3
+# With no known good input to try, a model is barred once this many have been.
+MODEL_STRIKES = 3
+
+# Workers lost this close together may have one cause, such as their node.
 _SAME_CRASH_SECONDS = 0.5
-_MOST_REQUESTS_KEPT = 1024
+_MOST_SUSPECTS_KEPT = 1024
+_LARGEST_GOOD_INPUT_BYTES = 4 << 20
 
 
 @dataclass(slots=True)
-class _Strikes:
-    count: int = 0
+class _Suspect:
+    strikes: int = 0
     latest: float = -float("inf")
+    bar_seconds: float = BAR_SECONDS / 2
+    barred_until: float = 0.0
 
-    def add(self) -> None:
-        if time.monotonic() - self.latest > _SAME_CRASH_SECONDS:
-            self.count, self.latest = self.count + 1, time.monotonic()
 
-    def bars(self, strikes: int, seconds: float) -> bool:
-        return self.count >= strikes and time.monotonic() - self.latest < seconds
+@dataclass(slots=True)
+class _Record:
+    """Of one model."""
+
+    suspects: dict[bytes, _Suspect] = field(default_factory=dict)
+    inputs_barred: int = 0
+    barred_until: float = 0.0
+    good: Job | None = None
 
 
 class Quarantine:
@@ -39,49 +50,65 @@ class Quarantine:
     A success clears the count, so a request that was merely running when its worker was killed goes free.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, run_probe: Callable[[Job], None]) -> None:
+        """`run_probe` starts a request that once succeeded, to tell a broken model from bad inputs."""
+        self._run_probe = run_probe
         self._watch_until = 0.0
-        self._models: dict[str, _Strikes] = {}
-        self._requests: dict[str, dict[bytes, _Strikes]] = {}
+        self._records: defaultdict[str, _Record] = defaultdict(_Record)
 
     @property
     def watching(self) -> bool:
         return time.monotonic() < self._watch_until
 
     def worker_lost(self, running: Sequence[Job]) -> None:
-        self._watch_until = time.monotonic() + WATCH_SECONDS
+        now = time.monotonic()
+        self._watch_until = now + WATCH_SECONDS
         for job in running:
-            name = job.model.name
-            self._models.setdefault(name, _Strikes()).add()
-            requests = self._requests.setdefault(name, {})
-            requests.setdefault(_fingerprint(job), _Strikes()).add()
-            if len(requests) > _MOST_REQUESTS_KEPT:
-                del requests[next(iter(requests))]
-            if reason := self.reason_for(name):
-                logger.warning("%s", reason)
+            suspects = self._records[job.model.name].suspects
+            suspect = suspects.setdefault(_fingerprint(job), _Suspect())
+            if now - suspect.latest > _SAME_CRASH_SECONDS:
+                suspect.strikes, suspect.latest = suspect.strikes + 1, now
+            guilty = len(job.crashed_attempts) >= JOB_STRIKES or suspect.strikes >= INPUT_STRIKES
+            if guilty and now >= suspect.barred_until:
+                self._bar(job, suspect, now)
+            if len(suspects) > _MOST_SUSPECTS_KEPT:
+                del suspects[next(iter(suspects))]
 
-    def succeeded(self, job: Job) -> None:
-        self._models.pop(job.model.name, None)
-        if requests := self._requests.get(job.model.name):
-            requests.pop(_fingerprint(job), None)
+    def succeeded(self, job: Job, size: int) -> None:
+        record = self._records[job.model.name]
+        record.inputs_barred = 0
+        if size <= _LARGEST_GOOD_INPUT_BYTES:
+            record.good = job
+        if record.suspects:
+            record.suspects.pop(_fingerprint(job), None)
 
     def reason_for(self, model: str) -> str:
-        if model in self._models and self._models[model].bars(MODEL_STRIKES, MODEL_SECONDS):
-            return (
-                f"{model!r} is quarantined for {MODEL_SECONDS:.0f} s: its workers crash whenever they run it."
-            )
+        if time.monotonic() < self._records[model].barred_until:
+            return f"{model!r} is quarantined for {BAR_SECONDS:.0f} s: workers crash whenever they run it."
         return ""
 
     def check(self, job: Job) -> None:
         if reason := self.reason_for(job.model.name):
             raise ModelError(reason)
-        if requests := self._requests.get(job.model.name):
-            if all(time.monotonic() - strikes.latest > REQUEST_SECONDS for strikes in requests.values()):
-                requests.clear()  # so that inputs need not be hashed any more
-            elif requests.get(_fingerprint(job), _Strikes()).bars(REQUEST_STRIKES, REQUEST_SECONDS):
-                raise InputError(
-                    "This request is quarantined: workers crashed or hung each time that they ran it."
-                )
+        if suspects := self._records[job.model.name].suspects:
+            now = time.monotonic()
+            if all(now - suspect.latest > 2 * suspect.bar_seconds for suspect in suspects.values()):
+                suspects.clear()  # so that inputs need not be hashed any more
+            elif now < suspects.get(_fingerprint(job), _Suspect()).barred_until:
+                raise InputError("This request is quarantined: workers crashed or hung when they ran it.")
+
+    def _bar(self, job: Job, suspect: _Suspect, now: float) -> None:
+        name = job.model.name
+        record = self._records[name]
+        suspect.bar_seconds = min(2 * suspect.bar_seconds, LONGEST_BAR_SECONDS)
+        suspect.barred_until = now + suspect.bar_seconds
+        record.inputs_barred += 1
+        good = record.good
+        if _fingerprint(job) == _fingerprint(good) if good else record.inputs_barred >= MODEL_STRIKES:
+            record.barred_until, record.inputs_barred = now + BAR_SECONDS, 0
+            logger.warning("%s", self.reason_for(name))
+        elif good:
+            self._run_probe(Job(good.model, good.inputs, good.outputs))
 
 
 def _fingerprint(job: Job) -> bytes:

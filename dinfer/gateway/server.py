@@ -58,7 +58,7 @@ class Gateway:
         self._server = rpc.create_server(settings.max_request_bytes + _ENVELOPE_BYTES)
         address = listen(self._server, settings.host, settings.grpc_port)
         self._mesh = Mesh(token)
-        driver = Driver(self._mesh.id, self._mesh.links)
+        driver = self._driver = Driver(self._mesh.id, self._mesh.links)
         self._dispatcher = Dispatcher(driver, Admission(settings.max_queue, settings.max_queue_bytes))
         self._inference = InferenceService(self._dispatcher, settings.max_request_bytes)
         self._control = ControlService(self._dispatcher, self._mesh, settings.allow_fault_injection)
@@ -70,7 +70,7 @@ class Gateway:
         self._enable_reflection()
         self._mesh.start(driver, self._dispatcher.routes_changed)
         await self._update_health()
-        self._tasks.spawn(self._keep_health_current())
+        self._tasks.spawn(self._keep_watch())
         await self._server.start()
         self._started = True
         return address
@@ -105,9 +105,10 @@ class Gateway:
             await asyncio.sleep(_PERIOD_SECONDS)
         return None
 
-    async def _keep_health_current(self) -> None:
+    async def _keep_watch(self) -> None:
         while True:
             await asyncio.sleep(_PERIOD_SECONDS)
+            self._driver.ping()
             await self._update_health()
 
     async def _update_health(self) -> None:

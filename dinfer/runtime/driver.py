@@ -1,9 +1,11 @@
 """The driver: it starts each attempt at a request, gathers its results, and ends it if its route breaks."""
 
 import itertools
+import random
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from dinfer.errors import Error, TransientError, UnavailableError
 from dinfer.graph import Array
@@ -24,6 +26,7 @@ from dinfer.runtime.router import Replicas, Router
 from dinfer.runtime.wiring import Wiring
 
 _AVOID_SECONDS = 1.0
+_PINGS_UNANSWERED = 4
 
 
 @dataclass(slots=True)
@@ -37,6 +40,10 @@ class Job:
     sequence: str = ""
     last: Request | None = None
     """The latest attempt."""
+    moved: bool = False
+    """It leaves a stalled host only once, or a merely long request would be chased from host to host."""
+    crashed_attempts: set[int] = field(default_factory=set)
+    """Those that a host was running when it was lost."""
 
 
 @dataclass(slots=True)
@@ -60,6 +67,7 @@ class Driver:
         self._lock = threading.Lock()
         self._attempts: dict[RequestId, _Attempt] = {}
         self._running: dict[tuple[str, RequestId], Job] = {}
+        self._unanswered: Counter[str] = Counter()
 
     def submit(
         self,
@@ -86,7 +94,7 @@ class Driver:
                 model.name,
                 model.version,
                 model.plan_id,
-                self.router.open_route(replicas, last.route if last else ()),
+                self.router.open_route(replicas, _hosts_to_shun(last)),
                 job.outputs,
                 job.deadline,
                 sequence=job.sequence,
@@ -113,6 +121,15 @@ class Driver:
         elif isinstance(message, Notice):
             self._heed(message)
 
+    def ping(self) -> None:
+        """To be called twice a second. Pings are counted, not timed, as this process may have been paused."""
+        for peer, link in list(self._links.items()):
+            if peer != self._id:
+                self._unanswered[peer] += 1
+                if self._unanswered[peer] > _PINGS_UNANSWERED:
+                    self._route_round(peer)
+                link.send(Notice(Event.PING, self._id))
+
     def flush(self) -> None:
         pass
 
@@ -120,8 +137,12 @@ class Driver:
         return request in self._attempts
 
     def peer_lost(self, peer: str) -> None:
-        self.router.stop_avoiding(peer)
-        self.on_host_lost([self._running.pop(key) for key in list(self._running) if key[0] == peer])
+        self.router.forget(peer)
+        self._unanswered.pop(peer, None)
+        running = {key[1]: self._running.pop(key) for key in list(self._running) if key[0] == peer}
+        for request, job in running.items():
+            job.crashed_attempts.add(request.attempt)
+        self.on_host_lost(list(running.values()))
         self._end_where(
             lambda attempt: peer in attempt.request.route, "A worker was lost during the request."
         )
@@ -136,6 +157,8 @@ class Driver:
             if attempt.reports_left:
                 return
             self._remove(result.id)
+        for host in attempt.request.route if self._running else ():  # RAN may have overtaken RUNNING
+            self._running.pop((host, result.id), None)
         attempt.finish(attempt.results)
 
     def _heed(self, notice: Notice) -> None:
@@ -146,24 +169,29 @@ class Driver:
             case Event.RAN:
                 self._running.pop((host, notice.request), None)
             case Event.AVOID_ME:
-                self.router.avoid(host)
-                self._end_where(lambda attempt: self._can_do_without(attempt, host), "A worker has stalled.")
-            case Event.RESUMED:
-                self.router.stop_avoiding(host)
+                self._unanswered[host] = 0
+                if attempt := self._attempts.get(notice.request):
+                    self._running[host, notice.request] = attempt.job
+                self._route_round(host)
+            case Event.HEALTHY:
+                self._unanswered[host] = 0
+                if host in self.router.unwell:  # so whatever had stalled there has ended
+                    self.router.unwell.remove(host)
+                    self._running = {key: job for key, job in self._running.items() if key[0] != host}
             case Event.LINK_LOST:
                 ends = {host, notice.peer}
                 self._end_where(
                     lambda attempt: ends.issubset(attempt.request.route), "Two workers lost their link."
                 )
 
-    def _can_do_without(self, attempt: _Attempt, host: str) -> bool:
-        """Only a first attempt is moved, or a merely long request would be chased from host to host."""
-        request = attempt.request
-        needed = [
-            hosts for hosts, chosen in zip(attempt.replicas, request.route, strict=True) if chosen == host
-        ]
-        movable = not request.sequence and not request.id.attempt
-        return movable and bool(needed) and all(map(self.router.has_healthy, needed))
+    def _route_round(self, host: str) -> None:
+        self.router.unwell.add(host)
+        for request_id, attempt in list(self._attempts.items()):
+            job, stages = attempt.job, zip(attempt.replicas, attempt.request.route, strict=True)
+            needed = [hosts for hosts, chosen in stages if chosen == host]
+            if needed and not job.sequence and not job.moved and all(map(self.router.has_healthy, needed)):
+                job.moved = True
+                self._end(request_id, UnavailableError("A worker has stalled."))
 
     def _end_where(self, affected: Callable[[_Attempt], bool], reason: str) -> None:
         for request_id, attempt in list(self._attempts.items()):
@@ -186,3 +214,10 @@ class Driver:
         if attempt is not None:
             self.router.close_route(attempt.request.route)
         return attempt
+
+
+def _hosts_to_shun(last: Request | None) -> Sequence[str]:
+    """All of the failed route at first, then any part of it: two routes may each have a broken link."""
+    if last is None:
+        return ()
+    return [host for host in last.route if not last.id.attempt or random.random() < 0.5]

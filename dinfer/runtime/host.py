@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from dinfer.backend import Backend, Workload
 from dinfer.errors import BackendError, DeadlineError, Error, LimitError, UnavailableError, brief
@@ -31,6 +32,13 @@ MAX_QUEUED_BYTES = 8 << 30
 
 # A cancellation can overtake the tensors of its request. This many are remembered, to drop those too.
 _CANCELLATIONS_KEPT = 1 << 14
+# A run has stalled when it has lasted this long, and this many times as long as the slowest of late.
+_STALL_SECONDS, _STALL_FACTOR = 2.0, 5
+
+
+class Run(NamedTuple):
+    since: float
+    request: RequestId
 
 
 class PartitionHost:
@@ -38,7 +46,10 @@ class PartitionHost:
 
     def __init__(self, peer_id: str, name: str, backend: Backend, links: Links) -> None:
         self.name = name
-        self.slowest_run = 0.0
+        self.stopping = False
+        self.compiling_since: float | None = None
+        self._slowest_run = 0.0
+        self._last_queued: RequestId | None = None
         self._id = peer_id
         self._backend = backend
         self._links = links
@@ -47,7 +58,7 @@ class PartitionHost:
         self._turn = (
             threading.Lock() if backend.concurrency == 1 else threading.Semaphore(backend.concurrency)
         )
-        self._started: dict[int, float] = {}  # each run under way, by its thread
+        self._started: dict[int, Run] = {}  # each run under way, by its thread
         self._lock = threading.Lock()  # guards the rest
         self._joining: dict[RequestId, dict[int, dict[str, Array]]] = {}
         self._cancelled: OrderedDict[RequestId, None] = OrderedDict()
@@ -64,17 +75,28 @@ class PartitionHost:
         return len(self._joining) + self._queue.qsize()
 
     @property
-    def running_since(self) -> float | None:
-        """When the oldest run that is under way began."""
+    def oldest_run(self) -> Run | None:
         return min(list(self._started.values()), default=None)
+
+    @property
+    def stall_seconds(self) -> float:
+        return max(_STALL_SECONDS, _STALL_FACTOR * self._slowest_run)
+
+    def is_in_the_way(self, run: Run) -> bool:
+        """Nobody wants it, and somebody waits behind it. A first run may be slow by nature."""
+        waiting = self._queue.qsize() and self._last_queued is not None and self.wants(self._last_queued)
+        return bool(waiting and self._slowest_run and not self.wants(run.request))
 
     def load(self, spec: PartitionSpec, threads: int, hand_back: bool = False) -> None:
         """With `hand_back`, layers that the backend fails are raised as LayersFailed, to be planned again."""
 
         def compile_own() -> Workload:
             with self._compiling:
-                self._backend.threads = threads
-                return self._backend.compile(spec.subgraph)
+                self._backend.threads, self.compiling_since = threads, time.monotonic()
+                try:
+                    return self._backend.compile(spec.subgraph)
+                finally:
+                    self.compiling_since = None
 
         loaded = LoadedPartition(spec, self.name, compile_own, threads, hand_back)
         self._loaded[spec.key.plan_id, spec.key.position] = loaded
@@ -105,13 +127,18 @@ class PartitionHost:
                 self._cancelled[message.id] = None
                 if len(self._cancelled) > _CANCELLATIONS_KEPT:
                     self._cancelled.popitem(last=False)
+        elif isinstance(message, Notice) and message.event == Event.PING:
+            self._answer_ping(message.host)
+
+    def _answer_ping(self, driver: str) -> None:
+        answer, run = Notice(Event.AVOID_ME if self.stopping else Event.HEALTHY, self._id), self.oldest_run
+        if run is not None and time.monotonic() - run.since > self.stall_seconds:
+            answer = Notice(Event.AVOID_ME, self._id, run.request)
+        if link := self._links.get(driver):
+            link.send(answer)
 
     def flush(self) -> None:
         pass
-
-    def announce(self, event: Event, peer: str = "") -> None:
-        for link in list(self._links.values()):
-            link.send(Notice(event, self._id, peer=peer))
 
     def run_alone(self, key: PartitionKey, inputs: Mapping[str, Array], sequence: str) -> Mapping[str, Array]:
         """Runs a partition that is a whole model, on this thread: there is nothing to route or to join."""
@@ -127,7 +154,8 @@ class PartitionHost:
     def peer_lost(self, peer: str) -> None:
         with self._lock:
             self._joining = {key: parts for key, parts in self._joining.items() if key.driver != peer}
-        self.announce(Event.LINK_LOST, peer)
+        for link in list(self._links.values()):
+            link.send(Notice(Event.LINK_LOST, self._id, peer=peer))
 
     def _accept(self, message: Execute) -> None:
         request, inputs = message.request, message.tensors
@@ -151,6 +179,7 @@ class PartitionHost:
         run = partial(self._run, loaded, request, inputs)
         if request.caller is not None and request.caller.offer(partial(run, on_caller=True)):
             return
+        self._last_queued = request.id
         if not self._enqueue(run, sum(getattr(array, "nbytes", 0) for array in inputs.values())):
             self._fail(request, LimitError(f"The queue of a worker for {self.name} is full."))
 
@@ -203,12 +232,12 @@ class PartitionHost:
         if watcher is not None:
             watcher.send(Notice(Event.RUNNING, self._id, request.id))
             watcher.flush()  # it must be out before a crash
-        self._started[thread := threading.get_ident()] = start
+        self._started[thread := threading.get_ident()] = Run(start, request.id)
         try:
             return loaded.run(inputs, request.sequence)
         finally:
             del self._started[thread]
-            self.slowest_run = max(0.99 * self.slowest_run, time.monotonic() - start)
+            self._slowest_run = max(0.99 * self._slowest_run, time.monotonic() - start)
             if watcher is not None:
                 watcher.send(Notice(Event.RAN, self._id, request.id))
 

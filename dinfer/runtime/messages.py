@@ -74,13 +74,14 @@ class Event(IntEnum):
     RUNNING = 1
     RAN = 2
     AVOID_ME = 3
-    RESUMED = 4
+    HEALTHY = 4
     LINK_LOST = 5
+    PING = 6
 
 
 @dataclass(slots=True)
 class Notice:
-    """What a host tells drivers of itself."""
+    """What a host tells drivers of itself, or a driver's ping. `host` is the sender."""
 
     event: int
     host: str

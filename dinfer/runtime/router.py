@@ -1,6 +1,5 @@
 """Chooses a replica for each stage."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -18,6 +17,8 @@ class Router:
         self._reachable = reachable
         self._load: Counter[str] = Counter()  # requests in flight, by each host on their routes
         self._avoided_until: dict[str, float] = {}
+        self.unwell: set[str] = set()
+        """Hosts that have stalled, fallen silent or begun to stop."""
 
     def can_route(self, replicas: Replicas) -> bool:
         return all(any(host in self._reachable for host in hosts) for hosts in replicas)
@@ -44,11 +45,14 @@ class Router:
             if not self._load[host]:
                 del self._load[host]
 
-    def avoid(self, host: str, seconds: float = math.inf) -> None:
-        self._avoided_until[host] = max(self._avoided_until.get(host, 0), time.monotonic() + seconds)
+    def avoid(self, host: str, seconds: float) -> None:
+        self._avoided_until[host] = time.monotonic() + seconds
 
-    def stop_avoiding(self, host: str) -> None:
+    def forget(self, host: str) -> None:
         self._avoided_until.pop(host, None)
+        self.unwell.discard(host)
 
     def _is_avoided(self, host: str) -> bool:
-        return host in self._avoided_until and time.monotonic() < self._avoided_until[host]
+        return host in self.unwell or (
+            host in self._avoided_until and time.monotonic() < self._avoided_until[host]
+        )

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ import pytest
 import tritonclient.grpc as triton
 
 import dinfer
+from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.testing import RemoteFaults
 from tests.support import corpus
 from tests.support.load import steady_load
@@ -169,6 +171,65 @@ def test_a_hung_run_is_routed_round_and_then_its_worker_is_replaced(faulty, faul
     faults_of_one(faulty).add("execute", hang=True, nth=5)
     with steady_load(lambda number: ask(faulty, number, timeout=4.5)):  # sooner than the hang timeout
         wait_until(lambda: faulty.status()["replacements"] > before)
+
+
+def test_a_request_that_hangs_every_replica_keeps_others_waiting_only_briefly(model):
+    with (
+        serving(model, replicas=2, allow_fault_injection=True) as client,
+        RemoteFaults(client.address) as faults,
+    ):
+        with steady_load(lambda number: ask(client, number)):
+            faults.add("execute", hang=True, input_holds=555)
+            failure_of(client.infer, "model", {"x": np.float32([555])}, timeout=6)
+        assert client.status()["replacements"] >= 1  # long before the hang timeout
+
+
+def test_an_engine_that_hangs_with_the_gil_is_routed_round_and_ended(model, tmp_path):
+    script = tmp_path / "hanging_worker.py"
+    script.write_text(
+        "import ctypes, dinfer.cli.main, dinfer.testing as testing\n"
+        "with testing.inject('mock') as faults:\n"
+        "    faults.add('execute', nth=30, stub=lambda real: ctypes.PyDLL(None).sleep(100))\n"
+        "    dinfer.cli.main.main()\n"
+    )
+    worker = "worker", "-c", "mock", "-O", "mock.ops=all", "--listen", "127.0.0.1:0", "--hang-timeout", 5
+    with (
+        running(script, *worker, command=sys.executable, stderr=subprocess.DEVNULL) as hanging,
+        running(*worker) as healthy,
+        serving(model, remote=[hanging.address, healthy.address]) as client,
+        steady_load(lambda number: ask(client, number, timeout=6)),  # sooner than it ends itself
+    ):
+        assert hanging.wait(60) == 1
+
+
+def test_a_model_that_a_restarted_worker_cannot_load_yet_is_tried_again(model, board, monkeypatch):
+    load = WorkerClient.load
+
+    def fail_once(*_arguments):
+        monkeypatch.setattr(WorkerClient, "load", load)
+        raise dinfer.backend.BackendError("The device is warming up.")
+
+    with serving(model, remote=board.address) as client:
+        monkeypatch.setattr(WorkerClient, "load", fail_once)
+        board.kill()
+        board.wait()
+        with running("worker", "-c", "mock", "-O", "mock.ops=all", "--listen", board.address):
+            wait_until(lambda: client.status()["models"][0]["problem"] == "The device is warming up.")
+            wait_until(lambda: client.status()["models"][0]["ready"])
+            ask(client, 1)
+
+
+def test_a_worker_that_dies_during_the_first_load_is_replaced(model, monkeypatch):
+    load = WorkerClient.load
+
+    def kill_then_load(worker, *arguments):
+        monkeypatch.setattr(WorkerClient, "load", load)
+        os.kill(worker.info.pid, signal.SIGKILL)
+        load(worker, *arguments)
+
+    monkeypatch.setattr(WorkerClient, "load", kill_then_load)
+    with serving(model, stages=2, replicas=1) as client:
+        ask(client, 1)
 
 
 def test_a_corrupted_output_is_not_detected(faulty, faults):

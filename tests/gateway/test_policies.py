@@ -57,23 +57,36 @@ def job(value, model="m"):
     return Job(SimpleNamespace(name=model), {"x": np.float32([value])}, ())
 
 
-def test_only_what_keeps_crashing_is_quarantined(clock):
-    quarantine = Quarantine()
-    for _ in range(10):  # unlucky again and again, and with a whole node at once
-        for _ in range(6):
-            quarantine.worker_lost([job(1)])
-        quarantine.check(job(1))
-        quarantine.succeeded(job(1))
-        clock.now += 1
+def crash(quarantine, clock, *jobs):
+    for each in jobs:
+        quarantine.check(each)
+        each.crashed_attempts.add(len(each.crashed_attempts))
+    quarantine.worker_lost(jobs)
+    clock.now += 1
 
-    for value in (2, 2, 3, 4):
-        quarantine.check(job(value))
-        quarantine.worker_lost([job(value)])
-        clock.now += 1
-    with pytest.raises(dinfer.Error, match="'m' is quarantined"):
+
+def test_inputs_that_were_only_unlucky_go_free(clock):
+    quarantine = Quarantine(run_probe=pytest.fail)
+    for _ in range(10):
+        crash(quarantine, clock, *(job(1) for _ in range(6)))  # a whole node at once
+        crash(quarantine, clock, job(1))
         quarantine.check(job(1))
+        quarantine.succeeded(job(1), size=4)
+
+
+def test_bad_inputs_are_barred_and_the_model_only_if_a_good_one_crashes_too(clock):
+    probes = []
+    quarantine = Quarantine(probes.append)
+    quarantine.succeeded(job(1), size=4)
+    for bad in map(job, range(2, 8)):
+        crash(quarantine, clock, bad)
+        crash(quarantine, clock, bad)
+        with pytest.raises(dinfer.Error, match="This request is quarantined"):
+            quarantine.check(bad)
+    crash(quarantine, clock, probes[-1])
+    crash(quarantine, clock, probes[-1])
+    with pytest.raises(dinfer.Error, match="'m' is quarantined"):
+        quarantine.check(job(9))
     quarantine.check(job(2, "other"))
     clock.now += 60
-    quarantine.check(job(1))
-    with pytest.raises(dinfer.Error, match="This request is quarantined"):
-        quarantine.check(job(2))
+    quarantine.check(job(2))

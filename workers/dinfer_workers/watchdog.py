@@ -1,31 +1,41 @@
-"""Notices a run that does not end. A process that is dead or frozen is noticed by its peers instead."""
+"""Ends a worker whose engine hangs, which is the only way to stop one."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import time
+from typing import NoReturn
 
 from dinfer.runtime.host import PartitionHost
-from dinfer.runtime.messages import Event
 
 logger = logging.getLogger(__name__)
 
-_PERIOD_SECONDS = 0.25
-# A run has stalled when it has lasted this long, and this many times as long as the slowest of late.
-_STALL_SECONDS, _STALL_FACTOR = 2.0, 5
+_PERIOD_SECONDS = 0.5
+_STDERR = 2
+# A stalled run that nobody wants any more may keep others waiting for this long.
+_ABANDONED_SECONDS = 5.0
 
 
 async def watch(host: PartitionHost, hang_seconds: float) -> None:
-    stalled = False
-    while True:
-        await asyncio.sleep(_PERIOD_SECONDS)
-        since = host.running_since
-        lasted = 0.0 if since is None else time.monotonic() - since
-        if lasted > hang_seconds:
-            logger.error(
-                "A run on %s has passed --hang-timeout (%g s), so this worker ends.", host.name, hang_seconds
-            )
-            os._exit(1)
-        if stalled != (lasted > max(_STALL_SECONDS, _STALL_FACTOR * host.slowest_run)):
-            stalled = not stalled
-            host.announce(Event.AVOID_ME if stalled else Event.RESUMED)
+    try:
+        while True:
+            # For an engine that hangs with the GIL, and so stops this loop: the timer needs none.
+            faulthandler.dump_traceback_later(min(hang_seconds, 1e6) + 2, file=_STDERR, exit=True)
+            await asyncio.sleep(_PERIOD_SECONDS)
+            now, run = time.monotonic(), host.oldest_run
+            if now - min(run.since if run else now, host.compiling_since or now) > hang_seconds:
+                _end(host, f"a run or a compilation has passed --hang-timeout ({hang_seconds:g} s)")
+            if (
+                run
+                and now - run.since > max(_ABANDONED_SECONDS, 2 * host.stall_seconds)
+                and host.is_in_the_way(run)
+            ):
+                _end(host, "a run that nobody wants has stalled, and others are waiting")
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _end(host: PartitionHost, reason: str) -> NoReturn:
+    logger.error("This worker for %s ends: %s.", host.name, reason)
+    os._exit(1)

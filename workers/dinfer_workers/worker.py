@@ -6,7 +6,6 @@ import contextlib
 from dinfer.backend import Backend
 from dinfer.backend.registry import BackendChoice
 from dinfer.runtime.mesh import Mesh
-from dinfer.runtime.messages import Event
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.wire import rpc
 from dinfer.wire.address import listen
@@ -42,7 +41,7 @@ class Worker:
 
     async def _stop(self, drain_seconds: float) -> None:
         await self._tasks.cancel()
-        self._host.announce(Event.AVOID_ME)
+        self._host.stopping = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(drain_seconds):
                 await self._drain()
@@ -54,6 +53,6 @@ class Worker:
         """Until nothing has been queued, running or leased at two looks in a row."""
         quiet = 0
         while quiet < 2:
-            busy = self._host.queued or self._host.running_since or self._mesh.store.live()
+            busy = self._host.queued or self._host.oldest_run or self._mesh.store.live()
             quiet = 0 if busy else quiet + 1
             await asyncio.sleep(_QUIET_SECONDS / 2)

@@ -874,20 +874,24 @@ class Notice(_message.Message):
         RUNNING: Notice._Event.ValueType  # 1
         RAN: Notice._Event.ValueType  # 2
         AVOID_ME: Notice._Event.ValueType  # 3
-        """The worker has stalled, or is about to stop."""
-        RESUMED: Notice._Event.ValueType  # 4
+        """The answers to PING. A worker that has stalled names the request that it is running."""
+        HEALTHY: Notice._Event.ValueType  # 4
         LINK_LOST: Notice._Event.ValueType  # 5
         """What was on its way to or from `peer` may be lost."""
+        PING: Notice._Event.ValueType  # 6
+        """From a driver. gRPC's own pings are answered even while an engine hangs with the GIL."""
 
     class Event(_Event, metaclass=_EventEnumTypeWrapper): ...
     EVENT_UNSPECIFIED: Notice.Event.ValueType  # 0
     RUNNING: Notice.Event.ValueType  # 1
     RAN: Notice.Event.ValueType  # 2
     AVOID_ME: Notice.Event.ValueType  # 3
-    """The worker has stalled, or is about to stop."""
-    RESUMED: Notice.Event.ValueType  # 4
+    """The answers to PING. A worker that has stalled names the request that it is running."""
+    HEALTHY: Notice.Event.ValueType  # 4
     LINK_LOST: Notice.Event.ValueType  # 5
     """What was on its way to or from `peer` may be lost."""
+    PING: Notice.Event.ValueType  # 6
+    """From a driver. gRPC's own pings are answered even while an engine hangs with the GIL."""
 
     ID_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
