@@ -39,6 +39,12 @@ CLIENT_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's back-off
+    # Each of these features costs every call some time.
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
+    ("grpc.http2.bdp_probe", 0),  # a fixed, wide window in its place
+    ("grpc.http2.lookahead_bytes", 16 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
 )
 # gRPC's own threads answer pings, so a peer that is frozen or cut off is told from one that is only busy.
 _KEEPALIVE_OPTIONS = (
@@ -112,6 +118,7 @@ def create_server(max_message_bytes: int = -1, keepalive: bool = False) -> grpc.
     options = [
         ("grpc.so_reuseport", 0),  # or a second server would silently share a taken port
         ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.enable_channelz", 0),
         ("grpc.http2.max_ping_strikes", 0),  # or it hangs up on clients that ping often
     ]
     return grpc.aio.server(options=[*options, *(_KEEPALIVE_OPTIONS if keepalive else ())])
