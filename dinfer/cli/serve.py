@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 import typer
@@ -88,4 +89,5 @@ def serve(
                     views.print_plan(explain(plan))
                     console.print_line()
                 console.print_line(f"Serving {', '.join(server.plans)} on {server.address}")
+            sys.stdout = sys.stderr  # Ray prints its notices of dead workers to stdout
             server.wait()

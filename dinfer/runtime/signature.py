@@ -19,6 +19,10 @@ class Signature:
         self.outputs = tuple(graph.tensors[name] for name in dict.fromkeys(graph.outputs))
         self._inputs = {alias: graph.tensors[name] for alias, name in graph.input_aliases.items()}
         self._inputs.update((info.name, info) for info in self.inputs)
+        # Booleans and strings always need a closer look.
+        self._exact = [
+            (i.name, None if i.dtype in (_BOOL, STRING) else i.dtype, i.shape) for i in self.inputs
+        ]
         self._all_outputs = {info.name: info.name for info in self.outputs}
         self._outputs = {**graph.output_aliases, **self._all_outputs}
 
@@ -32,6 +36,13 @@ class Signature:
 
     def check_inputs(self, values: Mapping[str, Any]) -> dict[str, Array]:
         """The values as arrays that engines take, by the tensors' own names."""
+        if type(values) is dict and len(values) == len(self._exact):  # the usual case, at a glance
+            for name, dtype, shape in self._exact:
+                value = values.get(name)
+                if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                    break
+            else:
+                return dict(values)
         if not hasattr(values, "items"):
             names = listing(info.name for info in self.inputs)
             raise InputError(f"Inputs are a dictionary by name ({names}), not a {type(values).__name__}.")
