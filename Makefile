@@ -37,7 +37,7 @@ operators: install
 	$(BIN)/python scripts/generate_operators.py
 
 pins: install
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra otel --no-header --no-annotate \
 		--output-file requirements.txt pyproject.toml
 
 bench: install
