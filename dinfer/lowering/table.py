@@ -1,0 +1,75 @@
+"""A lowering: one small rule for each operator of the source dialect."""
+
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+from dinfer.errors import ModelError, brief
+from dinfer.graph import Graph, Layer
+from dinfer.lowering.builder import Builder, Refusal
+
+B = TypeVar("B", bound=Builder)
+Rule = Callable[[B, Layer], None]
+
+
+class CannotLower(ModelError):
+    """Some layers have no form in the target dialect. `reasons` has each, by the layer's name."""
+
+    def __init__(self, graph: Graph, target: str, reasons: Mapping[str, str]) -> None:
+        ops = {layer.name: layer.op for layer in graph.layers}
+        lines = "".join(f"\n  {name!r} ({ops[name]}): {reason}" for name, reason in reasons.items())
+        super().__init__(f"Cannot lower {len(reasons)} of the {len(ops)} layers to {target}:{lines}")
+        self.reasons = reasons
+
+
+class Lowering(Generic[B]):
+    """What a backend supports is what these rules can build, so the two cannot drift apart."""
+
+    def __init__(self, builder: type[B]) -> None:
+        self.target = builder.dialect
+        self.rules: dict[str, Rule[B]] = {}
+        self._builder = builder
+
+    def rule(self, *op_types: str) -> Callable[[Rule[B]], Rule[B]]:
+        """Registers `function(builder, layer)`, which emits the layer's equivalent or raises a Refusal.
+
+        Whether it refuses may not depend on the values of a constant of over 4 KiB.
+        """
+
+        def register(function: Rule[B]) -> Rule[B]:
+            assert self.rules.keys().isdisjoint(op_types), f"one of {op_types} has a rule already"
+            self.rules.update(dict.fromkeys(op_types, function))
+            return function
+
+        return register
+
+    def refusals(self, graph: Graph) -> Mapping[str, str]:
+        """The reason for each layer that cannot be built, by its name."""
+        return self._apply(self._builder(graph, rehearsal=True))
+
+    def lower(self, graph: Graph) -> Graph:
+        """The graph in the target dialect. Raises CannotLower, with every layer that was refused."""
+        builder = self._builder(graph)
+        if reasons := self._apply(builder):
+            raise CannotLower(graph, self.target, reasons)
+        return builder.finish()
+
+    def _apply(self, builder: B) -> dict[str, str]:
+        reasons = {}
+        for layer in builder.source.layers:
+            builder.current = layer
+            if reason := self._try(builder, layer):
+                reasons[layer.name] = reason
+                builder.refused(layer)
+        builder.current = None
+        return reasons
+
+    def _try(self, builder: B, layer: Layer) -> str | None:
+        if layer.op_type not in self.rules:
+            return f"no rule lowers {layer.op_type} to {self.target}"
+        try:
+            self.rules[layer.op_type](builder, layer)
+        except Refusal as refusal:
+            return str(refusal)
+        except (ArithmeticError, LookupError, ValueError) as error:  # a file can hold any nonsense
+            return f"its operands and options do not fit together ({brief(error, 200)})"
+        return None
