@@ -1,7 +1,7 @@
 """The interface for backends. Everything in `__all__` is public."""
 
 from dinfer.backend.device import Allocator, DeviceWorkload
-from dinfer.backend.interface import Backend, Counter, Device, Workload
+from dinfer.backend.interface import Backend, Counter, Device, LayerTime, Workload
 from dinfer.dialects import constant_value, write_model
 from dinfer.errors import BackendError, InputError, LayersFailed, TransientError, UsageError
 from dinfer.graph import Array, Graph, Layer, Quantization, TensorInfo
@@ -17,6 +17,7 @@ __all__ = [
     "Graph",
     "InputError",
     "Layer",
+    "LayerTime",
     "LayersFailed",
     "Quantization",
     "TensorInfo",

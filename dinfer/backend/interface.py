@@ -1,7 +1,8 @@
 """What a backend implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -27,6 +28,17 @@ class Counter:
     cores: int = 1
 
 
+@dataclass(frozen=True, slots=True)
+class LayerTime:
+    name: str
+    """The layer's, or those of several that ran as one, joined by " + "."""
+    op: str
+    """The operator that ran, as the engine calls it."""
+    start_ns: int
+    """On the clock of `time.monotonic_ns`, as is the end."""
+    end_ns: int
+
+
 class Workload(ABC):
     """A compiled subgraph."""
 
@@ -49,6 +61,16 @@ class Workload(ABC):
         again may help. Any other exception is taken to be persistent.
         """
 
+    def timed(
+        self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]
+    ) -> AbstractContextManager["Workload"]:
+        """Optional: gives a workload for one run of these inputs, whose layers are recorded by the exit.
+
+        It may be this one. If it is another, a sequence's state must suit both. What the entry and the exit
+        take does not count as part of the run.
+        """
+        return nullcontext(self)
+
 
 class Backend(ABC):
     """An engine or device. It is registered under the `dinfer.backends` entry point."""
@@ -59,6 +81,8 @@ class Backend(ABC):
     """The options that `-O NAME.key=value` can set. Each value is converted to the type of its default."""
     concurrency: ClassVar[int] = 1
     """How many runs one worker may have under way at once."""
+    resources: ClassVar[Mapping[str, float]] = {}
+    """The Ray resources that each of its workers asks for, such as `{"GPU": 1}`."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options: Mapping[str, Any] = {**self.defaults, **(options or {})}
@@ -85,5 +109,14 @@ class Backend(ABC):
         return Device("cpu")
 
     def counters(self) -> Mapping[Counter, Sequence[float]]:
-        """Optional: the present value of each counter, for each of its cores."""
+        """Optional: the present value of each counter, for each of its cores.
+
+        The counters and their order never change. It is called from another thread than the runs.
+        """
         return {}
+
+    def activate_counters(self, counters: Sequence[Counter], period_seconds: float) -> None:  # noqa: B027
+        """Optional: from now on, these counters are read this often. With none, the period is 0.
+
+        To refuse, raise BackendError with the reason. What was active before then stays so.
+        """

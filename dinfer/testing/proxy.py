@@ -16,6 +16,7 @@ from dinfer.backend import (
     DeviceWorkload,
     Graph,
     Layer,
+    LayerTime,
     Workload,
     registry,
 )
@@ -39,7 +40,7 @@ def inject(backend: str) -> Iterator[Faults]:
 class FaultyBackend(Backend):
     def __init__(self, real: Backend, faults: Faults) -> None:
         super().__init__(real.options)
-        vars(self).update(summary=real.summary, concurrency=real.concurrency)
+        vars(self).update(summary=real.summary, concurrency=real.concurrency, resources=real.resources)
         self._real, self._faults = real, faults
         faults.backends.append(real)
 
@@ -48,6 +49,9 @@ class FaultyBackend(Backend):
 
     def counters(self) -> Mapping[Counter, Sequence[float]]:
         return self._real.counters()
+
+    def activate_counters(self, counters: Sequence[Counter], period_seconds: float) -> None:
+        self._real.activate_counters(counters, period_seconds)
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
         return self._real.infer_dtypes(subgraph)
@@ -71,9 +75,7 @@ class FaultyBackend(Backend):
             )
         self._real.threads = self.threads
         real = self._call("compile", subgraph.name, lambda: self._real.compile(subgraph))
-        return _FaultyWorkload(
-            real if isinstance(real, DeviceWorkload) else _OnHost(real), self._faults, subgraph.name
-        )
+        return _FaultyWorkload(real, self._faults, subgraph.name)
 
     def _call(self, stage: str, subject: str, real: Callable[[], Result]) -> Result:
         return self._faults.apply(Call(stage, subject), real)[0]
@@ -92,9 +94,15 @@ class _Handle:
 
 
 class _FaultyWorkload(DeviceWorkload, Allocator):
-    def __init__(self, real: DeviceWorkload, faults: Faults, name: str) -> None:
-        self._real, self._faults, self._name = real, faults, name
+    def __init__(self, real: Workload, faults: Faults, name: str) -> None:
+        self._wrapped, self._faults, self._name = real, faults, name
+        self._real = real if isinstance(real, DeviceWorkload) else _OnHost(real)
         super().__init__(self)
+
+    @contextlib.contextmanager
+    def timed(self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]) -> Iterator[Workload]:
+        with self._wrapped.timed(inputs, record) as twin:
+            yield _FaultyWorkload(twin, self._faults, self._name)
 
     def allocate(self, like: Array) -> _Handle:
         return _Handle(self._call("allocate", "", lambda: self._real.allocator.allocate(like)), like)

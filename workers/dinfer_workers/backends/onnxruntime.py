@@ -2,20 +2,23 @@
 
 import os
 import re
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, TensorInfo, Workload
+from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, LayerTime, TensorInfo, Workload
 from dinfer.dialects.onnx.tensors import to_dtype
 from dinfer.dialects.onnx.writer import to_model
 from dinfer.errors import brief
 from dinfer.graph import BOUNDARY_INPUTS, STRING, Array, Weight
 from dinfer.graph.strings import map_to_bytes, map_to_text
 from dinfer_workers.backends.onnxruntime_gaps import find_gaps, has_signed_products
+from dinfer_workers.backends.onnxruntime_profile import profiled
 from dinfer_workers.backends.onnxruntime_versions import changed_since, restated
 from dinfer_workers.backends.probing import kind_of
 
@@ -54,7 +57,12 @@ class OnnxRuntimeBackend(Backend):
         return {name: info.dtype for name, info in tensors.items() if info.dtype is not None}
 
     def compile(self, subgraph: Graph) -> Workload:
-        options = _session_options(self.threads)
+        return _Session(subgraph, partial(self._open_session, subgraph, self.threads))
+
+    def _open_session(self, subgraph: Graph, threads: int, profile_prefix: str) -> Any:
+        options = _session_options(threads)
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         # Without it the int8 kernels saturate on AVX2, which can move an answer by a quarter of its peak.
         # It makes every weight uint8, though, which no kernel for int8 activations takes.
         if not has_signed_products(subgraph):
@@ -76,14 +84,15 @@ class OnnxRuntimeBackend(Backend):
             views = list(files.values())
             options.add_external_initializers_from_files_in_memory(list(files), views, list(map(len, views)))
         try:
-            return _Session(subgraph, _open_optimized(model, options))
+            return _open_optimized(model, options)
         except Exception as error:
             raise BackendError(_explain(error)) from error
 
 
 class _Session(Workload):
-    def __init__(self, subgraph: Graph, session: Any) -> None:
-        self._session = session
+    def __init__(self, subgraph: Graph, open_session: Callable[[str], Any], profile_prefix: str = "") -> None:
+        self._subgraph, self._open_session = subgraph, open_session
+        self._session = open_session(profile_prefix)
         self._outputs = list(subgraph.outputs)
         self._text_inputs = [name for name in subgraph.inputs if subgraph.tensors[name].dtype == STRING]
         self._text_outputs = [name for name in subgraph.outputs if subgraph.tensors[name].dtype == STRING]
@@ -106,6 +115,15 @@ class _Session(Workload):
         for name in self._text_outputs:
             results[name] = map_to_bytes(results[name])
         return results
+
+    def timed(
+        self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]
+    ) -> AbstractContextManager[Workload]:
+        def open_twin(profile_prefix: str) -> tuple[Workload, Any]:
+            twin = _Session(self._subgraph, self._open_session, profile_prefix)
+            return twin, twin._session
+
+        return profiled(self._subgraph, open_twin, inputs, record)
 
 
 def _with_free_boundaries(subgraph: Graph) -> Graph:

@@ -1,17 +1,33 @@
 """The mock backend and its workload."""
 
+import contextlib
+import copy
 import itertools
 import time
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
-from dinfer.backend import Backend, Counter, Device, DeviceWorkload, Graph, Layer, LayersFailed, Workload
+from dinfer.backend import (
+    Array,
+    Backend,
+    BackendError,
+    Counter,
+    Device,
+    DeviceWorkload,
+    Graph,
+    Layer,
+    LayersFailed,
+    LayerTime,
+    Workload,
+)
 from dinfer.dialects import get_dialect
 from dinfer.errors import UsageError
 from dinfer_workers.backends.mock.memory import MockMemory, MockTensor
 from dinfer_workers.backends.reference import ReferenceBackend
 
 _CORES = 4
+_SHORTEST_BUSY_PERIOD_SECONDS = 0.005
 _ALLOCATIONS = Counter("MockCounters", "allocations", "Tensors allocated on the device")
 _COPIES = Counter("MockCounters", "copies", "Copies into and out of the device")
 _BUSY = Counter("MockCounters", "busy", "Time in runs; cores take turns", "microseconds", cores=_CORES)
@@ -42,6 +58,10 @@ class MockBackend(Backend):
             _COPIES: (self.memory.copies_in + self.memory.copies_out,),
             _BUSY: tuple(seconds * 1e6 for seconds in self._busy_seconds),
         }
+
+    def activate_counters(self, counters: Sequence[Counter], period_seconds: float) -> None:
+        if _BUSY in counters and period_seconds < _SHORTEST_BUSY_PERIOD_SECONDS:
+            raise BackendError(f"it reads `busy` at most every {_SHORTEST_BUSY_PERIOD_SECONDS * 1000:g} ms")
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         reason = f"it supports only {self.options['ops'] or 'Add and 2-D convolution'}"
@@ -78,6 +98,7 @@ class MockWorkload(DeviceWorkload):
         self._seconds = backend.options["layer_ms"] * len(subgraph.layers) / 1000
         self.parts = _split(subgraph)
         self._steps = [backend.kernels.compile(part) for part in self.parts]
+        self._waited: Callable[[int], None] = lambda _ns: None
 
     def execute(
         self, inputs: Mapping[str, MockTensor], state: MutableMapping[str, Any] | None
@@ -92,11 +113,26 @@ class MockWorkload(DeviceWorkload):
                     made[name].value = array
             if (remaining := start + self._seconds - time.perf_counter()) > 0:
                 time.sleep(remaining)
+                self._waited(int(remaining * 1e9))
             self._backend.count_run(time.perf_counter() - start)
             return {name: made.pop(name) for name in self._outputs}
         finally:
             for handle in made.values():
                 memory.release(handle)
+
+    @contextlib.contextmanager
+    def timed(self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]) -> Iterator[Workload]:
+        """The layers share the wait that `layer_ms` asks for equally."""
+        times: list[LayerTime] = []
+        waits: list[int] = []
+        twin = copy.copy(self)
+        with contextlib.ExitStack() as stack:
+            twin._steps = [stack.enter_context(step.timed({}, times.append)) for step in self._steps]
+            twin._waited = waits.append
+            yield twin
+        for index, layer in enumerate(times):
+            before, after = (sum(waits) * count // len(times) for count in (index, index + 1))
+            record(replace(layer, start_ns=layer.start_ns + before, end_ns=layer.end_ns + after))
 
 
 def _split(graph: Graph) -> list[Graph]:

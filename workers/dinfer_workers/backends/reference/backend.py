@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.backend import Backend, BackendError, Graph, InputError, TensorInfo, Workload
+from dinfer.backend import Backend, BackendError, Graph, InputError, LayerTime, TensorInfo, Workload
 from dinfer.errors import listing
 from dinfer.graph import Array
 from dinfer.graph.strings import map_to_bytes, map_to_text
@@ -65,6 +65,7 @@ class ReferenceWorkload(Workload):
         self._state = {item.before: item.after for item in graph.state}
         self._initial = initial_state(graph)
         self._threads = threads
+        self._record: Callable[[LayerTime], None] | None = None
 
     def run(
         self,
@@ -81,13 +82,20 @@ class ReferenceWorkload(Workload):
         kept = {} if state is None else self._state
         memory = feeds[MEMORY] = dict((state or {}).get(MEMORY, ()))
         with np.errstate(all="ignore"), blas_threads(self._threads):
-            values = self._program.run(feeds, (*wanted, *kept.values()))
+            values = self._program.run(feeds, (*wanted, *kept.values()), self._record)
         results = {name: _map_arrays(_detach, values[name]) for name in wanted}
         if state is not None:  # only now, so that a failed run leaves the sequence as it was
             state.update({before: read_only(values[after].copy()) for before, after in kept.items()})
             if memory:
                 state[MEMORY] = memory
         return results
+
+    def timed(
+        self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]
+    ) -> contextlib.AbstractContextManager[Workload]:
+        twin = copy.copy(self)
+        twin._record = record
+        return contextlib.nullcontext(twin)
 
     def _borrow(self, array: Array) -> Array:
         view: Array = read_only(self._strings_in(array) if _holds_strings(array) else plain_booleans(array))

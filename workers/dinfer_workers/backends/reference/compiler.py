@@ -110,7 +110,8 @@ def _build_step(layer: Layer, scope: Scope, remembers: bool) -> Step:
         kernel = _forgetting(kernel, stateful_bodies)
     operands = ("" if index in site.absorbed else name for index, name in enumerate(layer.inputs))
     return Step(
-        label=f"{layer.name!r} ({layer.op_type})",
+        name=layer.name,
+        op=layer.op_type,
         kernel=kernel,
         reads=(*operands, *layer.captures),
         writes=(*layer.outputs, *site.updated),

@@ -1,11 +1,13 @@
 """Runs kernels one after another, for any dialect."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+import time
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dinfer.backend import LayerTime
 from dinfer.errors import BackendError, InputError, brief, listing
 from dinfer.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel
@@ -32,12 +34,17 @@ def plain_booleans(array: Array) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    label: str
+    name: str
+    op: str
     kernel: Kernel
     reads: tuple[str, ...]
     """The empty name stands for an operand that the kernel is not given, here and in `writes`."""
     writes: tuple[str, ...]
     dtypes: tuple[np.dtype[Any] | None, ...]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name!r} ({self.op})"
 
     def execute(self, values: MutableMapping[str, Any]) -> None:
         operands = [values[name] if name else None for name in self.reads]
@@ -74,14 +81,24 @@ class Program:
         self._constants = constants
         self._schedules: dict[tuple[str, ...], _Schedule] = {}
 
-    def run(self, feeds: Mapping[str, Any], wanted: tuple[str, ...]) -> Mapping[str, Any]:
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        wanted: tuple[str, ...],
+        record: Callable[[LayerTime], None] | None = None,
+    ) -> Mapping[str, Any]:
         """The values of at least `wanted`. They may share memory with the feeds and constants."""
         schedule = self._schedules.get(wanted) or self._schedule(wanted)
         if missing := schedule.needs.difference(feeds):
             raise InputError(f"No value was given for the input {listing(sorted(missing))}.")
         values = {**feeds, **self._constants}
         for step, finished in schedule.steps:
-            step.execute(values)
+            if record is None:
+                step.execute(values)
+            else:
+                start = time.monotonic_ns()
+                step.execute(values)
+                record(LayerTime(step.name, step.op, start, time.monotonic_ns()))
             for name in finished:
                 del values[name]
         return values
