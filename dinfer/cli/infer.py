@@ -1,39 +1,25 @@
-import math
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dinfer.cli import options as flags
-from dinfer.errors import UsageError, listing
-
-if TYPE_CHECKING:
-    from dinfer.graph import Array
+from dinfer.cli import tensor_flags, tensor_outputs
+from dinfer.errors import UsageError
 
 
 def infer(
     name: Annotated[str, typer.Argument(help="The model's name on the server.", show_default=False)],
     url: flags.Url = flags.DEFAULT_URL,
-    data: Annotated[
-        list[str] | None,
-        typer.Option("-d", "--input-tensor-data", metavar="A.npy,B.npy", help="One file for each input."),
-    ] = None,
-    input_name: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-i", "--input-name", metavar="A,B", help="The files' inputs. [default: the model's order]"
-        ),
-    ] = None,
-    output_name: Annotated[
-        list[str] | None,
-        typer.Option("-o", "--output-name", metavar="A,B", help="Outputs to get. [default: all]"),
-    ] = None,
-    write: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-w", "--write-outputs-to-file", metavar="A.npy,B.npy", help="One file for each output."
-        ),
-    ] = None,
+    data: tensor_flags.InputData = None,
+    input_name: tensor_flags.InputNames = None,
+    input_shape: tensor_flags.InputShapes = None,
+    scale: tensor_flags.Scale = None,
+    mean: tensor_flags.Mean = None,
+    std: tensor_flags.Std = None,
+    output_name: tensor_outputs.OutputNames = None,
+    write: tensor_outputs.OutputFiles = None,
+    top: tensor_outputs.Top = None,
+    label_file: tensor_outputs.LabelFile = None,
     timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The request's deadline.")] = 60,
     as_json: flags.AsJson = False,
 ) -> None:
@@ -43,42 +29,39 @@ def infer(
     from dinfer.cli import console
     from dinfer.client import Client
     from dinfer.graph import format_shape
-    from dinfer.tensorfiles import read_tensor, write_tensors
+    from dinfer.tensorfiles import check_writable, write_tensors
+    from dinfer.tensorfiles.json_files import as_json as tensor_as_json
+    from dinfer.tensorfiles.labels import read_labels
 
-    sources, targets = ([Path(file) for file in flags.split_commas(files)] for files in (data, write))
-    if wrong := [str(path) for path in targets if path.suffix != ".npy" or targets.count(path) > 1]:
-        raise UsageError(f"-w takes a different .npy file for each output, not {listing(wrong)}.")
-    arrays = list(map(read_tensor, sources))
+    labels = [read_labels(label_file)] if label_file else []
     with Client(url) as client:
         metadata = client.metadata(name, timeout=timeout)
-        inputs = flags.split_commas(input_name) or [tensor["name"] for tensor in metadata["inputs"]]
-        outputs = flags.split_commas(output_name) or [tensor["name"] for tensor in metadata["outputs"]]
-        _check_one_each("-d", sources, "input", inputs)
-        if targets:
-            _check_one_each("-w", targets, "output", outputs)
-        results = client.infer(name, dict(zip(inputs, arrays, strict=True)), outputs=outputs, timeout=timeout)
-    write_tensors(dict(zip(targets, results.values(), strict=False)))
+        inputs, outputs = (tensor_flags.served_tensors(metadata[side]) for side in ("inputs", "outputs"))
+        if inputs and not data:
+            raise UsageError("-d needs one file for each input, but has none.")
+        outputs = tensor_flags.pick_tensors("output", outputs, output_name, {})
+        files = tensor_outputs.OutputFileList("-w", write, outputs)
+        check_writable(files.paths)
+        sets = tensor_flags.input_sets(
+            inputs, data=data, names=input_name, shapes=input_shape, scale=scale, mean=mean, std=std
+        )
+        if len(sets) > 1 or len(files.paths) > len(outputs):
+            raise UsageError("There is one request, so -d takes one set of inputs and -w one of outputs.")
+        results = client.infer(name, sets[0], outputs=[info.name for info in outputs], timeout=timeout)
+    tops = {}
+    if top or labels:
+        tops = tensor_outputs.top_classes(results, top or tensor_outputs.DEFAULT_TOP, labels, bool(labels))
+    write_tensors(files.filled(0, results))
     if as_json:
-        console.print_json({"outputs": [_as_json(*entry) for entry in results.items()]}, one_line=True)
+        described = [
+            tensor_as_json(output, array) | ({"top": tops[output]} if output in tops else {})
+            for output, array in results.items()
+        ]
+        console.print_json({"outputs": described}, one_line=True)
         return
     for output, array in results.items():
-        console.print_line(f"{output}: {array.dtype} {format_shape(array.shape)}")
-        print(np.array2string(array, max_line_width=110))
-
-
-def _check_one_each(flag: str, files: list[Path], kind: str, names: list[str]) -> None:
-    if len(files) != len(names) or len(set(names)) != len(names):
-        raise UsageError(f"{flag} needs one file for each {kind} ({listing(names)}), but has {len(files)}.")
-
-
-def _as_json(name: str, array: "Array") -> dict[str, Any]:
-    """As the protocol's own JSON form. JSON has no number for NaN or infinity, so those are strings."""
-    from dinfer.wire.datatypes import DATATYPES
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, bytes):
-            return value.decode(errors="backslashreplace")
-        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-    data = list(map(plain, array.ravel().tolist()))
-    return {"name": name, "datatype": DATATYPES[array.dtype], "shape": list(array.shape), "data": data}
+        if output in tops:
+            tensor_outputs.print_top(output, tops[output])
+        else:
+            console.print_line(f"{output}: {array.dtype} {format_shape(array.shape)}")
+            print(np.array2string(array, max_line_width=110))

@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
     onnx_file(made, MODEL, name="double")
     np.save(made / "x.npy", floats(3, 2))
     np.save(made / "z.npy", np.ones((3, 2), np.float32))
-    np.save(made / "wide.npy", np.ones((3, 2)))
+    np.save(made / "wide.npy", np.full((3, 2), 1e300))
     np.save(made / "objects.npy", np.array([{}], object))
     (made / "short.npy").write_bytes((made / "x.npy").read_bytes()[:-4])
     return made
@@ -84,9 +84,9 @@ def test_infer_prints_and_writes_outputs(server, folder, tmp_path):
         ("other -d x.npy,z.npy", 1, "no model 'other'; this server has 'double'"),
         ("double -d x.npy", 2, "one file for each input ('x', 'z'), but has 1"),
         ("double -d x.npy,z.npy -i x.npy,z.npy", 1, "no input 'x.npy'; it takes 'x', 'z'"),
-        ("double -d x.npy,wide.npy", 1, "'FP64'; expected FP32"),
+        ("double -d x.npy,wide.npy", 1, "1e+300 at [0, 0], which is too large for float32"),
         ("double -d x.npy,absent.npy", 1, "Cannot read absent.npy"),
-        ("double -d x.npy,double.onnx", 1, "double.onnx is not a .npy file"),
+        ("double -d x.npy,double.onnx", 1, "double.onnx is not text"),
         ("double -d x.npy,short.npy", 1, "short.npy is a damaged"),
         ("double -d x.npy,objects.npy", 1, "holds Python objects"),
         ("double -d x.npy,z.npy -w z.npy,absent/a.npy", 1, "Cannot write absent/a.npy"),

@@ -1,0 +1,164 @@
+"""Text as ExecuteNetwork reads it, and as people, NumPy and spreadsheets save it.
+
+What is not a value is first blanked out, with line ends kept, so that an error can still name its line.
+"""
+
+import codecs
+import json
+import logging
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from dinfer.errors import brief
+from dinfer.graph import Array, Shape, TensorInfo
+from dinfer.graph.strings import as_bytes, string_array
+from dinfer.tensorfiles import text_doubts as doubts
+from dinfer.tensorfiles.shapes import shape_for_count
+from dinfer.tensorfiles.text_writer import TYPE_NAME
+from dinfer.tensorfiles.values import BadFile, BadValue, DoesNotFit, DType, parse
+
+_SEPARATORS = b' \t\n\v\f,;:[]{}"'
+_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
+_SEPARATOR = re.compile(b"[%s]" % re.escape(_SEPARATORS))
+_CHUNK_BYTES = 1 << 20
+
+_OUTPUT_HEADING = re.compile(rb"[^\n]{0,4096}, (?:%s) :(?: |$)" % TYPE_NAME, re.MULTILINE)
+_CONSOLE_HEADING = re.compile(rb"\s*[A-Za-z_][^\s,;]{0,4096}: ")
+_COMMENT = re.compile(rb"#(?<![^\s,;\]]#)(?!N/A|[A-Z/0]+[!?]|#+[,;\t])[^\n]*")  # not a spreadsheet's #REF!
+_ARRAY_CALL = re.compile(rb"\s*(?:(?:np|numpy|torch)\.)?(?:array|tensor)\(")
+_ARRAY_END = re.compile(rb"(?:,\s*(?:shape=\([\d, ]*\)|dtype=[\w.]+))*\)\s*\Z")
+_SCALAR_CALL = re.compile(rb"np\.[a-z]+\d+\(([^()\n]*)\)")
+_FIRST_LINE = re.compile(rb"[\s,;]*?^(?:sep=.\n)?([^\n]*[^\s,;][^\n]*)", re.MULTILINE)
+_VALUE_LIKE = re.compile(
+    rb"[^A-Za-z_\x80-\xff]*\d|\xe2\x88\x92|\W*(?:nan|inf|infinity|true|false|na|n/a|null|none)\W*$", re.I
+)
+
+_log = logging.getLogger(__name__)
+
+
+def read_text(
+    data: bytes, label: str, info: TensorInfo, dtype: DType, typical: Shape | None, advice: str
+) -> Array:
+    """`advice` is added to the error for a number that an integer type cannot hold."""
+    text = to_utf8(data)
+    heading = _OUTPUT_HEADING.match(text)
+    if dtype.hasobject:
+        strings = _quoted_strings(text[heading.end() :]) if heading else text.splitlines()
+        return string_array(strings, shape_for_count(len(strings), info, typical))
+    text, header = (text[heading.end() :], None) if heading else _without_decoration(text)
+    doubts.check_cells(text, dtype)
+    values = _values(text, dtype, advice)
+    try:
+        shape = shape_for_count(values.size, info, typical)
+    except BadFile as error:
+        raise BadFile(f"{error}{_explain_count(text, values.size, info, header)}") from None
+    if info.static_shape is None:
+        doubts.check_free_count(text, info, dtype)
+    if header is not None:
+        _log.warning("%s: line %d is taken as a header.", label, header)
+    return values.reshape(shape)
+
+
+def to_utf8(data: bytes) -> bytes:
+    """With no byte-order mark, and with Unix line ends."""
+    encoding = json.detect_encoding(data)
+    try:
+        if not encoding.startswith("utf-8"):
+            data = data.decode(encoding).encode()
+    except UnicodeError:
+        data = b"\0"
+    if b"\0" in data:
+        raise BadFile(
+            "is not text. Name raw values .bin; other formats are .npy, .npz, .pb, .json and images"
+        )
+    data = data.removeprefix(codecs.BOM_UTF8)
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _without_decoration(text: bytes) -> tuple[bytes, int | None]:
+    """Gives the header's line too, if there is one."""
+    if b"#" in text:
+        text = _COMMENT.sub(b"", text)
+    if b"(" in text:
+        text = _SCALAR_CALL.sub(rb"\1", text)
+        if (call := _ARRAY_CALL.match(text)) and (end := _ARRAY_END.search(text, max(len(text) - 200, 0))):
+            return _without_start(text[: end.start()], call.end()), None
+    first = _FIRST_LINE.match(text)
+    if first is None:
+        return text, None
+    if (name := _CONSOLE_HEADING.match(text)) and not _VALUE_LIKE.match(name[0]):
+        return _without_start(text, name.end()), None
+    line = first[1][: 1 << 20]
+    cells = re.split(rb"[,;\t]" if re.search(rb"[,;\t]", line) else rb" ", line)
+    if any(_VALUE_LIKE.match(cell) for cell in cells) or not re.search(rb"[A-Za-z\x80-\xff]", line):
+        return _without_start(text, first.start(1)), None
+    return _without_start(text, first.end()), doubts.line_at(text, first.end())
+
+
+def _without_start(text: bytes, end: int) -> bytes:
+    return b"\n" * text.count(b"\n", 0, end) + text[end:] if end else text
+
+
+def _chunks(text: bytes) -> Iterator[tuple[int, bytes]]:
+    """With their offsets, and with spaces for separators. A whole file's tokens would fill the memory."""
+    start = 0
+    while start < len(text):
+        cut = _SEPARATOR.search(text, start + _CHUNK_BYTES)
+        end = cut.end() if cut else len(text)
+        yield start, text[start:end].translate(_TO_SPACES)
+        start = end
+
+
+def _values(text: bytes, dtype: DType, advice: str) -> Array:
+    parts = [np.empty(0, dtype)]
+    for offset, chunk in _chunks(text):
+        tokens = chunk.split()
+        try:
+            parts.append(parse(tokens, dtype))
+        except BadValue as error:
+            token = tokens[error.index]
+            problem = f"{brief(token.decode(errors='replace'), 40)!r} {error}"
+            if token == b"...":
+                problem = "'...' stands for values that were not printed; save the array with numpy.save"
+            elif isinstance(error, DoesNotFit):
+                problem += advice
+            raise BadFile(problem, doubts.line_at(text, offset + _start(chunk, error.index))) from None
+    return np.concatenate(parts)
+
+
+def _start(chunk: bytes, index: int) -> int:
+    return next(islice(re.finditer(rb"[^ ]+", chunk), index, None)).start()
+
+
+def _line_of_value(text: bytes, index: int) -> int:
+    for offset, chunk in _chunks(text):
+        count = len(chunk.split())
+        if index < count:
+            return doubts.line_at(text, offset + _start(chunk, index))
+        index -= count
+    raise IndexError(index)
+
+
+def _explain_count(text: bytes, count: int, info: TensorInfo, header: int | None) -> str:
+    expected = None if info.static_shape is None else int(np.prod(info.static_shape))
+    notes = []
+    if expected is not None and count > expected:
+        notes.append(f"The first one too many is on line {_line_of_value(text, expected)}")
+    elif count:
+        notes.append(f"The last one is on line {_line_of_value(text, count - 1)}")
+    if header is not None:
+        notes.append(f"Line {header} is taken as a header")
+    if expected is None or count > expected:
+        notes += doubts.reasons_for_surplus(text)
+    return "".join(f". {note}" for note in notes)
+
+
+def _quoted_strings(text: bytes) -> list[bytes]:
+    try:
+        strings = json.loads(b"[%s]" % text)
+        return [as_bytes(string) for string in strings]
+    except Exception:
+        raise BadFile("expected strings in double quotes, with commas between them", 1) from None

@@ -1,0 +1,99 @@
+"""Text that would give numbers, but perhaps not the ones that its author meant."""
+
+import re
+
+from dinfer.errors import brief
+from dinfer.graph import TensorInfo
+from dinfer.tensorfiles.values import BadFile, DType, is_whole
+
+_EMPTY_CELL = re.compile(rb'(?:^|[,;\[])(?:[ \t]|"")*[,;][ \t"\[]*[^\s,;"\[\]}]', re.MULTILINE)
+_SEMICOLONS_TO_COMMAS = bytes.maketrans(b";", b",")
+_WITH_COMMA = rb"[-+]?(?:\d{1,3}(?:[. ]\d{3})+,\d+|\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+,\d+(?:[eE][-+]?\d+)?)"
+_QUOTED_WITH_COMMA = re.compile(rb'" *(%s) *"' % _WITH_COMMA)
+_CELL_WITH_COMMA = re.compile(rb"(?:^|;)[ \t\[]*(%s)[ \t\]]*(?=;|$)" % _WITH_COMMA, re.MULTILINE)
+_DECIMAL_COMMA = re.compile(rb"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
+_COMMA_AS_SEPARATOR = re.compile(rb",(?:(?<!\d,)|\d*[,.]|(?!\d))|\.(?!\d{3}[,.])")
+_COLUMN_NUMBERS = re.compile(rb"\s*,?(0(?:[,;\t]\d+)+)\n")
+_SAMPLE_BYTES = 1 << 20
+
+_COMMA_ADVICE = "Write decimal points, and no commas inside a number"
+
+
+def line_at(text: bytes, offset: int) -> int:
+    return text.count(b"\n", 0, offset) + 1
+
+
+def check_cells(text: bytes, dtype: DType) -> None:
+    if b"," not in text and b";" not in text:
+        return
+    if b"," in text and (found := _number_with_comma(text, dtype)):
+        raise _ambiguous(text, found)
+    packed = text.translate(_SEMICOLONS_TO_COMMAS, b' \t"')  # a quick look, before the slow search
+    suspect = packed.startswith(b",") or any(pair in packed for pair in (b",,", b"\n,", b"[,"))
+    if suspect and (empty := _EMPTY_CELL.search(text)):
+        raise BadFile("a value is missing before a separator", line_at(text, empty.end()))
+
+
+def check_free_count(text: bytes, info: TensorInfo, dtype: DType) -> None:
+    """With a free dimension, a wrong reading may still have a count that fits."""
+    sample = text[:_SAMPLE_BYTES]
+    if is_whole(dtype):
+        return
+    if found := _possible_decimal_comma(sample):
+        two_columns = all(_DECIMAL_COMMA.fullmatch(line) for line in sample.split()[:-1] or [found[0]])
+        if not (two_columns and info.shape and info.shape[-1] == 2):
+            raise _ambiguous(text, found, ", or give the shape with -s")
+    if line := _column_numbers(sample):
+        raise BadFile(
+            "0, 1, ... may be a header or values. Start the line with #, or give the shape with -s",
+            line,
+        )
+
+
+def reasons_for_surplus(text: bytes) -> list[str]:
+    sample, reasons = text[:_SAMPLE_BYTES], []
+    if found := _possible_decimal_comma(sample):
+        reasons.append(f"If {brief(found[0].decode(), 40)!r} has a decimal comma, write a point")
+    if line := _column_numbers(sample):
+        reasons.append(f"If line {line} numbers the columns, start it with #")
+    return reasons
+
+
+def _number_with_comma(text: bytes, dtype: DType) -> re.Match[bytes] | None:
+    """One in quotes or between semicolons, or the first of a row that has nothing else."""
+    if b'"' in text and (found := _QUOTED_WITH_COMMA.search(text)):
+        return found
+    if b";" in text and (found := _CELL_WITH_COMMA.search(text)):
+        return found
+    sample = text[:_SAMPLE_BYTES]
+    found = None if is_whole(dtype) else _possible_decimal_comma(sample)
+    if found is None:
+        return None
+    row = sample[sample.rfind(b"\n", 0, found.start()) + 1 :].partition(b"\n")[0].split()
+    return found if len(row) > 1 and all(map(_DECIMAL_COMMA.fullmatch, row)) else None
+
+
+def _possible_decimal_comma(sample: bytes) -> re.Match[bytes] | None:
+    """The first, if no number has a decimal point and every comma could be one."""
+    if b"," not in sample or _COMMA_AS_SEPARATOR.search(sample):
+        return None
+    comma = sample.index(b",")
+    return _DECIMAL_COMMA.search(sample, max(comma - 40, 0))
+
+
+def _column_numbers(sample: bytes) -> int | None:
+    """The line of a header as pandas writes it for unnamed columns, above rows of fractions."""
+    found = _COLUMN_NUMBERS.match(sample)
+    if found is None or b"." not in sample:
+        return None
+    cells = re.split(rb"[,;\t]", found[1])
+    return line_at(sample, found.start(1)) if cells == [b"%d" % n for n in range(len(cells))] else None
+
+
+def _ambiguous(text: bytes, found: re.Match[bytes], other_way: str = "") -> BadFile:
+    number = brief(found[found.lastindex or 0].decode(), 40)
+    return BadFile(
+        f"{number!r} is ambiguous: one number with a decimal comma or thousands, or several. "
+        f"{_COMMA_ADVICE}{other_way}",
+        line_at(text, found.end()),
+    )
