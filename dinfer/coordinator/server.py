@@ -9,27 +9,30 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from dinfer.coordinator.backends import Backends, open_backends
+from dinfer.coordinator.backends import open_remotes
+from dinfer.coordinator.deployment import Deployment
+from dinfer.coordinator.install import install
+from dinfer.coordinator.launchers import RayLauncher
+from dinfer.coordinator.pool import WorkerPool
 from dinfer.coordinator.ray_session import ray_session
 from dinfer.dialects.files import pick_signature
-from dinfer.errors import BackendError, LayersFailed, UnavailableError, UsageError
+from dinfer.errors import UnavailableError, UsageError
 from dinfer.gateway.metadata import check_servable
 from dinfer.gateway.settings import GatewaySettings
+from dinfer.gateway.table import RoutingTable
 from dinfer.graph import Graph
 from dinfer.network import ModelSource, default_name, label_of, read_graphs
 from dinfer.passes import Optimization
-from dinfer.planner import Plan, make_plan
+from dinfer.planner import Plan
 from dinfer.planner.place import Sizing, available_cores, check_counts, size_for_one_machine
 from dinfer.planner.planning import check_shapes
-from dinfer.runtime.advisors import Advisors
+from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, DRAIN_SECONDS, WorkerSettings
 from dinfer.runtime.signature import Signature
 from dinfer.wire.address import check_port_is_free, is_loopback
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
-
-_MOST_DEATHS_WHILE_LOADING = 3
 
 
 class Server:
@@ -139,63 +142,38 @@ def serve(
 
     with contextlib.ExitStack() as cleanup:
         token_path = None if token_file is None else Path(token_file)
-        found = cleanup.enter_context(open_backends(first, backends, options, remote, token_path))
+        remotes = cleanup.enter_context(open_remotes(remote, token_path))
+        remotes.check_all_used(backends)
+        remotes.choose(first, backends, options)
         embedded = cleanup.enter_context(ray_session(ray))
-        # These import Ray. Left until now, that second is spent while an embedded one starts.
-        from dinfer.coordinator import actors
-        from dinfer.coordinator.deployment import Deployment
-        from dinfer.coordinator.pool import WorkerPool
+        from dinfer.coordinator import actors  # left until now, Ray is imported while an embedded one starts
 
-        pool = cleanup.enter_context(contextlib.closing(WorkerPool(found, worker_settings)))
+        pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, RayLauncher(worker_settings))))
         repairs = cleanup.enter_context(contextlib.ExitStack())  # they go on while the gateway drains
         gateway = actors.launch(actors.GATEWAY, on_this_node=True)
         cleanup.callback(actors.stop, [gateway], DRAIN_SECONDS + 2)
-        listening = gateway.start.remote(settings, found.token)
+        listening = gateway.start.remote(settings, remotes.token)
 
-        advisors = {model_name: Advisors(pool.any_worker, fallback) for model_name in graphs}
-        choices = list(found.choices.values())
-        deaths = 0
-        while True:  # each round rules some layers out for a backend, or replaces a dead worker
-            plans = {}
-            for model_name, graph in graphs.items():
-                logger.info("Planning %s", model_name)
-                typical = shapes if graph is first else None
-                plans[model_name] = make_plan(
-                    graph, choices, advisors[model_name], stages, typical, optimization
-                )
-                check_servable(Signature(plans[model_name].graph))
-            sizing = _sizing(plans, found, embedded, replicas, threads)
-            deployment = Deployment(plans, pool, sizing, choices if fallback else ())
-            try:
-                deployment.load(hand_back=fallback)
-                break
-            except LayersFailed as failure:
-                deployment.unload()
-                advisors[failure.model].hand_back(failure)
-            except UnavailableError as error:
-                if not pool.drop_dead():
-                    raise
-                if (deaths := deaths + 1) == _MOST_DEATHS_WHILE_LOADING:
-                    raise BackendError(
-                        f"Workers crashed each time that they loaded {label_of(model)}."
-                    ) from error
-                deployment.unload()
+        def publish(table: RoutingTable) -> None:
+            actors.result(listening, "the gateway")
+            actors.result(gateway.publish.remote(table), "the gateway")
 
+        def size(plan: Plan) -> Sizing:
+            check_servable(Signature(plan.graph))
+            if not embedded:
+                return Sizing(replicas or 1, threads or 1)
+            on_ray = sum(stage.backend not in remotes.workers for stage in plan.stages)
+            return size_for_one_machine(on_ray, available_cores(), replicas, threads)
+
+        deployment = repairs.enter_context(contextlib.closing(Deployment(pool, publish)))
+        plans = {}
+        for model_name, graph in graphs.items():
+            typical = shapes if graph is first else None
+            load = LoadSettings(backends, options, stages, threads, replicas, typical, optimization, fallback)
+            plans[model_name] = install(deployment, graph, model_name, "1", load, size).plan
+        deployment.trim(0)
         addresses = actors.result(listening, "the gateway")
-        repairs.callback(deployment.close)
-        deployment.start(lambda table: actors.result(gateway.publish.remote(table), "the gateway"))
         return Server(addresses, plans, lambda: actors.is_alive(gateway), cleanup.pop_all())
-
-
-def _sizing(
-    plans: Mapping[str, Plan], found: Backends, embedded: bool, replicas: int | None, threads: int | None
-) -> Sizing:
-    if not embedded:
-        return Sizing(replicas or 1, threads or 1)
-    on_ray = max(
-        sum(stage.backend not in found.standalone for stage in plan.stages) for plan in plans.values()
-    )
-    return size_for_one_machine(on_ray, available_cores(), replicas, threads)
 
 
 def _graphs_by_model(source: ModelSource, name: str, signature: str | None) -> dict[str, Graph]:

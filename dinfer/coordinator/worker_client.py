@@ -109,15 +109,14 @@ class WorkerClient:
     def forget(self, address: str) -> None:
         self._call("Connect", pb.ConnectRequest(address=address, forget=True))
 
-    def unload(self) -> None:
-        """All that this client loaded."""
-        while self._plans:
-            self._call("Unload", pb.UnloadRequest(plan_id=self._plans.pop()), _PROBE_SECONDS)
+    def unload(self, plan_id: str) -> None:
+        self._call("Unload", pb.UnloadRequest(plan_id=plan_id), _PROBE_SECONDS)
+        self._plans.discard(plan_id)
 
     def close(self) -> None:
         with contextlib.suppress(Error):
-            if self.standalone:
-                self.unload()
+            for plan_id in list(self._plans) if self.standalone else ():
+                self.unload(plan_id)
         self._closed = True
         self._channel.close()
 

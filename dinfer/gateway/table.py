@@ -20,10 +20,15 @@ class Routes:
 class RoutingTable:
     version: int = 0
     """It is 0 until the first models are loaded."""
-    models: Mapping[str, Routes] = field(default_factory=dict)
+    plans: Mapping[str, Routes] = field(default_factory=dict)
+    """By plan id."""
     workers: Mapping[str, str] = field(default_factory=dict)
     """Each worker's address, by its id."""
     replacements: int = 0
+
+    @property
+    def models(self) -> Mapping[str, Routes]:
+        return {routes.wiring.name: routes for routes in self.plans.values()}
 
     def find(self, name: str, version: str) -> Routes:
         routes = self.models.get(name)

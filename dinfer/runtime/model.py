@@ -1,59 +1,52 @@
-"""A model that runs in this process: hosts and a driver over local links."""
+"""A loaded model, and `dinfer.load`."""
 
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from dinfer.backend import Backend
-from dinfer.backend.registry import BackendChoice, check_installed, parse_choices
+from dinfer.backend.registry import check_installed, parse_choices
 from dinfer.dialects.files import pick_signature
-from dinfer.errors import Error, LayersFailed, ModelError, UsageError
-from dinfer.graph import Array, TensorInfo
+from dinfer.errors import LayersFailed, ModelError, UsageError
+from dinfer.graph import Array, Graph, TensorInfo
 from dinfer.network import ModelSource, default_name, label_of, read_graphs
 from dinfer.passes import Optimization
 from dinfer.planner import Plan, make_plan
-from dinfer.planner.place import available_cores, check_counts, default_backends
+from dinfer.planner.place import available_cores, default_backends
 from dinfer.runtime.advisors import Advisors
-from dinfer.runtime.caller import Caller
-from dinfer.runtime.driver import Driver, Job
 from dinfer.runtime.fallback import Degradation
-from dinfer.runtime.host import PartitionHost
-from dinfer.runtime.messages import Link
+from dinfer.runtime.load_settings import LoadSettings
+from dinfer.runtime.local_hosts import LocalHosts
 from dinfer.runtime.retry import with_retries
-from dinfer.runtime.wiring import wire
+from dinfer.runtime.wiring import Wiring
 
-_DRIVER = "driver"
+
+class Hosts(Protocol):
+    """Where a model's partitions are: in this process, or on workers."""
+
+    wiring: Wiring
+
+    def degraded(self) -> Mapping[int, Degradation]: ...
+
+    def run(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, str], sequence: str
+    ) -> Mapping[str, Array]:
+        """One attempt. The values of `outputs` are the tensors to give."""
+
+    def end_sequence(self, sequence: str) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Model:
     """What `dinfer.load` returns. It is safe to use from many threads."""
 
-    def __init__(
-        self,
-        name: str,
-        plan: Plan,
-        backends: Sequence[Backend],
-        threads: int,
-        fallbacks: Sequence[BackendChoice] = (),
-    ) -> None:
-        self._plan = plan
-        self._wiring, specs = wire(plan, name, fallbacks)
-        self._links: dict[str, Link] = {}
-        self._driver = Driver(_DRIVER, self._links)
-        self._links[_DRIVER] = self._driver
-        self._replicas = [(f"stage {index}",) for index in range(len(plan.stages))]
-        self._hosts = []
-        for (peer,), stage, backend in zip(self._replicas, plan.stages, backends, strict=True):
-            self._hosts.append(PartitionHost(peer, stage.backend, backend, self._links))
-            self._links[peer] = self._hosts[-1]
-        for partition, spec in zip(plan.partitions, specs, strict=True):
-            self._hosts[partition.stage].load(spec, threads, hand_back=bool(fallbacks))
+    def __init__(self, plan: Plan, hosts: Hosts) -> None:
+        self._plan, self._hosts, self._wiring = plan, hosts, hosts.wiring
         self._broken_sequences: set[str] = set()
-        ends = [(len(spec.subgraph.inputs), len(spec.results)) for spec in specs]
-        self._whole = specs[0].key if ends == [(len(self.inputs), len(self.outputs))] else None
-        self._finalizer = weakref.finalize(self, _shut_down, self._hosts, self._driver, self._links)
+        self._closed = False
+        self._finalizer = weakref.finalize(self, hosts.close)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -70,8 +63,7 @@ class Model:
     @property
     def degraded(self) -> Mapping[int, Degradation]:
         """By index, the partitions that run on a fallback for now. Each has a `backend` and a `reason`."""
-        loaded = (partition for host in self._hosts for partition in host.partitions)
-        return {each.spec.key.position: each.degradation for each in loaded if each.degradation}
+        return self._hosts.degraded()
 
     def run(
         self,
@@ -84,14 +76,14 @@ class Model:
 
         A model with internal state starts fresh, unless the run continues a `sequence`.
         """
-        if not self._links:
+        if self._closed:
             raise UsageError("The model is closed.")
         signature = self._wiring.signature
         arrays, wanted = signature.check_inputs(inputs), signature.check_outputs(outputs)
         if sequence is not None and self._wiring.stateful:
             results = self._step(arrays, wanted, _sequence_key(sequence))
         else:
-            results = with_retries(lambda: self._attempt(arrays, wanted, ""))
+            results = with_retries(lambda: self._hosts.run(arrays, wanted, ""))
         return {name: results[tensor] for name, tensor in wanted.items()}
 
     def _step(
@@ -101,34 +93,18 @@ class Model:
         if sequence in self._broken_sequences:
             raise ModelError("A step of this sequence failed, so its state is lost; end it and start again.")
         try:
-            return self._attempt(inputs, wanted, sequence)
+            return self._hosts.run(inputs, wanted, sequence)
         except BaseException:
             self._broken_sequences.add(sequence)
             raise
 
-    def _attempt(
-        self, inputs: Mapping[str, Array], wanted: Mapping[str, str], sequence: str
-    ) -> Mapping[str, Array]:
-        if self._whole is not None:
-            return self._hosts[0].run_alone(self._whole, inputs, sequence)
-        caller, job = Caller(), Job(self._wiring, inputs, tuple(wanted.values()), sequence=sequence)
-        self._driver.submit(job, self._replicas, caller.finish, caller)
-        try:
-            outcome = caller.wait()
-        except BaseException:
-            self._driver.cancel(job)
-            raise
-        if isinstance(outcome, Error):
-            raise outcome
-        return outcome
-
     def end_sequence(self, sequence: int | str) -> None:
         """Frees a sequence's state. Its id then starts fresh."""
         self._broken_sequences.discard(key := _sequence_key(sequence))
-        for host in self._hosts:
-            host.end_sequence(key)
+        self._hosts.end_sequence(key)
 
     def close(self) -> None:
+        self._closed = True
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -142,15 +118,6 @@ def _sequence_key(sequence: int | str) -> str:
     if not isinstance(sequence, Integral | str):
         raise UsageError(f"A sequence's id is an integer or a string, not {type(sequence).__name__}.")
     return f"text {sequence}" if isinstance(sequence, str) else f"number {sequence}"
-
-
-def _shut_down(hosts: Sequence[PartitionHost], driver: Driver, links: dict[str, Link]) -> None:
-    peers = list(links)
-    links.clear()
-    for peer in peers:
-        driver.peer_lost(peer)
-    for host in hosts:
-        host.close()
 
 
 def load(
@@ -179,19 +146,24 @@ def load(
         fp16: Reduce float32 to float16, which changes answers. Inputs and outputs keep their types.
         fallback: False makes a backend's failure an error, where its layers would move to the next backend.
     """
-    check_counts(stages=stages, threads=threads)
-    optimization = Optimization(optimize, fp16)
+    settings = LoadSettings(
+        backends, options, stages, threads, None, shapes, Optimization(optimize, fp16), fallback
+    )
     graph = pick_signature(read_graphs(model), signature, label_of(model))
-    listed = parse_choices(default_backends(graph) if backends is None else backends, options)
+    return load_graph(graph, default_name(model), settings)
+
+
+def load_graph(graph: Graph, name: str, settings: LoadSettings) -> Model:
+    names = default_backends(graph) if settings.backends is None else settings.backends
+    listed = parse_choices(names, settings.options)
     check_installed(choice.kind for choice in listed)
     choices = {choice.name: choice for choice in listed}
-    advisors = Advisors(cache(lambda name: choices[name].create()), fallback)
+    advisors = Advisors(cache(lambda backend: choices[backend].create()), settings.fallback)
+    threads, fallbacks = settings.threads or available_cores(), listed if settings.fallback else ()
     while True:  # each round rules some layers out for a backend
-        plan = make_plan(graph, listed, advisors, stages, shapes, optimization)
+        plan = make_plan(graph, listed, advisors, settings.stages, settings.shapes, settings.optimization)
         instances = [choices[stage.backend].create() for stage in plan.stages]
         try:
-            return Model(
-                default_name(model), plan, instances, threads or available_cores(), listed if fallback else ()
-            )
+            return Model(plan, LocalHosts(name, plan, instances, threads, fallbacks))
         except LayersFailed as failure:
             advisors.hand_back(failure)

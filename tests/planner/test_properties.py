@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dinfer.backend.registry import BackendChoice, parse_choices
 from dinfer.dialects.files import read_model
 from dinfer.planner import MEM_COPY, make_plan
+from dinfer.runtime.local_hosts import LocalHosts
 from dinfer.runtime.model import Model
 from tests.support.engines import assert_close, own_engine
 from tests.support.models import floats, onnx_file, tflite_file, tflite_graph, tflite_layer
@@ -94,7 +95,7 @@ def test_partitions_are_acyclic_and_the_answer_is_the_unsplit_one(tmp_path_facto
         BackendChoice(stage.backend, kinds.get(stage.backend, kinds["0"])).create() for stage in plan.stages
     ]
     inputs = {"x": floats(3), "z": floats(3, seed=1)}
-    with Model("random", plan, backends, threads=1) as model:
+    with Model(plan, LocalHosts("random", plan, backends, threads=1)) as model:
         assert_close(model.run(inputs), own_engine(path, inputs))
 
 

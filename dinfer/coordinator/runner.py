@@ -1,0 +1,71 @@
+"""Loads models for this process to run: here, or on workers."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dinfer.graph import Graph
+from dinfer.planner.place import Sizing, available_cores, default_backends
+from dinfer.runtime.load_settings import LoadSettings
+from dinfer.runtime.model import Model, load_graph
+
+
+class Runner:
+    """This one runs them here."""
+
+    remote_backends: Sequence[str] = ()
+    """Those that standalone workers host."""
+
+    def default_backends(self, graph: Graph) -> list[str]:
+        return list(dict.fromkeys([*self.remote_backends, *default_backends(graph)]))
+
+    def check_remotes_are_used(self, backends: str | Sequence[str] | None) -> None:
+        """Raises if a standalone worker's backend is not among those given to `-c`."""
+
+    def load(self, graph: Graph, name: str, settings: LoadSettings) -> Model:
+        return load_graph(graph, name, settings)
+
+
+class _WorkerRunner(Runner):
+    """Its workers are kept from one model to the next. It imports gRPC and Ray only when it is made."""
+
+    def __init__(
+        self, remote: Sequence[str], ray: str | None, token_file: Path | None, cleanup: contextlib.ExitStack
+    ) -> None:
+        from dinfer.coordinator.backends import open_remotes
+        from dinfer.coordinator.deployment import Deployment
+        from dinfer.coordinator.launchers import Launcher, RayLauncher, ThreadLauncher
+        from dinfer.coordinator.pool import WorkerPool
+        from dinfer.coordinator.ray_session import ray_session
+        from dinfer.coordinator.remote_hosts import RemoteDriver
+        from dinfer.runtime.settings import WorkerSettings
+
+        remotes = cleanup.enter_context(open_remotes(remote, token_file))
+        launcher: Launcher = ThreadLauncher()
+        if ray is not None:
+            cleanup.enter_context(ray_session(ray))
+            launcher = RayLauncher(WorkerSettings())
+        pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, launcher)))
+        self._remote = cleanup.enter_context(contextlib.closing(RemoteDriver(remotes.token)))
+        self._deployment = cleanup.enter_context(contextlib.closing(Deployment(pool, self._remote.publish)))
+        self.remote_backends = tuple(remotes.workers)
+
+    def check_remotes_are_used(self, backends: str | Sequence[str] | None) -> None:
+        self._deployment.remotes.check_all_used(backends)
+
+    def load(self, graph: Graph, name: str, settings: LoadSettings) -> Model:
+        from dinfer.coordinator.install import install
+        from dinfer.coordinator.remote_hosts import RemoteHosts
+
+        sizing = Sizing(1, settings.threads or available_cores())
+        plan, wiring = install(self._deployment, graph, name, "1", settings, lambda _plan: sizing)
+        return Model(plan, RemoteHosts(wiring, self._deployment, self._remote))
+
+
+@contextlib.contextmanager
+def open_runner(
+    remote: Sequence[str] | None = None, ray: str | None = None, token_file: Path | None = None
+) -> Iterator[Runner]:
+    """With `remote` and no `ray`, the backends that no standalone worker hosts run in this process."""
+    with contextlib.ExitStack() as cleanup:
+        yield _WorkerRunner(remote or (), ray, token_file, cleanup) if remote or ray else Runner()
