@@ -1,9 +1,11 @@
 from functools import cache
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dinfer.cli import options as flags
+from dinfer.errors import UsageError
 
 
 def plan(
@@ -18,6 +20,14 @@ def plan(
     remote: flags.Remote = None,
     token_file: flags.TokenFile = None,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the plan as a page that needs no network.")
+    ] = None,
+    dot: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan for Graphviz.")] = None,
+    visualize: Annotated[
+        bool,
+        typer.Option("-v", "--visualize", help="As --dot, to the model's name with .dot, in this folder."),
+    ] = False,
     no_fallback: flags.NoFallback = False,
     as_json: flags.AsJson = False,
 ) -> None:
@@ -26,6 +36,7 @@ def plan(
     from dinfer.coordinator.backends import open_backends
     from dinfer.dialects.files import read_model
     from dinfer.passes import Optimization
+    from dinfer.pictures import plan_to_dot, plan_to_html
     from dinfer.planner import make_plan
     from dinfer.planner.explain import explain
     from dinfer.runtime.advisors import Advisors
@@ -34,17 +45,27 @@ def plan(
     optimization = Optimization(not no_optimize, fp16)
     graph = read_model(model, signature)
     with open_backends(graph, compute, options, remote or (), token_file) as backends:
-        explained = explain(
-            make_plan(
-                graph,
-                backends.choices.values(),
-                Advisors(cache(backends.advisor), not no_fallback),
-                stages,
-                shapes,
-                optimization,
-            )
-        )
+        advisors = Advisors(cache(backends.advisor), not no_fallback)
+        planned = make_plan(graph, backends.choices.values(), advisors, stages, shapes, optimization)
+    if visualize and dot is None:
+        dot = Path(f"{Path(model).stem}.dot")
+    if html is not None:
+        _write(html, plan_to_html(planned, Path(model).name), model)
+    if dot is not None:
+        _write(dot, plan_to_dot(planned), model)
     if as_json:
-        console.print_json(explained)
-    else:
-        views.print_plan(explained, layers)
+        console.print_json(explain(planned))
+        return
+    views.print_plan(explain(planned), layers)
+    if written := [str(path) for path in (html, dot) if path is not None]:
+        console.print_line()
+        console.print_line(f"Wrote {' and '.join(written)}.")
+
+
+def _write(path: Path, text: str, model: str) -> None:
+    if path.suffix in (".onnx", ".tflite") or path.resolve() == Path(model).resolve():
+        raise UsageError(f"A picture would overwrite a model at {path}; name an .html or .dot file.")
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from dinfer.graph import TensorInfo, format_shape
-from dinfer.pictures.labels import backend_colours, format_bytes, visible
+from dinfer.graph import TensorInfo
+from dinfer.pictures.labels import backend_colours, format_bytes, format_type, visible
 from dinfer.planner import Partition, Plan
 
 _HEAD, _TAIL = 20, 39  # the characters that are kept of a long name
@@ -56,8 +56,7 @@ def _partition(plan: Plan, partition: Partition, colour: str, nodes: dict[str, s
 
 
 def _edge(source: str, target: str, info: TensorInfo) -> str:
-    dtype = "" if info.dtype is None else "string " if info.dtype.hasobject else f"{info.dtype.name} "
-    return f"  {source} -> {target} [label={_label(f' {dtype}{format_shape(info.shape)}')}]"
+    return f"  {source} -> {target} [label={_label(' ' + format_type(info))}]"
 
 
 def _label(*lines: str) -> str:

@@ -1,5 +1,6 @@
 """What both kinds of picture show in the same way."""
 
+from dinfer.graph import TensorInfo, format_shape
 from dinfer.planner import Plan
 
 # Okabe and Ito's colours, which stay apart for people who are colour-blind.
@@ -16,6 +17,11 @@ def visible(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def format_type(info: TensorInfo) -> str:
+    dtype = "" if info.dtype is None else "string " if info.dtype.hasobject else f"{info.dtype.name} "
+    return dtype + format_shape(info.shape)
 
 
 def format_bytes(count: float) -> str:

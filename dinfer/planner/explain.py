@@ -2,11 +2,30 @@
 
 from typing import Any
 
+from dinfer.backend.evaluator import Evaluator
 from dinfer.graph import Graph, Layer, TensorInfo
+from dinfer.planner.carried import CarriedLayers
 from dinfer.planner.plan import MEM_COPY, Plan
+from dinfer.planner.units import find_bonds
 
 
 def explain(plan: Plan) -> dict[str, Any]:
+    carried = _carried(plan)
+    bonds = _bonds(plan, carried)
+
+    def describe(layer: Layer) -> dict[str, Any]:
+        entry = {"name": layer.name, "op": layer.op}
+        if layer.op == MEM_COPY:
+            return {**entry, "source": layer.attributes["source"], "bytes": plan.typical_bytes[layer.name]}
+        return {
+            **entry,
+            "origins": list(layer.origins),
+            "refusals": dict(plan.refusals.get(layer.name, {})),
+            "hint": layer.hint,
+            "bond": bonds.get(layer.name),
+            "carried": layer.name in carried,
+        }
+
     return {
         "format": plan.graph.dialect,
         "inputs": [_tensor(plan.graph.tensors[name]) for name in plan.graph.inputs],
@@ -20,7 +39,7 @@ def explain(plan: Plan) -> dict[str, Any]:
                 "backend": partition.backend,
                 "stage": partition.stage,
                 "weight_bytes": _weight_bytes(partition.subgraph),
-                "layers": [_layer(plan, layer) for layer in partition.layers],
+                "layers": [describe(layer) for layer in partition.layers],
             }
             for partition in plan.partitions
         ],
@@ -34,11 +53,22 @@ def _tensor(info: TensorInfo) -> dict[str, Any]:
     return {"name": info.name, "dtype": dtype, "shape": None if info.shape is None else list(info.shape)}
 
 
-def _layer(plan: Plan, layer: Layer) -> dict[str, Any]:
-    entry = {"name": layer.name, "op": layer.op}
-    if layer.op == MEM_COPY:
-        return {**entry, "source": layer.attributes["source"], "bytes": plan.typical_bytes[layer.name]}
-    return {**entry, "origins": list(layer.origins), "refusals": dict(plan.refusals.get(layer.name, {}))}
+def _carried(plan: Plan) -> set[str]:
+    """The layers that only prepare a constant, and so go wherever it is needed."""
+    carried = CarriedLayers(plan.graph, {}, Evaluator())
+    return {layer.name for layer in plan.graph.layers if layer in carried} - plan.refusals.keys()
+
+
+def _bonds(plan: Plan, carried: set[str]) -> dict[str, str]:
+    """What holds each bonded layer to others. A bond that the planner had to break is left out."""
+    home = {layer.name: each.index for each in plan.partitions for layer in each.subgraph.layers}
+    assigned = [layer for layer in plan.graph.layers if layer.name not in carried]
+    return {
+        layer.name: bond.what
+        for bond in reversed(find_bonds(plan.graph, assigned))
+        if len({home.get(layer.name) for layer in bond.layers}) == 1
+        for layer in bond.layers
+    }
 
 
 def _weight_bytes(graph: Graph) -> int:

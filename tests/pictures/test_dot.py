@@ -1,23 +1,19 @@
 """Graphviz is the judge."""
 
-import os
-import shutil
 import subprocess
 from xml.etree import ElementTree
 
-import pytest
-
 from dinfer.pictures import plan_to_dot
 from tests.pictures.plans import ODD_NAMES, chain_file, odd_plan, split_plan
+from tests.support.browser import require_program
 
 SVG = "{http://www.w3.org/2000/svg}"
 
 
 def drawn(plan):
     """For each kind of thing that Graphviz draws, the lines of text on each."""
-    if not shutil.which("dot"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Graphviz's dot is not on PATH")
-    done = subprocess.run(["dot", "-Tsvg"], input=plan_to_dot(plan).encode(), capture_output=True, timeout=60)
+    command = [require_program("dot"), "-Tsvg"]
+    done = subprocess.run(command, input=plan_to_dot(plan).encode(), capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
     groups = list(ElementTree.fromstring(done.stdout).iter(f"{SVG}g"))
     return {
