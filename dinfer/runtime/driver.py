@@ -3,15 +3,18 @@
 import itertools
 import random
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dinfer.errors import Error, TransientError, UnavailableError
 from dinfer.graph import Array
 from dinfer.runtime.caller import Caller, Outcome
 from dinfer.runtime.messages import (
+    LOCAL_DRIVER,
     Cancel,
+    EndSequence,
     Event,
     Execute,
     Failure,
@@ -23,7 +26,9 @@ from dinfer.runtime.messages import (
     Result,
 )
 from dinfer.runtime.router import Replicas, Router
+from dinfer.runtime.tracing import Trace
 from dinfer.runtime.wiring import Wiring
+from dinfer.telemetry.spans import Span
 
 _AVOID_SECONDS = 1.0
 _PINGS_UNANSWERED = 4
@@ -38,6 +43,19 @@ class Job:
     outputs: tuple[str, ...]
     deadline: float | None = None
     sequence: str = ""
+    sequence_starts: bool = False
+    """Whether hosts that do not know the sequence may start it fresh. Otherwise they fail the step."""
+    priority: int = 0
+    """1 is the highest. 0 ranks last."""
+    trace_context: str = ""
+    """With any text here, `spans` are recorded."""
+    layers: bool = False
+    """Whether the spans include layers."""
+    queue_ns: int = 0
+    """What the latest attempt spent on its longest path, as is `compute_ns`."""
+    compute_ns: int = 0
+    spans: list[Span] = field(default_factory=list)
+    """Of every attempt, in no order. One that failed has only those that came with its error."""
     last: Request | None = None
     """The latest attempt."""
     moved: bool = False
@@ -54,6 +72,8 @@ class _Attempt:
     results: dict[str, Array]
     reports_left: int
     finish: Callable[[Outcome], None]
+    start_ns: int
+    """Only if it is traced."""
 
 
 class Driver:
@@ -86,6 +106,8 @@ class Driver:
         if not model.reports:
             finish(results)
             return
+        job.queue_ns = job.compute_ns = 0
+        start_ns = time.time_ns() if job.trace_context else 0
         with self._lock:
             request = job.last = Request(
                 last.id._replace(attempt=last.id.attempt + 1)
@@ -97,19 +119,32 @@ class Driver:
                 self.router.open_route(replicas, _hosts_to_shun(last)),
                 job.outputs,
                 job.deadline,
-                sequence=job.sequence,
-                watched=watched,
-                caller=caller,
+                job.priority,
+                job.sequence,
+                job.trace_context,
+                watched,
+                job.sequence != "" and not job.sequence_starts and self._id != LOCAL_DRIVER,
+                job.layers,
+                caller,
             )
-            self._attempts[request.id] = _Attempt(job, request, replicas, results, model.reports, finish)
+            self._attempts[request.id] = _Attempt(
+                job, request, replicas, results, model.reports, finish, start_ns
+            )
         for stage, partition, names in model.feeds:
             if link := self._links.get(request.route[stage]):  # if it is lost, `peer_lost` ends the attempt
-                link.send(Execute(request, partition, {name: inputs[name] for name in names}))
+                trace = Trace(self._id, None, []) if start_ns else None
+                link.send(Execute(request, partition, {name: inputs[name] for name in names}, 0, 0, trace))
 
     def cancel(self, job: Job) -> None:
         """Stops what is still queued of the job."""
         if job.last is not None:
             self._end(job.last.id)
+
+    def end_sequence(self, sequence: str, hosts: Iterable[str]) -> None:
+        """Frees its state there. This may overtake a step, so the name must never be used again."""
+        for host in set(hosts):
+            if link := self._links.get(host):
+                link.send(EndSequence(self._id, sequence))
 
     def send(self, message: Message) -> None:
         if isinstance(message, Result):
@@ -117,6 +152,8 @@ class Driver:
         elif isinstance(message, Failure):
             if isinstance(message.error, TransientError):
                 self.router.avoid(message.host, _AVOID_SECONDS)
+            if attempt := self._attempts.get(message.id):
+                attempt.job.spans += message.spans
             self._end(message.id, message.error)
         elif isinstance(message, Notice):
             self._heed(message)
@@ -153,6 +190,12 @@ class Driver:
             if attempt is None:
                 return
             attempt.results.update(result.tensors)
+            job = attempt.job
+            if result.queue_ns + result.compute_ns > job.queue_ns + job.compute_ns:
+                job.queue_ns, job.compute_ns = result.queue_ns, result.compute_ns
+            if trace := result.trace:
+                trace.arrive(self._id, None, result.id.number, result.tensors)
+                job.spans += trace.spans
             attempt.reports_left -= 1
             if attempt.reports_left:
                 return
@@ -213,6 +256,9 @@ class Driver:
         attempt = self._attempts.pop(request_id, None)
         if attempt is not None:
             self.router.close_route(attempt.request.route)
+            if start := attempt.start_ns:
+                name, end = attempt.request.model, time.time_ns()
+                attempt.job.spans.append(Span("request", name, self._id, None, request_id.number, start, end))
         return attempt
 
 

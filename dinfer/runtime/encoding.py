@@ -6,11 +6,23 @@ from collections.abc import Callable, Mapping
 from dinfer.backend.registry import BackendChoice, option_text
 from dinfer.errors import TransientError, brief, from_code
 from dinfer.graph import Array
-from dinfer.runtime.messages import Cancel, Execute, Failure, Message, Notice, Request, RequestId, Result
+from dinfer.runtime.messages import (
+    Cancel,
+    EndSequence,
+    Execute,
+    Failure,
+    Message,
+    Notice,
+    Request,
+    RequestId,
+    Result,
+)
+from dinfer.runtime.tracing import Trace
 from dinfer.runtime.wiring import Destination, PartitionKey, PartitionSpec
 from dinfer.transport.memcopy import MemCopyWorkload
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.graphs import GraphDecoder, GraphEncoder
+from dinfer.wire.spans import decode_spans, encode_spans
 
 Export = Callable[[Array, pb.TensorHandle], None]
 
@@ -32,22 +44,50 @@ def encode_message(message: Message, proto: pb.Message, export: Export) -> None:
             execute.seconds_left = request.deadline - time.monotonic()
         execute.priority, execute.sequence = request.priority, request.sequence
         execute.trace_context, execute.watched = request.trace_context, request.watched
-        for name, array in message.tensors.items():
-            export(array, execute.tensors[name])
+        if request.sequence_continues or request.layers:
+            execute.sequence_continues, execute.layers = request.sequence_continues, request.layers
+        _encode_cargo(message, execute, export)
     elif isinstance(message, Result):
         _set_id(proto.result.id, message.id)
-        for name, array in message.tensors.items():
-            export(array, proto.result.tensors[name])
+        _encode_cargo(message, proto.result, export)
     elif isinstance(message, Failure):
         _set_id(proto.failure.id, message.id)
         proto.failure.code, proto.failure.text = message.error.code, brief(message.error)
         proto.failure.host, proto.failure.transient = message.host, isinstance(message.error, TransientError)
+        proto.failure.spans.extend(encode_spans(message.spans))
     elif isinstance(message, Notice):
         _set_id(proto.notice.id, message.request)
         proto.notice.event = pb.Notice.Event.ValueType(message.event)
         proto.notice.host, proto.notice.peer = message.host, message.peer
+    elif isinstance(message, EndSequence):
+        proto.end_sequence.driver, proto.end_sequence.sequence = message.driver, message.sequence
     else:
         _set_id(proto.cancel, message.id)
+
+
+def _encode_cargo(message: Execute | Result, proto: pb.Execute | pb.Result, export: Export) -> None:
+    proto.queue_ns, proto.compute_ns = message.queue_ns, message.compute_ns
+    if trace := message.trace:
+        proto.trace.source, proto.trace.sent_ns = trace.source, trace.sent_ns
+        if trace.source_partition is not None:
+            proto.trace.source_partition = trace.source_partition
+        proto.trace.spans.extend(encode_spans(trace.spans))
+    for name, array in message.tensors.items():
+        export(array, proto.tensors[name])
+
+
+def _decode_trace(proto: pb.Execute | pb.Result) -> Trace:
+    trace = proto.trace
+    return Trace(
+        trace.source,
+        trace.source_partition if trace.HasField("source_partition") else None,
+        decode_spans(trace.spans),
+        trace.sent_ns,
+        {
+            name: "shared_memory" if handle.segment else "stream" if handle.stream else "inline"
+            for name, handle in proto.tensors.items()
+        },
+    )
 
 
 def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
@@ -68,18 +108,25 @@ def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
                 execute.sequence,
                 execute.trace_context,
                 execute.watched,
+                execute.sequence_continues,
+                execute.layers,
             )
-            return Execute(request, key.index, tensors)
+            trace = _decode_trace(execute) if request.trace_context and execute.HasField("trace") else None
+            return Execute(request, key.index, tensors, execute.queue_ns, execute.compute_ns, trace)
         case "result":
-            return Result(request_id, tensors)
+            result = proto.result
+            trace = _decode_trace(result) if result.HasField("trace") else None
+            return Result(request_id, tensors, result.queue_ns, result.compute_ns, trace)
         case "failure":
             failure = proto.failure
             error = (
                 TransientError(failure.text) if failure.transient else from_code(failure.code, failure.text)
             )
-            return Failure(request_id, error, failure.host)
+            return Failure(request_id, error, failure.host, decode_spans(failure.spans))
         case "notice":
             return Notice(proto.notice.event, proto.notice.host, request_id, proto.notice.peer)
+        case "end_sequence":
+            return EndSequence(proto.end_sequence.driver, proto.end_sequence.sequence)
     return Cancel(request_id)
 
 
@@ -89,7 +136,7 @@ def handles_of(proto: pb.Message) -> Mapping[str, pb.TensorHandle]:
 
 def id_of(proto: pb.Message) -> RequestId:
     kind = proto.WhichOneof("kind")
-    found = proto.cancel if kind in ("cancel", None) else getattr(proto, str(kind)).id
+    found = proto.cancel if kind in ("cancel", "end_sequence", None) else getattr(proto, str(kind)).id
     return RequestId(found.driver, found.number, found.attempt)
 
 

@@ -1,19 +1,23 @@
 """A loaded partition, which moves to the next backend when its own fails, and later moves back."""
 
+import contextlib
+import copy
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from dinfer.backend import LayersFailed, Workload
+from dinfer.backend import LayersFailed, LayerTime, Workload
 from dinfer.backend.registry import BackendChoice, installed
-from dinfer.errors import BackendError, Error, InputError, LimitError, TransientError, brief
-from dinfer.graph import Array, Graph
+from dinfer.dialects import get_dialect
+from dinfer.errors import BackendError, Error, InputError, LimitError, ModelError, TransientError, brief
+from dinfer.graph import BOUNDARY_INPUTS, Array, Graph
 from dinfer.planner import make_plan
 from dinfer.runtime.retry import with_retries
+from dinfer.runtime.tracing import LayerTimer
 from dinfer.runtime.wiring import PartitionSpec
 
 logger = logging.getLogger(__name__)
@@ -37,6 +41,22 @@ class Degradation:
     reason: str
 
 
+class SequenceKey(NamedTuple):
+    """Each driver has names of its own."""
+
+    driver: str
+    name: str
+
+
+@dataclass(slots=True)
+class Totals:
+    runs: int = 0
+    failures: int = 0
+    queue_ns: int = 0
+    compute_ns: int = 0
+    boundary_bytes: int = 0
+
+
 class LoadedPartition:
     """Tier 0 is the host's own backend. Tier n is the partition planned again from its nth fallback on.
 
@@ -54,7 +74,10 @@ class LoadedPartition:
     ) -> None:
         self.spec = spec
         self.degradation: Degradation | None = None
-        self.sequences: dict[str, tuple[Workload, dict[str, Any]]] = {}
+        self.totals = Totals()
+        self.boundary: Sequence[str] = spec.subgraph.details.get(BOUNDARY_INPUTS, ())
+        self.keeps_state = get_dialect(spec.subgraph.dialect).keeps_state(spec.subgraph)
+        self.sequences: dict[SequenceKey, tuple[Workload, dict[str, Any]]] = {}
         self._fallbacks = [choice for choice in spec.fallbacks if choice.kind in installed()]
         self._names = [backend, *(choice.name for choice in self._fallbacks)]
         self._compile_own = compile_own
@@ -78,31 +101,54 @@ class LoadedPartition:
     def _label(self) -> str:
         return f"partition {self.spec.key.position} of {self.spec.key.model!r}"
 
-    def run(self, inputs: Mapping[str, Array], sequence: str) -> Mapping[str, Array]:
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        sequence: SequenceKey | None,
+        continues: bool = False,
+        timer: LayerTimer | None = None,
+    ) -> Mapping[str, Array]:
+        known = self.sequences.get(sequence) if sequence else None
+        if continues and known is None and self.keeps_state:
+            raise ModelError(
+                f"The state of this sequence is gone from {self._label}: the sequence has ended, or its "
+                "worker was lost or replaced. Start a new one."
+            )
         try:
-            if sequence in self.sequences:  # its state suits only the workload that made it
-                workload, state = self.sequences[sequence]
-                return workload.run(inputs, None, state)
+            if known:  # its state suits only the workload that made it
+                workload, state = known
+                return timer.run(workload, inputs, state) if timer else workload.run(inputs, None, state)
             if self._tier and time.monotonic() >= self._retry_at:
-                return self._run_on_best(0, inputs, sequence)
+                return self._run_on_best(0, inputs, sequence, timer)
             try:
-                return self._start(self._workload, inputs, sequence)
+                return self._start(self._workload, inputs, sequence, timer)
             except _NOT_PERSISTENT:
                 raise
             except Exception as problem:
-                return self._run_on_best(self._tier + 1, inputs, sequence, problem)
+                return self._run_on_best(self._tier + 1, inputs, sequence, timer, problem)
         except Exception as problem:
             raise self._in_context(problem) from problem
 
-    def _start(self, workload: Workload, inputs: Mapping[str, Array], sequence: str) -> Mapping[str, Array]:
+    def _start(
+        self,
+        workload: Workload,
+        inputs: Mapping[str, Array],
+        sequence: SequenceKey | None,
+        timer: LayerTimer | None,
+    ) -> Mapping[str, Array]:
         state: dict[str, Any] | None = {} if sequence else None
-        outputs = workload.run(inputs, None, state)
-        if state:
+        outputs = timer.run(workload, inputs, state) if timer else workload.run(inputs, None, state)
+        if sequence and state is not None and (state or self.keeps_state):
             self.sequences[sequence] = workload, state
         return outputs
 
     def _run_on_best(
-        self, start: int, inputs: Mapping[str, Array], sequence: str, first: Exception | None = None
+        self,
+        start: int,
+        inputs: Mapping[str, Array],
+        sequence: SequenceKey | None,
+        timer: LayerTimer | None,
+        first: Exception | None = None,
     ) -> Mapping[str, Array]:
         """The partition moves only if another tier answers. If none does, the request may be the cause."""
         with self._lock:
@@ -112,7 +158,7 @@ class LoadedPartition:
             for tier in range(start, len(self._names)):
                 try:
                     workload = self._workload if tier == self._tier else self._compile_again(tier)
-                    outputs = self._start(workload, inputs, sequence)
+                    outputs = self._start(workload, inputs, sequence, timer)
                 except Exception as problem:
                     if tier >= self._tier and isinstance(problem, _NOT_PERSISTENT):
                         raise
@@ -194,6 +240,19 @@ class _Replanned(Workload):
             if state is not None and own:
                 state[str(index)] = own
         return {name: values[name] for name in self._outputs}
+
+    @contextlib.contextmanager
+    def timed(self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]) -> Iterator[Workload]:
+        """Only a part that reads nothing from another can be told its inputs beforehand."""
+        twin = copy.copy(self)
+        with contextlib.ExitStack() as stack:
+            twin._parts = [
+                (names, stack.enter_context(workload.timed({name: inputs[name] for name in names}, record)))
+                if all(name in inputs for name in names)
+                else (names, workload)
+                for names, workload in self._parts
+            ]
+            yield twin
 
 
 def _text(problem: Exception | None) -> str:

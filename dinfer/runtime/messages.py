@@ -1,6 +1,6 @@
 """What drivers and hosts say to each other, and the links that carry it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol, TypeAlias
@@ -8,6 +8,11 @@ from typing import NamedTuple, Protocol, TypeAlias
 from dinfer.errors import Error
 from dinfer.graph import Array
 from dinfer.runtime.caller import Caller
+from dinfer.runtime.tracing import Trace
+from dinfer.telemetry.spans import Span
+
+LOCAL_DRIVER = "driver"
+"""The id of the driver of a model whose hosts are all in its own process."""
 
 
 class RequestId(NamedTuple):
@@ -33,10 +38,16 @@ class Request:
     deadline: float | None = None
     """On this process's monotonic clock."""
     priority: int = 0
+    """1 is the highest. 0 ranks last."""
     sequence: str = ""
     trace_context: str = ""
+    """With any text here, hosts record spans."""
     watched: bool = False
     """Whether hosts tell the driver when they run it."""
+    sequence_continues: bool = False
+    """Whether the sequence has had a step before."""
+    layers: bool = False
+    """Whether the spans include layers."""
     caller: Caller | None = None
     """The thread that waits for the answer, if it is in this process."""
 
@@ -48,12 +59,19 @@ class Execute:
     request: Request
     partition: int
     tensors: dict[str, Array]
+    queue_ns: int = 0
+    """What the request has spent so far on the longest path to here, as is `compute_ns`."""
+    compute_ns: int = 0
+    trace: Trace | None = None
 
 
 @dataclass(slots=True)
 class Result:
     id: RequestId
     tensors: dict[str, Array]
+    queue_ns: int = 0
+    compute_ns: int = 0
+    trace: Trace | None = None
 
 
 @dataclass(slots=True)
@@ -61,11 +79,18 @@ class Failure:
     id: RequestId
     error: Error
     host: str = ""
+    spans: Sequence[Span] = ()
 
 
 @dataclass(slots=True)
 class Cancel:
     id: RequestId
+
+
+@dataclass(slots=True)
+class EndSequence:
+    driver: str
+    sequence: str
 
 
 class Event(IntEnum):
@@ -89,7 +114,7 @@ class Notice:
     peer: str = ""
 
 
-Message: TypeAlias = Execute | Result | Failure | Cancel | Notice
+Message: TypeAlias = Execute | Result | Failure | Cancel | Notice | EndSequence
 
 
 class Link(Protocol):

@@ -62,6 +62,7 @@ class WorkloadService:
             partitions=map(_describe_partition, self.host.partitions),
             live_handles=self._mesh.store.live(),
             queued=self.host.queued,
+            live_sequences=self.host.live_sequences,
             handles_sent=dict(self._mesh.store.sent),
             weight_bytes_received=self._weights.bytes_received,
             oldest_protocol_version=older.protocol_version if older else OLDEST_PROTOCOL_VERSION,
@@ -140,7 +141,7 @@ class WorkloadService:
 
 
 def _describe_partition(loaded: LoadedPartition) -> pb.LoadedPartition:
-    described = pb.LoadedPartition(key=encode_key(loaded.spec.key))
+    described = pb.LoadedPartition(key=encode_key(loaded.spec.key), **asdict(loaded.totals))
     if degradation := loaded.degradation:
         described.degraded_to, described.reason = degradation.backend, degradation.reason
     return described

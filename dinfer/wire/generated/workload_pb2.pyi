@@ -11,6 +11,7 @@ from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 from . import graph_pb2 as _graph_pb2
 import sys
+from . import telemetry_pb2 as _telemetry_pb2
 import typing as _typing
 
 if sys.version_info >= (3, 11):
@@ -72,6 +73,7 @@ class WorkerInfo(_message.Message):
     OLDEST_PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    LIVE_SEQUENCES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start, so that nothing from an earlier incarnation is taken for this one's."""
     backend: _builtins.str
@@ -86,6 +88,8 @@ class WorkerInfo(_message.Message):
     oldest_protocol_version: _builtins.int
     """The range of protocol versions that it speaks."""
     protocol_version: _builtins.int
+    live_sequences: _builtins.int
+    """The sequences whose state it holds."""
     @_builtins.property
     def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadedPartition]: ...
     @_builtins.property
@@ -110,10 +114,11 @@ class WorkerInfo(_message.Message):
         oldest_protocol_version: _builtins.int = ...,
         protocol_version: _builtins.int = ...,
         counters: _abc.Iterable[Global___CounterValue] | None = ...,
+        live_sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "counters", b"counters", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "oldest_protocol_version", b"oldest_protocol_version", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "counters", b"counters", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "oldest_protocol_version", b"oldest_protocol_version", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -126,9 +131,21 @@ class LoadedPartition(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     DEGRADED_TO_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    QUEUE_NS_FIELD_NUMBER: _builtins.int
+    COMPUTE_NS_FIELD_NUMBER: _builtins.int
+    BOUNDARY_BYTES_FIELD_NUMBER: _builtins.int
     degraded_to: _builtins.str
     """Set while it runs on a fallback."""
     reason: _builtins.str
+    runs: _builtins.int
+    """Totals since it was loaded. The runs include those that failed."""
+    failures: _builtins.int
+    queue_ns: _builtins.int
+    compute_ns: _builtins.int
+    boundary_bytes: _builtins.int
+    """Of the tensors that came from other partitions."""
     @_builtins.property
     def key(self) -> Global___PartitionKey: ...
     def __init__(
@@ -137,10 +154,15 @@ class LoadedPartition(_message.Message):
         key: Global___PartitionKey | None = ...,
         degraded_to: _builtins.str = ...,
         reason: _builtins.str = ...,
+        runs: _builtins.int = ...,
+        failures: _builtins.int = ...,
+        queue_ns: _builtins.int = ...,
+        compute_ns: _builtins.int = ...,
+        boundary_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["degraded_to", b"degraded_to", "key", b"key", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary_bytes", b"boundary_bytes", "compute_ns", b"compute_ns", "degraded_to", b"degraded_to", "failures", b"failures", "key", b"key", "queue_ns", b"queue_ns", "reason", b"reason", "runs", b"runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -733,14 +755,27 @@ class Execute(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     WATCHED_FIELD_NUMBER: _builtins.int
+    SEQUENCE_CONTINUES_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    QUEUE_NS_FIELD_NUMBER: _builtins.int
+    COMPUTE_NS_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     seconds_left: _builtins.float
     """What is left of the deadline. A duration, since hosts' clocks differ."""
     priority: _builtins.int
+    """1 is the highest. 0 ranks last."""
     sequence: _builtins.str
     trace_context: _builtins.str
-    """A W3C traceparent."""
+    """A W3C traceparent. With any text here, workers record spans."""
     watched: _builtins.bool
     """Tell the driver before and after each run, so that it knows what was running if the worker dies."""
+    sequence_continues: _builtins.bool
+    """The sequence has had a step before, so a partition that keeps state must not start fresh."""
+    layers: _builtins.bool
+    """With a trace context: record a span for each layer too."""
+    queue_ns: _builtins.int
+    """What the request has spent so far, on the longest path to here."""
+    compute_ns: _builtins.int
     @_builtins.property
     def id(self) -> Global___RequestId: ...
     @_builtins.property
@@ -755,6 +790,8 @@ class Execute(_message.Message):
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The model's outputs that the caller wants."""
 
+    @_builtins.property
+    def trace(self) -> _telemetry_pb2.Trace: ...
     def __init__(
         self,
         *,
@@ -768,10 +805,15 @@ class Execute(_message.Message):
         sequence: _builtins.str = ...,
         trace_context: _builtins.str = ...,
         watched: _builtins.bool = ...,
+        sequence_continues: _builtins.bool = ...,
+        layers: _builtins.bool = ...,
+        queue_ns: _builtins.int = ...,
+        compute_ns: _builtins.int = ...,
+        trace: _telemetry_pb2.Trace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "id", b"id", "partition", b"partition", "seconds_left", b"seconds_left"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "id", b"id", "partition", b"partition", "seconds_left", b"seconds_left", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "id", b"id", "outputs", b"outputs", "partition", b"partition", "priority", b"priority", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "tensors", b"tensors", "trace_context", b"trace_context", "watched", b"watched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "compute_ns", b"compute_ns", "id", b"id", "layers", b"layers", "outputs", b"outputs", "partition", b"partition", "priority", b"priority", "queue_ns", b"queue_ns", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "sequence_continues", b"sequence_continues", "tensors", b"tensors", "trace", b"trace", "trace_context", b"trace_context", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
@@ -808,19 +850,30 @@ class Result(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    QUEUE_NS_FIELD_NUMBER: _builtins.int
+    COMPUTE_NS_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
+    queue_ns: _builtins.int
+    """As in Execute."""
+    compute_ns: _builtins.int
     @_builtins.property
     def id(self) -> Global___RequestId: ...
     @_builtins.property
     def tensors(self) -> _containers.MessageMap[_builtins.str, Global___TensorHandle]: ...
+    @_builtins.property
+    def trace(self) -> _telemetry_pb2.Trace: ...
     def __init__(
         self,
         *,
         id: Global___RequestId | None = ...,
         tensors: _abc.Mapping[_builtins.str, Global___TensorHandle] | None = ...,
+        queue_ns: _builtins.int = ...,
+        compute_ns: _builtins.int = ...,
+        trace: _telemetry_pb2.Trace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "id", b"id", "queue_ns", b"queue_ns", "tensors", b"tensors", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -835,6 +888,7 @@ class Failure(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     TRANSIENT_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """The name of a gRPC status code."""
     text: _builtins.str
@@ -843,6 +897,10 @@ class Failure(_message.Message):
     transient: _builtins.bool
     @_builtins.property
     def id(self) -> Global___RequestId: ...
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[_telemetry_pb2.Span]:
+        """Of a traced request: those that had got this far."""
+
     def __init__(
         self,
         *,
@@ -851,14 +909,39 @@ class Failure(_message.Message):
         text: _builtins.str = ...,
         host: _builtins.str = ...,
         transient: _builtins.bool = ...,
+        spans: _abc.Iterable[_telemetry_pb2.Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "host", b"host", "id", b"id", "text", b"text", "transient", b"transient"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "host", b"host", "id", b"id", "spans", b"spans", "text", b"text", "transient", b"transient"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
+
+@_typing.final
+class EndSequence(_message.Message):
+    """Frees a sequence's state. It may overtake a step, so a driver never uses that name again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRIVER_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    driver: _builtins.str
+    sequence: _builtins.str
+    def __init__(
+        self,
+        *,
+        driver: _builtins.str = ...,
+        sequence: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndSequence: _TypeAlias = EndSequence  # noqa: Y015
 
 @_typing.final
 class Notice(_message.Message):
@@ -927,6 +1010,7 @@ class Message(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
+    END_SEQUENCE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def execute(self) -> Global___Execute: ...
     @_builtins.property
@@ -937,6 +1021,8 @@ class Message(_message.Message):
     def cancel(self) -> Global___RequestId: ...
     @_builtins.property
     def notice(self) -> Global___Notice: ...
+    @_builtins.property
+    def end_sequence(self) -> Global___EndSequence: ...
     def __init__(
         self,
         *,
@@ -945,12 +1031,13 @@ class Message(_message.Message):
         failure: Global___Failure | None = ...,
         cancel: Global___RequestId | None = ...,
         notice: Global___Notice | None = ...,
+        end_sequence: Global___EndSequence | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "execute", b"execute", "failure", b"failure", "kind", b"kind", "notice", b"notice", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "kind", b"kind", "notice", b"notice", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "execute", b"execute", "failure", b"failure", "kind", b"kind", "notice", b"notice", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "kind", b"kind", "notice", b"notice", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["execute", "result", "failure", "cancel", "notice"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["execute", "result", "failure", "cancel", "notice", "end_sequence"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

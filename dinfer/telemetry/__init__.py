@@ -1,0 +1,1 @@
+"""Spans, counters, and the profiles and traces made of them."""
