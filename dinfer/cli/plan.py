@@ -50,9 +50,9 @@ def plan(
     if visualize and dot is None:
         dot = Path(f"{Path(model).stem}.dot")
     if html is not None:
-        _write(html, plan_to_html(planned, Path(model).name), model)
+        _write(html, plan_to_html(planned, Path(model).name))
     if dot is not None:
-        _write(dot, plan_to_dot(planned), model)
+        _write(dot, plan_to_dot(planned))
     if as_json:
         console.print_json(explain(planned))
         return
@@ -62,10 +62,9 @@ def plan(
         console.print_line(f"Wrote {' and '.join(written)}.")
 
 
-def _write(path: Path, text: str, model: str) -> None:
-    if path.suffix in (".onnx", ".tflite") or path.resolve() == Path(model).resolve():
+def _write(path: Path, text: str) -> None:
+    from dinfer.tensorfiles import replace_files
+
+    if path.suffix.lower() in (".onnx", ".tflite"):
         raise UsageError(f"A picture would overwrite a model at {path}; name an .html or .dot file.")
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    replace_files({path: lambda file: file.write(text.encode())})

@@ -17,13 +17,12 @@ def explain(plan: Plan) -> dict[str, Any]:
         entry = {"name": layer.name, "op": layer.op}
         if layer.op == MEM_COPY:
             return {**entry, "source": layer.attributes["source"], "bytes": plan.typical_bytes[layer.name]}
+        rare = {"hint": layer.hint, "bond": bonds.get(layer.name), "carried": layer.name in carried}
         return {
             **entry,
             "origins": list(layer.origins),
             "refusals": dict(plan.refusals.get(layer.name, {})),
-            "hint": layer.hint,
-            "bond": bonds.get(layer.name),
-            "carried": layer.name in carried,
+            **{key: value for key, value in rare.items() if value},
         }
 
     return {
