@@ -1,16 +1,20 @@
 """Workers as the hosts of a model in this process, with no gateway between."""
 
-from collections.abc import Mapping
+import contextlib
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 
 from dinfer.coordinator.deployment import Deployment
-from dinfer.errors import Error
 from dinfer.gateway.table import RoutingTable
 from dinfer.graph import Array
-from dinfer.runtime.caller import Caller
 from dinfer.runtime.driver import Driver, Job
 from dinfer.runtime.fallback import Degradation
 from dinfer.runtime.mesh import Mesh
+from dinfer.runtime.profiling import Probe, run_job
+from dinfer.runtime.telemetry_client import TelemetryClient
 from dinfer.runtime.wiring import Wiring
+from dinfer.telemetry.profile import Recorder
+from dinfer.telemetry.recording import Worker
 from dinfer.wire.generated.workload_pb2 import WorkerInfo
 from dinfer.wire.loop import run_on_loop
 
@@ -20,6 +24,7 @@ class RemoteDriver:
 
     def __init__(self, token: str) -> None:
         self.table = RoutingTable()
+        self._token = token
         run_on_loop(self._start(token))
 
     async def _start(self, token: str) -> None:
@@ -37,14 +42,18 @@ class RemoteDriver:
         info: WorkerInfo = run_on_loop(self.mesh.call(self.table.workers[worker], "Describe"))
         return info
 
+    def telemetry(self, worker: str) -> TelemetryClient:
+        return TelemetryClient(self.table.workers[worker], self._token)
+
     def close(self) -> None:
         run_on_loop(self.mesh.close())
 
 
 class RemoteHosts:
     def __init__(self, wiring: Wiring, deployment: Deployment, remote: RemoteDriver) -> None:
-        self.wiring = wiring
+        self.wiring, self.driver_id = wiring, remote.mesh.id
         self._deployment, self._remote = deployment, remote
+        self._sequences: dict[str, str] = {}  # what workers call each: they take no name twice
 
     @property
     def _route(self) -> list[tuple[str]]:
@@ -60,22 +69,35 @@ class RemoteHosts:
         }
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Mapping[str, str], sequence: str
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, str],
+        sequence: str,
+        recorder: Recorder | None,
     ) -> Mapping[str, Array]:
-        driver = self._remote.driver
-        caller, job = Caller(), Job(self.wiring, inputs, tuple(outputs.values()), sequence=sequence)
-        driver.submit(job, self._route, caller.finish)
-        try:
-            outcome = caller.wait()
-        except BaseException:
-            driver.cancel(job)
-            raise
-        if isinstance(outcome, Error):
-            raise outcome
-        return {name: array.copy() for name, array in outcome.items()}  # out of leased memory
+        job = Job(self.wiring, inputs, tuple(outputs.values()))
+        if sequence:
+            job.sequence = self._sequences.setdefault(sequence, fresh := secrets.token_hex(8))
+            job.sequence_starts = job.sequence == fresh
+        results = run_job(self._remote.driver, job, self._route, recorder, lend_thread=False)
+        return {name: array.copy() for name, array in results.items()}  # out of leased memory
 
     def end_sequence(self, sequence: str) -> None:
-        self._remote.driver.end_sequence(sequence, [worker for (worker,) in self._route])
+        if name := self._sequences.pop(sequence, None):
+            self._remote.driver.end_sequence(name, [worker for (worker,) in self._route])
+
+    @contextlib.contextmanager
+    def open_probes(self) -> Iterator[Sequence[Probe]]:
+        route, probes = [worker for (worker,) in self._route], []
+        with contextlib.ExitStack() as cleanup:
+            for peer in dict.fromkeys(route):
+                client = cleanup.enter_context(contextlib.closing(self._remote.telemetry(peer)))
+                info = self._remote.describe(peer)
+                stages = ", ".join(str(stage) for stage, worker in enumerate(route) if worker == peer)
+                name = f"stage {stages}: {info.backend}"
+                worker = Worker(peer, name, info.host, info.pid, client.clock_offset_ns())
+                probes.append(Probe(worker, client.counters, client.capture))
+            yield probes
 
     def close(self) -> None:
         self._deployment.remove(self.wiring.plan_id)

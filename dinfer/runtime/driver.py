@@ -12,7 +12,6 @@ from dinfer.errors import Error, TransientError, UnavailableError
 from dinfer.graph import Array
 from dinfer.runtime.caller import Caller, Outcome
 from dinfer.runtime.messages import (
-    LOCAL_DRIVER,
     Cancel,
     EndSequence,
     Event,
@@ -123,7 +122,7 @@ class Driver:
                 job.sequence,
                 job.trace_context,
                 watched,
-                job.sequence != "" and not job.sequence_starts and self._id != LOCAL_DRIVER,
+                job.sequence != "" and not job.sequence_starts,
                 job.layers,
                 caller,
             )

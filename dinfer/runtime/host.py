@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from dinfer.backend import Backend, Workload
+from dinfer.backend.registry import installed
 from dinfer.errors import BackendError, DeadlineError, Error, LimitError, UnavailableError, brief
 from dinfer.graph import Array
 from dinfer.runtime.fallback import LoadedPartition, SequenceKey
@@ -27,6 +28,7 @@ from dinfer.runtime.messages import (
 from dinfer.runtime.run_queue import RunQueue
 from dinfer.runtime.tracing import LayerTimer, Trace, size_of, spans_of_run
 from dinfer.runtime.wiring import PartitionKey, PartitionSpec
+from dinfer.telemetry.counters import Counters, RuntimeCounts
 from dinfer.telemetry.timeline import Timeline, without_layers
 
 # A cancellation can overtake the tensors of its request. This many are remembered, to drop those too.
@@ -52,6 +54,7 @@ class PartitionHost:
         self.stopping = False
         self.compiling_since: float | None = None
         self.timeline = Timeline()
+        self.counters = Counters(name, backend, self._count)
         self._slowest_run = 0.0
         self._last_queued: RequestId | None = None
         self._id = peer_id
@@ -64,6 +67,7 @@ class PartitionHost:
         )
         self._started: dict[int, Run] = {}  # each run under way, by its thread
         self._lock = threading.Lock()  # guards the rest
+        self._plans_unloaded = self._inferences_of_unloaded = 0
         self._joining: dict[RequestId, dict[int, Execute]] = {}
         self._cancelled: OrderedDict[RequestId, None] = OrderedDict()
         self._ended: OrderedDict[SequenceKey, None] = OrderedDict()
@@ -109,9 +113,27 @@ class PartitionHost:
         self._loaded[spec.key.plan_id, spec.key.position] = loaded
 
     def unload(self, plan_id: str) -> None:
-        for key in list(self._loaded):
-            if key[0] == plan_id:
-                self._loaded.pop(key, None)
+        with self._lock:
+            if (inferences := self._inferences_by_plan().get(plan_id)) is not None:
+                self._plans_unloaded += 1
+                self._inferences_of_unloaded += inferences
+            for key in list(self._loaded):
+                if key[0] == plan_id:
+                    self._loaded.pop(key, None)
+
+    def _count(self) -> RuntimeCounts:
+        with self._lock:
+            present, unloaded = self._inferences_by_plan(), self._plans_unloaded
+            inferences = self._inferences_of_unloaded + sum(present.values())
+        return RuntimeCounts(unloaded + len(present), unloaded, len(installed()), inferences)
+
+    def _inferences_by_plan(self) -> dict[str, int]:
+        """A request runs each of a plan's partitions here once."""
+        counts: dict[str, int] = {}
+        for loaded in self.partitions:
+            plan_id = loaded.spec.key.plan_id
+            counts[plan_id] = max(counts.get(plan_id, 0), loaded.totals.runs)
+        return counts
 
     def end_sequence(self, sequence: str) -> None:
         """For the driver in this process, which may use the name again."""

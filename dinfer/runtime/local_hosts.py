@@ -1,23 +1,25 @@
 """A plan's hosts and their driver in this process, over local links."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from dinfer.backend import Backend
 from dinfer.backend.registry import BackendChoice
-from dinfer.errors import Error
 from dinfer.graph import Array
 from dinfer.planner import Plan
-from dinfer.runtime.caller import Caller
 from dinfer.runtime.driver import Driver, Job
 from dinfer.runtime.fallback import Degradation
 from dinfer.runtime.host import PartitionHost
-from dinfer.runtime.messages import Link
+from dinfer.runtime.messages import LOCAL_DRIVER, Link
+from dinfer.runtime.profiling import Probe, in_this_process, run_job
 from dinfer.runtime.wiring import wire
-
-_DRIVER = "driver"
+from dinfer.telemetry.capture import Capture
+from dinfer.telemetry.profile import Recorder
 
 
 class LocalHosts:
+    driver_id = LOCAL_DRIVER
+
     def __init__(
         self,
         name: str,
@@ -28,8 +30,8 @@ class LocalHosts:
     ) -> None:
         self.wiring, specs = wire(plan, name, fallbacks)
         self._links: dict[str, Link] = {}
-        self._driver = Driver(_DRIVER, self._links)
-        self._links[_DRIVER] = self._driver
+        self._driver = Driver(LOCAL_DRIVER, self._links)
+        self._links[LOCAL_DRIVER] = self._driver
         self._replicas = [(f"stage {index}",) for index in range(len(plan.stages))]
         self._hosts = []
         for (peer,), stage, backend in zip(self._replicas, plan.stages, backends, strict=True):
@@ -46,20 +48,22 @@ class LocalHosts:
         return {each.spec.key.position: each.degradation for each in loaded if each.degradation}
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Mapping[str, str], sequence: str
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, str],
+        sequence: str,
+        recorder: Recorder | None,
     ) -> Mapping[str, Array]:
-        if self._whole is not None:
+        if self._whole is not None and recorder is None:
             return self._hosts[0].run_alone(self._whole, inputs, sequence)
-        caller, job = Caller(), Job(self.wiring, inputs, tuple(outputs.values()), sequence=sequence)
-        self._driver.submit(job, self._replicas, caller.finish, caller)
-        try:
-            outcome = caller.wait()
-        except BaseException:
-            self._driver.cancel(job)
-            raise
-        if isinstance(outcome, Error):
-            raise outcome
-        return outcome
+        # No state gets lost here, so a sequence that a host does not know is a new one.
+        job = Job(self.wiring, inputs, tuple(outputs.values()), None, sequence, sequence_starts=True)
+        return run_job(self._driver, job, self._replicas, recorder, lend_thread=True)
+
+    def open_probes(self) -> AbstractContextManager[Sequence[Probe]]:
+        return nullcontext(
+            [_probe(peer, host) for (peer,), host in zip(self._replicas, self._hosts, strict=True)]
+        )
 
     def end_sequence(self, sequence: str) -> None:
         for host in self._hosts:
@@ -72,3 +76,11 @@ class LocalHosts:
             self._driver.peer_lost(peer)
         for host in self._hosts:
             host.close()
+
+
+def _probe(peer: str, host: PartitionHost) -> Probe:
+    return Probe(
+        in_this_process(peer, f"{peer}: {host.name}"),
+        lambda: host.counters.directory,
+        lambda: Capture(host.counters, host.timeline),
+    )

@@ -1,7 +1,9 @@
 """A loaded model, and `dinfer.load`."""
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from numbers import Integral
 from typing import Any, Protocol, Self
@@ -18,23 +20,32 @@ from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.fallback import Degradation
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.local_hosts import LocalHosts
+from dinfer.runtime.profiling import Probe, recording
 from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import Wiring
+from dinfer.telemetry.profile import Profile, Recorder
 
 
 class Hosts(Protocol):
     """Where a model's partitions are: in this process, or on workers."""
 
     wiring: Wiring
+    driver_id: str
 
     def degraded(self) -> Mapping[int, Degradation]: ...
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Mapping[str, str], sequence: str
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, str],
+        sequence: str,
+        recorder: Recorder | None,
     ) -> Mapping[str, Array]:
         """One attempt. The values of `outputs` are the tensors to give."""
 
     def end_sequence(self, sequence: str) -> None: ...
+
+    def open_probes(self) -> contextlib.AbstractContextManager[Sequence[Probe]]: ...
 
     def close(self) -> None: ...
 
@@ -46,6 +57,8 @@ class Model:
         self._plan, self._hosts, self._wiring = plan, hosts, hosts.wiring
         self._broken_sequences: set[str] = set()
         self._closed = False
+        self._profiling = threading.Lock()
+        self._recorder: Recorder | None = None
         self._finalizer = weakref.finalize(self, hosts.close)
 
     @property
@@ -83,7 +96,7 @@ class Model:
         if sequence is not None and self._wiring.stateful:
             results = self._step(arrays, wanted, _sequence_key(sequence))
         else:
-            results = with_retries(lambda: self._hosts.run(arrays, wanted, ""))
+            results = with_retries(lambda: self._hosts.run(arrays, wanted, "", self._recorder))
         return {name: results[tensor] for name, tensor in wanted.items()}
 
     def _step(
@@ -93,7 +106,7 @@ class Model:
         if sequence in self._broken_sequences:
             raise ModelError("A step of this sequence failed, so its state is lost; end it and start again.")
         try:
-            return self._hosts.run(inputs, wanted, sequence)
+            return self._hosts.run(inputs, wanted, sequence, self._recorder)
         except BaseException:
             self._broken_sequences.add(sequence)
             raise
@@ -102,6 +115,31 @@ class Model:
         """Frees a sequence's state. Its id then starts fresh."""
         self._broken_sequences.discard(key := _sequence_key(sequence))
         self._hosts.end_sequence(key)
+
+    @contextlib.contextmanager
+    def profile(self, *, layers: bool = False, counter_period: float | None = None) -> Iterator[Profile]:
+        """Measures every run that starts meanwhile, from any thread.
+
+        Args:
+            layers: Time each layer too, where the engine tells. That can make a run far slower.
+            counter_period: Read the counters of the runtime and the backends this often, in seconds.
+        """
+        if self._closed:
+            raise UsageError("The model is closed.")
+        if not self._profiling.acquire(blocking=False):
+            raise UsageError("The model is being profiled already; end that profile first.")
+        try:
+            name, hosts = self._wiring.name, self._hosts
+            with recording(
+                name, self._plan, hosts.driver_id, hosts.open_probes, layers, counter_period
+            ) as recorder:
+                self._recorder = recorder
+                try:
+                    yield Profile(recorder)
+                finally:
+                    self._recorder = None
+        finally:
+            self._profiling.release()
 
     def close(self) -> None:
         self._closed = True

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import time
 from dataclasses import asdict
 from typing import Any
 
@@ -23,8 +24,10 @@ from dinfer.transport import streams
 from dinfer.wire.arrays import dtype_name
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.generated.faults_pb2 import Device, FaultsReply, FaultsRequest
+from dinfer.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
 from dinfer.wire.graphs import GraphDecoder
 from dinfer.wire.version import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
+from dinfer_workers.captures import Captures
 from dinfer_workers.weights import WeightStore
 
 
@@ -37,6 +40,7 @@ class WorkloadService:
         self._threads = settings.threads
         self._weights = WeightStore()
         self.host = PartitionHost(mesh.id, choice.name, self._backend, mesh.links)
+        self._captures = Captures(self.host)
 
     def lacks(self, method: str) -> bool:
         """While it plays an older worker."""
@@ -63,6 +67,7 @@ class WorkloadService:
             live_handles=self._mesh.store.live(),
             queued=self.host.queued,
             live_sequences=self.host.live_sequences,
+            captures=self._captures.open,
             handles_sent=dict(self._mesh.store.sent),
             weight_bytes_received=self._weights.bytes_received,
             oldest_protocol_version=older.protocol_version if older else OLDEST_PROTOCOL_VERSION,
@@ -72,6 +77,15 @@ class WorkloadService:
                 for counter, values in self._backend.counters().items()
             ],
         )
+
+    async def read_clock(self, _request: Any, _context: Any) -> ClockReading:
+        return ClockReading(time_ns=time.time_ns())
+
+    async def list_counters(self, _request: Any, _context: Any) -> CounterDirectory:
+        return await self._captures.directory()
+
+    async def capture(self, _requests: Any, context: Any) -> None:
+        await self._captures.serve(context)
 
     async def support(self, request: pb.SupportRequest, _context: Any) -> pb.SupportReply:
         refusals = await asyncio.to_thread(lambda: self._backend.support(GraphDecoder().graph(request.graph)))

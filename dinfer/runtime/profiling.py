@@ -1,0 +1,94 @@
+"""Sets a profile up on a model's hosts, wherever they are, and has its runs feed it."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from dinfer.backend import Counter
+from dinfer.errors import Error
+from dinfer.graph import Array
+from dinfer.planner import Plan
+from dinfer.runtime.caller import Caller
+from dinfer.runtime.driver import Driver, Job
+from dinfer.runtime.router import Replicas
+from dinfer.telemetry.capture import Capture
+from dinfer.telemetry.counters import check_period
+from dinfer.telemetry.profile import Recorder
+from dinfer.telemetry.recording import Worker
+
+if TYPE_CHECKING:
+    from dinfer.runtime.telemetry_client import RemoteCapture
+
+logger = logging.getLogger(__name__)
+
+
+class Probe(NamedTuple):
+    """The means to measure one host."""
+
+    worker: Worker
+    list_counters: Callable[[], Sequence[Counter]]
+    open_capture: Callable[[], "Capture | RemoteCapture"]
+
+
+def in_this_process(peer: str, name: str) -> Worker:
+    return Worker(peer, name, socket.gethostname(), os.getpid())
+
+
+@contextlib.contextmanager
+def recording(
+    model: str,
+    plan: Plan,
+    driver: str,
+    open_probes: Callable[[], AbstractContextManager[Sequence[Probe]]],
+    layers: bool,
+    counter_period: float | None,
+) -> Iterator[Recorder]:
+    if counter_period:
+        check_period(counter_period)
+    with open_probes() as probes, contextlib.ExitStack() as captures:
+        recorder = Recorder(model, [each.backend for each in plan.partitions], layers, time.time_ns())
+        recorder.add_workers([in_this_process(driver, "caller")])
+        for worker, list_counters, open_capture in probes:
+            counters = list_counters() if counter_period else ()
+            recorder.add_workers([replace(worker, counters=counters)])
+            if counter_period and counters:
+                capture = open_capture()
+                captures.callback(_collect, capture, worker.id, recorder)
+                capture.select(range(len(counters)), counter_period)
+            elif counter_period:
+                logger.warning("The worker of %s is too old to report counters.", worker.name)
+        yield recorder
+    if recorder.has_strangers():  # a worker was replaced meanwhile
+        with contextlib.suppress(Error), open_probes() as probes:
+            recorder.add_workers([probe.worker for probe in probes])
+
+
+def _collect(capture: "Capture | RemoteCapture", worker: str, recorder: Recorder) -> None:
+    capture.close()
+    recorder.add_capture(worker, capture.buffer.take())
+
+
+def run_job(
+    driver: Driver, job: Job, replicas: Replicas, recorder: Recorder | None, lend_thread: bool
+) -> Mapping[str, Array]:
+    """Waits for one attempt, and gives its spans to the profile, if there is one."""
+    caller = Caller()
+    if recorder:
+        job.trace_context, job.layers = "profile", recorder.layers
+    driver.submit(job, replicas, caller.finish, caller if lend_thread else None)
+    try:
+        outcome = caller.wait()
+    except BaseException:
+        driver.cancel(job)
+        raise
+    if recorder:
+        recorder.add_request(job.spans)
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome
