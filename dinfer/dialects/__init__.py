@@ -10,7 +10,7 @@ from dinfer.graph import Array, Graph
 
 __all__ = ["Dialect", "ModelFile", "Trait", "constant_value", "get_dialect", "write_model"]
 
-_DIALECTS = {"onnx": "OnnxDialect", "tflite": "TfliteDialect"}
+_DIALECTS = {"onnx": "OnnxDialect", "tflite": "TfliteDialect", "tosa": "TosaDialect"}
 
 
 @cache

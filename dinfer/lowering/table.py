@@ -10,6 +10,8 @@ from dinfer.lowering.builder import Builder, Refusal
 B = TypeVar("B", bound=Builder)
 Rule = Callable[[B, Layer], None]
 
+_MISFIT = "its operands and options do not fit together"
+
 
 class CannotLower(ModelError):
     """Some layers have no form in the target dialect. `reasons` has each, by the layer's name."""
@@ -19,6 +21,11 @@ class CannotLower(ModelError):
         lines = "".join(f"\n  {name!r} ({ops[name]}): {reason}" for name, reason in reasons.items())
         super().__init__(f"Cannot lower {len(reasons)} of the {len(ops)} layers to {target}:{lines}")
         self.reasons = reasons
+
+    @property
+    def is_misfit(self) -> bool:
+        """Whether the first of them could run nowhere with these shapes, and not just in the target."""
+        return next(iter(self.reasons.values())).startswith(_MISFIT)
 
 
 class Lowering(Generic[B]):
@@ -32,6 +39,7 @@ class Lowering(Generic[B]):
     def rule(self, *op_types: str) -> Callable[[Rule[B]], Rule[B]]:
         """Registers `function(builder, layer)`, which emits the layer's equivalent or raises a Refusal.
 
+        It raises ValueError for a layer that is invalid, such as one whose shapes do not agree.
         Whether it refuses may not depend on the values of a constant of over 4 KiB.
         """
 
@@ -71,5 +79,5 @@ class Lowering(Generic[B]):
         except Refusal as refusal:
             return str(refusal)
         except (ArithmeticError, LookupError, ValueError) as error:  # a file can hold any nonsense
-            return f"its operands and options do not fit together ({brief(error, 200)})"
+            return f"{_MISFIT} ({brief(error, 200)})"
         return None

@@ -135,7 +135,9 @@ class TfliteEmitter(Emitter):
         check_quantization(TensorInfo(self.name, dtype, x.shape, quantization))
         if x.quantization and (x.quantization.axis, quantization.axis) != (None, None):
             x = self.dequantize(x)
-        return self.emit("QUANTIZE", [x], {}, [Stated(dtype, None, quantization)])[0]
+        # No kernel quantizes to int32 from anything but int16, so none can show the shape. TOSA can do it.
+        shape = x.shape if dtype == np.int32 else None
+        return self.emit("QUANTIZE", [x], {}, [Stated(dtype, shape, quantization)])[0]
 
     def dequantize(self, x: TensorInfo) -> TensorInfo:
         return self.emit("DEQUANTIZE", [x], {}, [Stated()])[0]

@@ -1,0 +1,45 @@
+"""Options that many of TFLite's operators have."""
+
+import math
+
+import numpy as np
+
+from dinfer.dialects.tflite.windows import SAME
+from dinfer.graph import Layer, Shape
+from dinfer.lowering import Refusal
+from dinfer.lowering.tosa import Value
+from dinfer.lowering.tosa.arithmetic import clamp
+from dinfer.lowering.tosa.windows import Window
+
+_VALID = 1
+_FUSED_BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
+
+
+def window_of(layer: Layer, x: Value, kernel: Shape) -> Window:
+    options, axes = layer.attributes, "dhw"[-len(kernel) :]
+    window = Window(
+        kernel,
+        stride=tuple(options[f"stride_{axis}"] for axis in axes),
+        dilation=tuple(options.get(f"dilation_{axis}_factor", 1) for axis in axes),
+        margins=[(0, 0)] * len(kernel),
+    )
+    if options["padding"] not in (SAME, _VALID):
+        raise Refusal("its padding is neither SAME nor VALID")
+    return window.same(x.shape[1:-1]) if options["padding"] == SAME else window
+
+
+def activated(layer: Layer, x: Value) -> Value:
+    """After the layer's fused activation. A quantized `x` has to carry the result's quantization."""
+    code = layer.attributes.get("fused_activation_function", 0)
+    if code not in _FUSED_BOUNDS:
+        raise Refusal(f"its fused activation, number {code}, is not a clamp")
+    return clamp_real(x, *_FUSED_BOUNDS[code])
+
+
+def clamp_real(x: Value, low: float, high: float) -> Value:
+    """Between real numbers, which become stored ones as LiteRT rounds them."""
+    if x.quantization is None:
+        return clamp(x, low, high)
+    with np.errstate(over="ignore"):
+        steps = (np.array([low, high], np.float32) / np.float32(x.scale)).astype(float)
+    return clamp(x, *(np.sign(steps) * np.floor(np.abs(steps) + 0.5) + x.zero_point).tolist())

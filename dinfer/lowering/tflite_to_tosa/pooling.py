@@ -1,0 +1,14 @@
+"""Pooling. LiteRT pools stored values and never rescales them, even where the result has another scale."""
+
+from dinfer.graph import Layer
+from dinfer.lowering.tflite_to_tosa.options import activated, window_of
+from dinfer.lowering.tflite_to_tosa.table import rule
+from dinfer.lowering.tosa import TosaBuilder, windows
+
+
+@rule("AVERAGE_POOL_2D", "MAX_POOL_2D")
+def pool(builder: TosaBuilder, layer: Layer) -> None:
+    x = builder.read(layer.inputs[0])
+    window = window_of(layer, x, (layer.attributes["filter_height"], layer.attributes["filter_width"]))
+    pooled = (windows.max_pool if layer.op_type == "MAX_POOL_2D" else windows.average_pool)(x, window)
+    builder.write(layer.outputs[0], activated(layer, pooled.quantized(builder.held_as(layer.outputs[0])[1])))
