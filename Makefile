@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Arm's tosa-tools pins old libraries, so the tosa backend's workers have an environment of their own.
+TOSA := .venv/environments/tosa
 
 .PHONY: install demo test lint format protos operators pins bench
 
-install: .venv/installed
+install: .venv/installed $(TOSA)/installed
 
 .venv/installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dinfer needs Python 3.11 or newer: try make PYTHON=python3.11")'
@@ -11,6 +13,14 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
+
+# dinfer works without it, as it must on a platform for which Arm builds no wheel.
+$(TOSA)/installed: requirements-tosa.txt .venv/installed
+	$(BIN)/python -m venv --clear --without-pip $(TOSA)
+	$(BIN)/python -c 'from hatchling.build import build_editable; build_editable("$(TOSA)")'
+	$(BIN)/python -m pip --python $(TOSA) install --quiet --no-deps --only-binary :all: \
+		--requirement requirements-tosa.txt $(TOSA)/dinfer-*.whl && touch $@ \
+		|| { rm -r $(TOSA); echo "Could not install the tosa backend's environment: see docs/tosa.md." >&2; }
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -39,6 +49,9 @@ operators: install
 pins: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra otel --no-header --no-annotate \
 		--output-file requirements.txt pyproject.toml
+	printf '%s\n' aiohttp huggingface-hub pillow ray | $(BIN)/uv pip compile --quiet --python-platform linux \
+		--python-version 3.11 --extra tosa --excludes /dev/stdin --no-header --no-annotate \
+		--output-file requirements-tosa.txt pyproject.toml
 
 bench: install
 	$(BIN)/python benchmarks/reliability.py

@@ -2,15 +2,18 @@
 
 import contextlib
 import difflib
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+from dinfer.backend.environments import interpreter_for
 from dinfer.backend.interface import Backend
 from dinfer.errors import BackendError, Error, UsageError, brief, listing
 
+_PROXY = "dinfer_workers.environment.proxy:ProxyBackend"
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _wrappers: dict[str, Callable[[Backend], Backend]] = {}
 
@@ -24,10 +27,14 @@ class BackendChoice:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def create(self) -> Backend:
+        """One that needs another Python environment comes as a proxy for a worker there."""
         backend_class = load_class(self.kind)
         options = {key: self._convert(key, backend_class.defaults) for key in self.options}
         try:
-            backend = backend_class(options)
+            python = interpreter_for(backend_class)
+            backend = (
+                pkgutil.resolve_name(_PROXY)(python, self, options) if python else backend_class(options)
+            )
             return _wrappers[self.name](backend) if self.name in _wrappers else backend
         except Error:
             raise

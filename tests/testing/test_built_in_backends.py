@@ -1,6 +1,9 @@
 """Every built-in backend passes the layer tests."""
 
+import pytest
+
 from dinfer.testing import LayerTests
+from tests.support.tosa import tosa_python
 
 
 class TestReference(LayerTests):
@@ -17,3 +20,11 @@ class TestLiteRt(LayerTests):
 
 class TestMock(LayerTests):
     backend = "mock"
+
+
+class TestTosa(LayerTests):
+    backend = "tosa"
+
+    @pytest.fixture(autouse=True)
+    def environment(self):
+        tosa_python()

@@ -2,17 +2,22 @@
 
 import ray
 
-from dinfer.backend.registry import BackendChoice
+from dinfer.backend.environments import interpreter_for
+from dinfer.backend.registry import BackendChoice, load_class
 from dinfer.runtime.settings import WorkerSettings
+from dinfer_workers.environment.process import WorkerProcess
 from dinfer_workers.worker import Worker
 
 
 class WorkerActor:
     def __init__(self) -> None:
-        self._worker: Worker | None = None
+        self._worker: Worker | WorkerProcess | None = None
 
     def start(self, choice: BackendChoice, token: str, settings: WorkerSettings) -> str:
-        self._worker = Worker(choice, ray.util.get_node_ip_address(), 0, token, settings)
+        """Gives the worker's address. One in another environment is a child, and is reached directly too."""
+        arguments = choice, ray.util.get_node_ip_address(), 0, token, settings
+        python = interpreter_for(load_class(choice.kind))
+        self._worker = WorkerProcess(python, *arguments) if python else Worker(*arguments)
         return self._worker.address
 
     def stop(self) -> None:

@@ -1,0 +1,42 @@
+"""Finds the Python environment that a backend names for its workers."""
+
+import importlib.util
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from dinfer.backend.interface import Backend
+from dinfer.errors import BackendError
+
+inhabited: set[str] = set()
+"""The environment in which this process was started as a worker, and where it so has to look no further."""
+
+
+def interpreter_for(backend: type[Backend]) -> str | None:
+    """The Python that has to run this backend, or None if it runs in this process."""
+    name: str = getattr(backend, "environment", "")
+    if not name:
+        return None
+    requires: tuple[str, ...] = getattr(backend, "requires", ())
+    missing = ", ".join(module for module in requires if not importlib.util.find_spec(module))
+    if name in inhabited:
+        if missing:
+            raise BackendError(f"The environment {name!r}, of {sys.executable}, lacks {missing}.")
+        return None
+    variable = "DINFER_PYTHON_" + re.sub(r"\W", "_", name).upper()
+    if given := os.environ.get(variable):
+        if not (os.path.isfile(given) and os.access(given, os.X_OK)):
+            raise BackendError(f"{variable} is {given!r}; expected the path of a Python interpreter.")
+        return given
+    if requires and not missing:
+        return None
+    folder = Path(sys.prefix, "environments", name)
+    if not (python := folder / "bin" / "python").exists():
+        raise BackendError(
+            f"Its Python environment, {name!r}, is missing. In a checkout, run `make install`. "
+            f"Elsewhere, run `python -m venv {shlex.quote(str(folder))}` and install dinfer there with "
+            f"{missing or 'the backend'}, or set {variable} to a Python that has them."
+        )
+    return str(python)

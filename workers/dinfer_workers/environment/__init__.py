@@ -1,0 +1,1 @@
+"""Workers for backends that need a Python environment of their own."""

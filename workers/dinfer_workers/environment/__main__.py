@@ -1,0 +1,28 @@
+"""The child of a WorkerProcess: one worker, for as long as the parent keeps its standard input open."""
+
+import json
+import os
+import pickle
+import sys
+
+
+def main() -> None:
+    with open(os.dup(1), "w") as reply:
+        os.dup2(2, 1)  # whatever an engine prints must not pass for the reply
+        try:
+            from dinfer.backend.environments import inhabited
+            from dinfer_workers.worker import Worker
+
+            environment, arguments = pickle.load(sys.stdin.buffer)
+            inhabited.add(environment)
+            worker = Worker(*arguments)
+        except Exception as error:
+            json.dump({"kind": type(error).__name__, "error": str(error)}, reply)
+            return
+        json.dump({"address": worker.address}, reply)
+    sys.stdin.buffer.read()
+    worker.close()
+    os._exit(0)  # a thread that is still in an engine must not keep it
+
+
+main()

@@ -1,0 +1,76 @@
+"""A worker in a child process that runs another Python."""
+
+import contextlib
+import json
+import os
+import pickle
+import select
+import subprocess
+
+from dinfer.backend.registry import BackendChoice, load_class
+from dinfer.errors import BackendError, UsageError, brief
+from dinfer.runtime.settings import WorkerSettings
+
+_START_SECONDS, _STOP_SECONDS = 120.0, 2.0
+
+
+class WorkerProcess:
+    """It is used as a Worker is. The child ends with this process, however that ends.
+
+    Its arguments, and so the token, go through a pipe that only these two processes have.
+    """
+
+    def __init__(
+        self, python: str, choice: BackendChoice, host: str, port: int, token: str, settings: WorkerSettings
+    ) -> None:
+        self._label = f"The worker for {choice.name!r} in {python}"
+        try:
+            self._process = subprocess.Popen(
+                [python, "-P", "-m", __package__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={"GRPC_VERBOSITY": "NONE"} | dict(os.environ),
+                start_new_session=True,  # a Ctrl-C is for the parent, which may still have requests to finish
+            )
+        except OSError as error:
+            raise BackendError(f"{self._label} cannot be started: {error.strerror}.") from None
+        try:
+            environment = getattr(load_class(choice.kind), "environment", "")
+            self.address = self._start(pickle.dumps((environment, (choice, host, port, token, settings))))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process as process:
+            assert process.stdin is not None
+            try:
+                process.stdin.close()
+                process.wait(_STOP_SECONDS)
+            except (BrokenPipeError, subprocess.TimeoutExpired):
+                process.kill()
+
+    def _start(self, arguments: bytes) -> str:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests is not None
+        assert replies is not None
+        with contextlib.suppress(BrokenPipeError):
+            requests.write(arguments)
+            requests.flush()
+        waiting = select.poll()
+        waiting.register(replies, select.POLLIN)
+        if not waiting.poll(_START_SECONDS * 1000):
+            raise BackendError(f"{self._label} did not start within {_START_SECONDS:.0f} s.")
+        try:
+            reply = json.loads(replies.read().splitlines()[-1])
+        except (IndexError, ValueError):
+            raise BackendError(f"{self._label} ended as it started. Is dinfer installed there?") from None
+        if reply.get("kind") == UsageError.__name__:
+            raise UsageError(reply["error"])
+        if "error" in reply:
+            raise BackendError(f"{self._label} failed to start: {brief(reply['error'])}")
+        return str(reply["address"])

@@ -1,0 +1,173 @@
+"""A backend from another environment, as one in this process."""
+
+import atexit
+import contextlib
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dinfer.backend import Array, Backend, Counter, Device, Graph, TransientError, Workload
+from dinfer.backend.registry import BackendChoice, load_class
+from dinfer.coordinator.remote_hosts import RemoteDriver
+from dinfer.coordinator.worker_client import WorkerClient
+from dinfer.errors import Error, UnavailableError
+from dinfer.runtime.caller import Caller
+from dinfer.runtime.driver import Job
+from dinfer.runtime.settings import WorkerSettings
+from dinfer.runtime.signature import Signature
+from dinfer.runtime.wiring import Destination, PartitionKey, PartitionSpec, Wiring
+from dinfer.wire.loop import run_on_loop
+from dinfer.wire.tokens import new_token
+from dinfer_workers.environment.process import WorkerProcess
+
+
+class ProxyBackend(Backend):
+    def __init__(self, python: str, choice: BackendChoice, options: Mapping[str, Any]) -> None:
+        real = load_class(choice.kind)
+        vars(self).update(summary=real.summary, defaults=real.defaults, concurrency=real.concurrency)
+        super().__init__(options)
+        self._python, self._choice = python, BackendChoice(choice.kind, choice.kind, options)
+        self.child()
+
+    def child(self) -> "_Child":
+        """One for each process and set of options, as it takes a second to start. A dead one is replaced."""
+        key = os.getpid(), self._python, self._choice.kind, tuple(sorted(self.options.items()))
+        with _lock:
+            if key in _children and not _children[key].is_usable:
+                _children.pop(key).close()
+            if key not in _children:
+                _children[key] = _Child(self._python, self._choice)
+            return _children[key]
+
+    def device(self) -> Device:
+        return self.child().client.device()
+
+    def support(self, subgraph: Graph) -> Mapping[str, str]:
+        return self.child().client.support(subgraph)
+
+    def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
+        return self.child().client.infer_dtypes(subgraph)
+
+    def compile(self, subgraph: Graph) -> Workload:
+        return _ProxyWorkload(self.child, subgraph, self.threads)
+
+    def counters(self) -> Mapping[Counter, Sequence[float]]:
+        return {Counter(c.category, c.name): list(c.values) for c in self.child().client.describe().counters}
+
+
+class _Child:
+    def __init__(self, python: str, choice: BackendChoice) -> None:
+        token = new_token()
+        settings = WorkerSettings(hang_seconds=float("inf"))  # as for any backend in the user's own process
+        with contextlib.ExitStack() as cleanup:
+            self._process = WorkerProcess(python, choice, "127.0.0.1", 0, token, settings)
+            cleanup.callback(self._process.close)
+            self.client = WorkerClient(self._process.address, token, standalone=False)
+            cleanup.callback(self.client.close)
+            self.remote = RemoteDriver(token)
+            cleanup.callback(self.remote.close)
+            run_on_loop(self.remote.mesh.dial(self._process.address))
+            self.close = cleanup.pop_all().close
+        self.id: str = self.client.info.id
+
+    @property
+    def is_usable(self) -> bool:
+        return self._process.is_alive and self.id in self.remote.mesh.links
+
+    def unload_later(self, plan_id: str) -> None:
+        """The garbage collector calls this, on any thread and amid anything."""
+
+        def unload() -> None:
+            with contextlib.suppress(Error):
+                self.client.unload(plan_id)
+
+        threading.Thread(target=unload, name="dinfer-unload", daemon=True).start()
+
+
+_lock = threading.Lock()
+_children: dict[tuple[Any, ...], _Child] = {}
+
+
+@atexit.register
+def _close_children() -> None:
+    for (pid, *_), child in _children.items():
+        if pid == os.getpid():
+            child.close()
+
+
+class _Sequence:
+    """Stands for state that the child holds, which is freed when this is dropped."""
+
+    def __init__(self, child: _Child) -> None:
+        self.child, self.name = child, secrets.token_hex(8)
+        weakref.finalize(self, child.remote.driver.end_sequence, self.name, [child.id]).atexit = False
+
+
+class _ProxyWorkload(Workload):
+    """The subgraph as a model of one partition, in whichever child is alive."""
+
+    def __init__(self, child: Callable[[], _Child], subgraph: Graph, threads: int) -> None:
+        self._current_child, self._threads = child, threads
+        key = PartitionKey(subgraph.name, "1", secrets.token_hex(8), 0)
+        self._spec = PartitionSpec(key, subgraph, (), subgraph.outputs)
+        self._wiring = Wiring(
+            name=key.model,
+            version=key.version,
+            plan_id=key.plan_id,
+            platform="",
+            signature=Signature(subgraph),
+            feeds=(Destination(0, 0, subgraph.inputs),),
+            reports=1,
+            constant_outputs={},
+            stage_backends=(),
+            stateful=False,
+        )
+        self._lock = threading.Lock()
+        self._loaded_in: _Child | None = None
+        self._loaded()
+
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+        state: MutableMapping[str, Any] | None = None,
+    ) -> Mapping[str, Array]:
+        child = self._loaded()
+        job = Job(self._wiring, inputs, tuple(self._spec.results if outputs is None else outputs))
+        if state is not None:
+            job.sequence_starts = not state
+            if job.sequence_starts:
+                state["sequence"] = _Sequence(child)
+            if state["sequence"].child is not child:
+                raise UnavailableError("The sequence's state was lost with the worker that held it.")
+            job.sequence = state["sequence"].name
+        caller = Caller()
+        child.remote.driver.submit(job, [(child.id,)], caller.finish)
+        try:
+            outcome = caller.wait()
+        except BaseException:
+            child.remote.driver.cancel(job)
+            raise
+        if isinstance(outcome, Error):
+            if not child.is_usable:
+                raise TransientError("Its worker process ended during the run, and is started again.")
+            # The caller's own host says which partition failed.
+            raise type(outcome)(str(outcome).removeprefix(self._prefix(child)))
+        return {name: array.copy() for name, array in outcome.items()}  # out of leased memory
+
+    def _prefix(self, child: _Child) -> str:
+        return f"Partition 0 of {self._spec.key.model!r} failed on {child.client.info.backend}: "
+
+    def _loaded(self) -> _Child:
+        with self._lock:
+            child = self._current_child()
+            if child is not self._loaded_in:
+                child.client.load(self._spec, self._threads, hand_back=True)
+                self._loaded_in = child
+                weakref.finalize(self, child.unload_later, self._spec.key.plan_id).atexit = False
+            return child
