@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from dinfer.graph import TensorInfo
-from dinfer.pictures.labels import backend_colours, format_bytes, format_type, visible
+from dinfer.pictures.labels import backend_colours, format_bytes, format_type, shortened, visible
 from dinfer.planner import Partition, Plan
-
-_HEAD, _TAIL = 20, 39  # the characters that are kept of a long name
 
 
 def plan_to_dot(plan: Plan) -> str:
@@ -60,11 +58,6 @@ def _edge(source: str, target: str, info: TensorInfo) -> str:
 
 
 def _label(*lines: str) -> str:
-    shown = (_shortened(visible(line)) for line in lines)
+    shown = (shortened(visible(line)) for line in lines)
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in shown)
     return '"' + "\\n".join(escaped) + '"'
-
-
-def _shortened(text: str) -> str:
-    """Exported names differ most at their ends."""
-    return text if len(text) <= _HEAD + 1 + _TAIL else f"{text[:_HEAD]}…{text[-_TAIL:]}"

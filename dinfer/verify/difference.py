@@ -59,19 +59,23 @@ class Tolerance:
     share_of_peak: float | None = None
     """For floats. The default is 1e-4, or 4 roundings of a type that is coarser than that."""
     floor: float = 1e-6
-    steps: int = 1
+    steps: int | None = 1
+    """For quantized tensors. With None, their real values are judged as floats are."""
 
     def used_by(self, difference: Difference) -> float:
         """The error over what is allowed: up to 1 is within tolerance. It ranks unlike tensors."""
         if difference.mismatch:
             return math.inf
         error, allowed = difference.largest, 0.0
-        if difference.steps is not None:
+        if difference.steps is not None and self.steps is not None:
             error, allowed = difference.steps, self.steps
-        elif difference.epsilon is not None:
-            share = max(1e-4, 4 * difference.epsilon) if self.share_of_peak is None else self.share_of_peak
-            allowed = share * difference.peak + self.floor
+        elif difference.steps is not None or difference.epsilon is not None:
+            allowed = self.share_for(difference) * difference.peak + self.floor
         return error / allowed if allowed else math.inf if error else 0.0
+
+    def share_for(self, difference: Difference) -> float:
+        usual = max(1e-4, 4 * (difference.epsilon or 0))
+        return usual if self.share_of_peak is None else self.share_of_peak
 
     def admits(self, difference: Difference) -> bool:
         return self.used_by(difference) <= 1
