@@ -20,6 +20,8 @@ def print_profile(profile: Mapping[str, Any], most_layers: int = _MOST_LAYERS) -
             print_line(f"Each spent {overhead:.3f} ms on timing layers, which is not counted in its runs.")
         total = sum(partition["run"]["total_ms"] for partition in partitions)
         _print_partitions(partitions, total)
+        if not all(partition["run"]["count"] for partition in partitions):
+            print_line("Where no run is shown, requests failed before it or an older worker lost its times.")
         _print_copies(profile["memcopies"])
         _print_layers(partitions, total, most_layers)
     _print_counters(profile["counters"], {worker["id"]: worker["name"] for worker in profile["workers"]})
