@@ -122,7 +122,7 @@ def _print_first(layer: LayerResult) -> None:
             f"{found.differing:,} of {found.elements:,} values differ, the most at {list(found.index or ())}"
         )
         what = found.mismatch or f"{place}, by {found}"
-        print_line(f"  In {tensor.name!r}, on {layer.backend} against {layer.against}: {what}.")
+        print_line(f"  In {shortened(tensor.name)!r}, on {layer.backend} against {layer.against}: {what}.")
 
 
 def _figures(tensor: TensorResult) -> tuple[str, ...]:

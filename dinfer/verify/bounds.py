@@ -37,9 +37,9 @@ class Bounds:
         """
         if self.output_share_of_peak is not None:
             return _of_share(self.output_share_of_peak, None)
-        if found.mismatch or layers_identical or (found.epsilon and not _rounds_to_integers(graph)):
-            return self._piled_up(found)
-        return None
+        is_plain = found.mismatch or not found.differing or layers_identical
+        is_smooth = found.epsilon and not _rounds_to_integers(graph)
+        return self._piled_up(found) if is_plain or is_smooth else None
 
     def for_cut(self, graph: Graph, found: Difference) -> Tolerance:
         """For the same backends, cut and uncut. A cut can break a fusion, which changes float rounding."""

@@ -46,6 +46,9 @@ def compare(
     if actual is not None:
         whole, identical = actual.plan.graph, _are_identical(layers)
         outputs = _compare_outputs(actual, expected, lambda found: bounds.for_output(whole, found, identical))
+        if all(stage.backend != tested.backends[0] for stage in actual.plan.stages):
+            reason = f"{tested.backends[0]} has no layer in the plan"
+            outputs = [TensorResult(tensor.name, None, None, reason) for tensor in outputs]
         if uncut is not None and len(uncut.plan.stages) < len(actual.plan.stages):
             cut = _compare_outputs(actual, uncut, lambda found: bounds.for_cut(whole, found))
     stages = len(actual.plan.stages) if actual else None

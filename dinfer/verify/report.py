@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from dinfer.graph import Array, Graph, Layer
+from dinfer.pictures.labels import shortened
 from dinfer.verify.difference import Difference, Tolerance
 
 Status: TypeAlias = Literal["within", "beyond", "failed", "skipped"]
@@ -117,8 +118,8 @@ class Report:
     def problem(self) -> str | None:
         """Why it does not pass."""
         if self.first is not None:
-            count = sum(layer.used > 1 for layer in self.layers)
-            return f"{self.first.layer.name!r} is the first layer out of tolerance, of {count} in all."
+            name, count = shortened(self.first.layer.name), sum(layer.used > 1 for layer in self.layers)
+            return f"{name!r} is the first layer out of tolerance, of {count} in all."
         if self.failure:
             return f"The whole model fails, though no layer does alone: {self.failure}"
         if self.backends == self.against:

@@ -113,7 +113,9 @@ def test_a_layer_that_either_side_refuses_is_skipped_with_the_reason(chain):
 
 @pytest.mark.parametrize("backends", ["litert", "litert,reference", "litert,onnxruntime"])
 def test_it_fails_if_the_backend_took_no_layer(chain, backends):
-    assert verify(chain, "-c", backends)["problem"] == "No layer was compared on litert."
+    report = verify(chain, "-c", backends)
+    assert report["problem"] == "No layer was compared on litert."
+    assert report["outputs"][0]["reason"] == "litert has no layer in the plan"
 
 
 def test_it_does_not_compare_a_backend_with_itself(tmp_path):
