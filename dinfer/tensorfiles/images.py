@@ -66,9 +66,9 @@ def _layout(info: TensorInfo) -> _Layout:
         dims.insert(0, 1)
     if len(dims) == 3 and 0 not in dims:
         if dims[2] in _MODES:
-            return _Layout(*dims[:2], channels=dims[2])
+            return _Layout(dims[0], dims[1], dims[2])
         if dims[0] in _MODES:
-            return _Layout(*dims[1:], channels=dims[0], channels_first=True)
+            return _Layout(dims[1], dims[2], dims[0], channels_first=True)
     raise BadFile(
         f"is an image, but {describe(info)} does not have the shape of one: a height and a width, "
         f"with 1, 3 or 4 channels before or after them, in a batch of 1. -s can fix free dimensions"

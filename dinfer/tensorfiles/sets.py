@@ -31,9 +31,7 @@ def read_input_sets(
     if all(len(file.names) > 1 for file in files):
         return [_whole_set(file, inputs, reading, typical, aliases) for file in files]
     if not inputs or len(files) % len(inputs):
-        raise UsageError(
-            f"-d needs one file for each input ({listing(names)}), or sets of them, but has {len(files)}."
-        )
+        raise UsageError(f"-d needs one file for each input ({listing(names)}), but has {len(files)}.")
     sets: list[dict[str, Array]] = [{} for _ in files[:: len(inputs)]]
     for index, file in enumerate(files):
         info = inputs[index % len(inputs)]

@@ -29,7 +29,7 @@ def shape_for_count(count: int, info: TensorInfo, typical: Shape | None = None) 
             raise BadFile(f"{has} takes {fixed:,}")
         return _filled(info.shape, 1)
     if not count:
-        raise BadFile(f"{has} takes a multiple of {fixed:,}; if it is to be empty, give its shape with -s")
+        raise BadFile(f"has no values; if {describe(info)} is to be empty, give its shape with -s")
     if count % fixed:
         raise BadFile(f"{has} takes a multiple of {fixed:,}")
     if len(free) > 1 and count != fixed:

@@ -49,6 +49,8 @@ def read_text(
         strings = _quoted_strings(text[heading.end() :]) if heading else text.splitlines()
         return string_array(strings, shape_for_count(len(strings), info, typical))
     text, header = (text[heading.end() :], None) if heading else _without_decoration(text)
+    if header is not None:
+        doubts.check_header(header, text)
     doubts.check_cells(text, dtype)
     values = _values(text, dtype, advice)
     try:
@@ -56,9 +58,9 @@ def read_text(
     except BadFile as error:
         raise BadFile(f"{error}{_explain_count(text, values.size, info, header)}") from None
     if info.static_shape is None:
-        doubts.check_free_count(text, info, dtype)
+        doubts.check_free_count(text, info, dtype, header)
     if header is not None:
-        _log.warning("%s: line %d is taken as a header.", label, header)
+        _log.warning("%s: line %d is taken as a header. Columns count in their order.", label, header.line)
     return values.reshape(shape)
 
 
@@ -66,8 +68,8 @@ def to_utf8(data: bytes) -> bytes:
     """With no byte-order mark, and with Unix line ends."""
     encoding = json.detect_encoding(data)
     try:
-        if not encoding.startswith("utf-8"):
-            data = data.decode(encoding).encode()
+        if not encoding.startswith("utf-8"):  # with no mark, only ASCII tells wide text from raw values
+            data = data.decode(encoding).encode("ascii" if encoding.endswith("e") else "utf-8")
     except UnicodeError:
         data = b"\0"
     if b"\0" in data:
@@ -78,8 +80,7 @@ def to_utf8(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def _without_decoration(text: bytes) -> tuple[bytes, int | None]:
-    """Gives the header's line too, if there is one."""
+def _without_decoration(text: bytes) -> tuple[bytes, doubts.Header | None]:
     if b"#" in text:
         text = _COMMENT.sub(b"", text)
     if b"(" in text:
@@ -95,7 +96,7 @@ def _without_decoration(text: bytes) -> tuple[bytes, int | None]:
     cells = re.split(rb"[,;\t]" if re.search(rb"[,;\t]", line) else rb" ", line)
     if any(_VALUE_LIKE.match(cell) for cell in cells) or not re.search(rb"[A-Za-z\x80-\xff]", line):
         return _without_start(text, first.start(1)), None
-    return _without_start(text, first.end()), doubts.line_at(text, first.end())
+    return _without_start(text, first.end()), doubts.Header(doubts.line_at(text, first.end()), cells)
 
 
 def _without_start(text: bytes, end: int) -> bytes:
@@ -125,6 +126,8 @@ def _values(text: bytes, dtype: DType, advice: str) -> Array:
                 problem = "'...' stands for values that were not printed; save the array with numpy.save"
             elif isinstance(error, DoesNotFit):
                 problem += advice
+            elif not offset and not error.index:
+                problem += ". One header line is allowed; start any other line of words with #"
             raise BadFile(problem, doubts.line_at(text, offset + _start(chunk, error.index))) from None
     return np.concatenate(parts)
 
@@ -142,7 +145,7 @@ def _line_of_value(text: bytes, index: int) -> int:
     raise IndexError(index)
 
 
-def _explain_count(text: bytes, count: int, info: TensorInfo, header: int | None) -> str:
+def _explain_count(text: bytes, count: int, info: TensorInfo, header: doubts.Header | None) -> str:
     expected = None if info.static_shape is None else int(np.prod(info.static_shape))
     notes = []
     if expected is not None and count > expected:
@@ -150,7 +153,7 @@ def _explain_count(text: bytes, count: int, info: TensorInfo, header: int | None
     elif count:
         notes.append(f"The last one is on line {_line_of_value(text, count - 1)}")
     if header is not None:
-        notes.append(f"Line {header} is taken as a header")
+        notes.append(f"Line {header.line} is taken as a header")
     if expected is None or count > expected:
         notes += doubts.reasons_for_surplus(text)
     return "".join(f". {note}" for note in notes)

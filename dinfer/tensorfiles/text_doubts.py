@@ -1,9 +1,13 @@
 """Text that would give numbers, but perhaps not the ones that its author meant."""
 
+import io
+import math
 import re
+from typing import NamedTuple
 
 from dinfer.errors import brief
 from dinfer.graph import TensorInfo
+from dinfer.tensorfiles.shapes import counted, describe
 from dinfer.tensorfiles.values import BadFile, DType, is_whole
 
 _EMPTY_CELL = re.compile(rb'(?:^|[,;\[])(?:[ \t]|"")*[,;][ \t"\[]*[^\s,;"\[\]}]', re.MULTILINE)
@@ -14,13 +18,29 @@ _CELL_WITH_COMMA = re.compile(rb"(?:^|;)[ \t\[]*(%s)[ \t\]]*(?=;|$)" % _WITH_COM
 _DECIMAL_COMMA = re.compile(rb"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 _COMMA_AS_SEPARATOR = re.compile(rb",(?:(?<!\d,)|\d*[,.]|(?!\d))|\.(?!\d{3}[,.])")
 _COLUMN_NUMBERS = re.compile(rb"\s*,?(0(?:[,;\t]\d+)+)\n")
+_VALUE = re.compile(rb'[^\s,;:"]+')
 _SAMPLE_BYTES = 1 << 20
 
 _COMMA_ADVICE = "Write decimal points, and no commas inside a number"
 
 
+class Header(NamedTuple):
+    line: int
+    cells: list[bytes]
+
+
 def line_at(text: bytes, offset: int) -> int:
     return text.count(b"\n", 0, offset) + 1
+
+
+def check_header(header: Header, text: bytes) -> None:
+    first_row = text[:_SAMPLE_BYTES].lstrip(b"\n")
+    if not header.cells[0].strip(b'"') and re.match(rb'"?\d+"?[,;\t]', first_row):
+        raise BadFile(
+            "the first column has no name, so it seems to number the rows. Save the table without it "
+            "(index=False in pandas)",
+            header.line,
+        )
 
 
 def check_cells(text: bytes, dtype: DType) -> None:
@@ -34,11 +54,17 @@ def check_cells(text: bytes, dtype: DType) -> None:
         raise BadFile("a value is missing before a separator", line_at(text, empty.end()))
 
 
-def check_free_count(text: bytes, info: TensorInfo, dtype: DType) -> None:
+def check_free_count(text: bytes, info: TensorInfo, dtype: DType, header: Header | None) -> None:
     """With a free dimension, a wrong reading may still have a count that fits."""
+    if not is_whole(dtype):
+        _check_fractions(text, info)
+    if b"[" not in text and b"{" not in text:
+        _check_rows_are_full(text, header)
+        _check_row_width(text, info)
+
+
+def _check_fractions(text: bytes, info: TensorInfo) -> None:
     sample = text[:_SAMPLE_BYTES]
-    if is_whole(dtype):
-        return
     if found := _possible_decimal_comma(sample):
         two_columns = all(_DECIMAL_COMMA.fullmatch(line) for line in sample.split()[:-1] or [found[0]])
         if not (two_columns and info.shape and info.shape[-1] == 2):
@@ -47,6 +73,35 @@ def check_free_count(text: bytes, info: TensorInfo, dtype: DType) -> None:
         raise BadFile(
             "0, 1, ... may be a header or values. Start the line with #, or give the shape with -s",
             line,
+        )
+
+
+def _check_rows_are_full(text: bytes, header: Header | None) -> None:
+    """An empty last cell looks like a trailing separator, until another row has a value there."""
+    separator = next((each for each in (b";", b",", b"\t") if each in text), None)
+    if separator is None or not re.search(rb'[,;\t][ "]*(?:\n|\Z)|\t\t|\n\t', text):
+        return
+    width = sum(bool(cell.strip(b' "')) for cell in header.cells) if header else 0
+    short: dict[int, tuple[int, int]] = {}  # by the number of cells: the first such line, and its values
+    for number, line in enumerate(io.BytesIO(text), 1):
+        count = len(_VALUE.findall(line))
+        width = max(width, count)
+        if 0 < count < (cells := line.count(separator) + 1):
+            short.setdefault(cells, (number, count))
+    if width in short:
+        number, count = short[width]
+        raise BadFile(f"a cell is empty: the row has {counted(count, 'value')} in {width} columns", number)
+
+
+def _check_row_width(text: bytes, info: TensorInfo) -> None:
+    """A table that lacks a column would otherwise be folded into fewer rows."""
+    lines = text[:_SAMPLE_BYTES].split(b"\n")[: -1 if len(text) > _SAMPLE_BYTES else None]
+    widths = [width for line in lines if (width := len(_VALUE.findall(line)))]
+    fixed = math.prod(dim for dim in info.shape or () if isinstance(dim, int))
+    if len(widths) > 1 and len(set(widths)) == 1 and fixed % widths[0] and widths[0] % fixed:
+        raise BadFile(
+            f"has rows of {widths[0]:,} values, but {describe(info)} takes them in groups of {fixed:,}. "
+            f"If that is meant, give the shape with -s"
         )
 
 

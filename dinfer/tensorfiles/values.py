@@ -78,7 +78,7 @@ def parse(tokens: Sequence[bytes], dtype: DType) -> Array:
         numbers = np.fromiter(map(float, tokens), np.float64, len(tokens))
     except ValueError:
         numbers = np.array([_number(index, token, float) for index, token in enumerate(tokens)], np.float64)
-    for index in np.flatnonzero(np.isinf(numbers)):
+    for index in np.flatnonzero(np.isinf(numbers)).tolist():
         if b"inf" not in tokens[index].lower():
             raise BadValue(index, f"is too large for {dtype}")
     if not is_whole(dtype) or dtype.itemsize < 8:
@@ -86,7 +86,7 @@ def parse(tokens: Sequence[bytes], dtype: DType) -> Array:
     large = np.isfinite(numbers) & (np.abs(numbers) >= _EXACT_IN_FLOAT64)
     whole = convert(np.where(large, 0, numbers), dtype)
     low, high = _limits(dtype)
-    for index in np.flatnonzero(large):
+    for index in np.flatnonzero(large).tolist():
         exact = Decimal(tokens[index].decode())
         if exact != int(exact) or not low <= exact <= high:
             raise DoesNotFit(index, f"is not a whole number in the range of {dtype}, {low} to {high}")
@@ -142,7 +142,7 @@ def _number(index: int, token: bytes, kind: type[float] | type[complex]) -> floa
     try:
         return kind(token.decode("ascii").replace("_", "?"))
     except ValueError:
-        raise BadValue(index, "is not a number") from None
+        raise BadValue(index, "is not a number" + ("" if token.isascii() else " in plain ASCII")) from None
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
