@@ -76,6 +76,7 @@ def top_classes(
 ) -> dict[str, list[list[dict[str, Any]]]]:
     """For each output of scores, for each of its rows, the best classes."""
     from dinfer.tensorfiles.labels import best_classes
+    from dinfer.tensorfiles.shapes import counted
 
     tops, named, sizes = {}, False, []
     for name, array in arrays.items():
@@ -94,9 +95,8 @@ def top_classes(
     if not tops:
         raise UsageError(f"--top needs an output of scores, with at most {_MOST_ROWS:,} rows; there is none.")
     if labels_must_fit and not named:
-        raise InputError(
-            f"{labels[0].source} has {len(labels[0].names):,} labels, but {', '.join(sizes[:5])}."
-        )
+        held = counted(len(labels[0].names), "label")
+        raise InputError(f"{labels[0].source} has {held}, but {', '.join(sizes[:5])}.")
     return tops
 
 

@@ -1,10 +1,11 @@
 """From a path or a hub address to a graph. A file is recognised by its content, never by its name."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from dinfer.dialects import ModelFile, get_dialect, hub
+from dinfer.dialects import Dialect, ModelFile, get_dialect, hub
 from dinfer.errors import Error, ModelError, UsageError, brief, listing
 from dinfer.graph import Graph, MappedFile
 
@@ -21,6 +22,24 @@ _LOOKALIKES = {
 
 def read_signatures(source: str | os.PathLike[str]) -> Mapping[str, Graph]:
     """Every signature of the model at a path or at `hf://owner/repo/file`, the default one first."""
+    with _reading(source) as (dialect, file):
+        return dialect.read(file)
+
+
+def read_subgraph(source: str | os.PathLike[str], index: int) -> Graph:
+    """A TFLite file's subgraph by its number. Any other model has only the number 0."""
+    with _reading(source) as (dialect, file):
+        if dialect.name == "tflite":
+            from dinfer.dialects.tflite import reader
+
+            return reader.read_subgraph(file, index)
+        if index:
+            raise UsageError(f"{os.fspath(source)} has no subgraph {index}; only TFLite files have several.")
+        return next(iter(dialect.read(file).values()))
+
+
+@contextlib.contextmanager
+def _reading(source: str | os.PathLike[str]) -> Iterator[tuple[Dialect, ModelFile]]:
     label = os.fspath(source)
     on_hub = label.startswith(hub.SCHEME)
     path = hub.download(label) if on_hub else Path(label)
@@ -32,7 +51,7 @@ def read_signatures(source: str | os.PathLike[str]) -> Mapping[str, Graph]:
     content = _open(path, label)
     dialect = get_dialect(_recognise(content, label))
     try:
-        return dialect.read(ModelFile(path, content, fetch))
+        yield dialect, ModelFile(path, content, fetch)
     except ModelError as error:
         raise ModelError(f"{label} is not a valid {dialect.name} model: {error}.") from error
     except Error:

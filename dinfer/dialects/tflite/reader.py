@@ -12,7 +12,7 @@ from dinfer.dialects.tflite import tensors
 from dinfer.dialects.tflite.facts import BODY_OPTION, CUSTOM, SCALE_TENSOR_FIELDS
 from dinfer.dialects.tflite.tables import enum_names, items, schema, to_fields, to_plain
 from dinfer.dialects.tflite.validate import validate
-from dinfer.errors import ModelError
+from dinfer.errors import ModelError, UsageError
 from dinfer.graph import Graph, Layer, MappedFile, State, TensorInfo, Weight
 from dinfer.graph.names import UniqueNames
 
@@ -23,10 +23,7 @@ _OPERATORS = enum_names(schema.BuiltinOperator)
 
 
 def read(file: ModelFile) -> Mapping[str, Graph]:
-    # Unpacking makes views of the buffers, not copies.
-    model = schema.ModelT.InitFromPackedBuf(file.content.bytes)
-    if model.version != _SCHEMA_VERSION:
-        raise ModelError(f"its schema version is {model.version}, not {_SCHEMA_VERSION}")
+    model = _unpack(file)
     reader = _Reader(model, file.content)
     graphs = {
         _text(signature.signatureKey): reader.signature(signature) for signature in items(model.signatureDefs)
@@ -35,6 +32,27 @@ def read(file: ModelFile) -> Mapping[str, Graph]:
     if not any(graph.outputs for graph in graphs.values()):
         raise ModelError("it has no outputs")
     return graphs
+
+
+def read_subgraph(file: ModelFile, index: int) -> Graph:
+    """With its signature's names, if it has one."""
+    model = _unpack(file)
+    if index >= (count := len(items(model.subgraphs))):
+        raise UsageError(f"{file.path} has no subgraph {index}; it has {count}, numbered from 0.")
+    reader = _Reader(model, file.content)
+    signatures = (each for each in items(model.signatureDefs) if each.subgraphIndex == index)
+    graph = next(map(reader.signature, signatures), None) or reader.subgraph(index)
+    if not graph.outputs:
+        raise UsageError(f"Subgraph {index} of {file.path} has no outputs, so there is nothing to run.")
+    return graph
+
+
+def _unpack(file: ModelFile) -> Any:
+    # Unpacking makes views of the buffers, not copies.
+    model = schema.ModelT.InitFromPackedBuf(file.content.bytes)
+    if model.version != _SCHEMA_VERSION:
+        raise ModelError(f"its schema version is {model.version}, not {_SCHEMA_VERSION}")
+    return model
 
 
 def _text(value: bytes | None) -> str:

@@ -1,0 +1,1 @@
+"""What `dinfer run` does with a model: times it, compares its answers, and looks inside it."""
