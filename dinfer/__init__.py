@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from dinfer.errors import Error
     from dinfer.network import Network
     from dinfer.runtime.model import Model, load
+    from dinfer.wire.tls import Tls
 
-__all__ = ["AsyncClient", "Client", "Error", "Model", "Network", "Server", "load", "serve"]
+__all__ = ["AsyncClient", "Client", "Error", "Model", "Network", "Server", "Tls", "load", "serve"]
 
 # Imported at first use, so that a client never pays for Ray or an engine.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Model": "dinfer.runtime.model",
     "Network": "dinfer.network",
     "Server": "dinfer.coordinator.server",
+    "Tls": "dinfer.wire.tls",
     "load": "dinfer.runtime.model",
     "serve": "dinfer.coordinator.server",
 }

@@ -72,6 +72,10 @@ class LimitError(Error):
     code = "RESOURCE_EXHAUSTED"
 
 
+class TooLargeError(LimitError):
+    """A request or its answer is over a limit, and so would be again."""
+
+
 class DeadlineError(Error):
     code = "DEADLINE_EXCEEDED"
 

@@ -6,7 +6,13 @@ from hypothesis import HealthCheck, settings
 # The tests' own use of onnxruntime, as a judge, must not report to its makers either.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-for name in ("RAY_ADDRESS", "DINFER_TOKEN", "DINFER_SHARED_MEMORY"):
+for name in (
+    "RAY_ADDRESS",
+    "DINFER_TOKEN",
+    "DINFER_CONTROL_TOKEN",
+    "DINFER_WORKER_TLS",
+    "DINFER_SHARED_MEMORY",
+):
     os.environ.pop(name, None)
 
 pytest.register_assert_rewrite("tests.support")

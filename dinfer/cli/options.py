@@ -2,11 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dinfer.errors import UsageError
+
+if TYPE_CHECKING:
+    from dinfer.client import Client
 
 ModelFile = Annotated[
     str,
@@ -41,7 +44,17 @@ NoOptimize = Annotated[bool, typer.Option("--no-optimize", help="Leave the layer
 Fp16 = Annotated[bool, typer.Option("--fp16", help="Reduce float32 to float16, which changes answers.")]
 Remote = Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Use this `dinfer worker`.")]
 TokenFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Holds the workers' token, in place of DINFER_TOKEN.")
+    Path | None, typer.Option(metavar="FILE", help="Holds the token, in place of DINFER_TOKEN.")
+]
+WorkerTls = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="Mutual TLS between workers, from its tls.crt, tls.key and ca.crt."),
+]
+UseTls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the system's roots.")]
+TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="This end's certificate, for TLS.")]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")]
+TlsCa = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The other end must have a certificate signed by this.")
 ]
 NoFallback = Annotated[
     bool,
@@ -93,3 +106,14 @@ def parse_size(text: str) -> int:
 
 def split_commas(entries: list[str] | None) -> list[str]:
     return [part for entry in entries or () for part in entry.split(",")]
+
+
+def connect(
+    url: str, token_file: Path | None, tls: bool, cert: Path | None, key: Path | None, ca: Path | None
+) -> "Client":
+    from dinfer.client import Client
+    from dinfer.wire.tls import Tls
+    from dinfer.wire.tokens import configured_token
+
+    files = Tls(cert=cert, key=key, ca=ca)
+    return Client(url, token=configured_token(token_file), tls=files if cert or ca else tls)

@@ -1,14 +1,29 @@
+import logging
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dinfer.cli import options as flags
 from dinfer.cli.lifetime import stopping_on_signals
+from dinfer.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from dinfer import Server
+
+_MOST_PLANS_SHOWN = 3
 
 
 def serve(
-    model: flags.ModelFile,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL_OR_FOLDER",
+            help="An .onnx or .tflite file, hf://OWNER/REPO/FILE, or a folder of models such as Triton's.",
+            show_default=False,
+        ),
+    ],
     name: Annotated[
         str | None, typer.Option(help="What clients call the model. [default: the file's stem]")
     ] = None,
@@ -26,8 +41,25 @@ def serve(
     option: flags.BackendOptions = None,
     no_optimize: flags.NoOptimize = False,
     fp16: flags.Fp16 = False,
+    max_batch: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Join waiting requests, up to this many rows.")
+    ] = None,
+    batch_delay: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long a request may wait for others.")
+    ] = 0,
+    sequence_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="An idle sequence ends then.")
+    ] = 60,
+    max_sequences: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most that a model may have.")
+    ] = 1024,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the files as they change.")] = False,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     grpc_port: Annotated[int, typer.Option(metavar="PORT", help="0 takes any free port.")] = 8001,
+    http_port: Annotated[int | None, typer.Option(metavar="PORT", help="For REST. [default: 8000]")] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(metavar="PORT", help="For Prometheus. [default: 8002]")
+    ] = None,
     ray: Annotated[
         str | None,
         typer.Option(
@@ -36,6 +68,17 @@ def serve(
     ] = None,
     remote: flags.Remote = None,
     token_file: flags.TokenFile = None,
+    control_token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Holds the control token, in place of DINFER_CONTROL_TOKEN."),
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")
+    ] = False,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    tls_ca: flags.TlsCa = None,
+    worker_tls: flags.WorkerTls = None,
     max_request_size: Annotated[str, typer.Option(metavar="SIZE", help="Refuse larger requests.")] = "1GiB",
     max_queue: Annotated[int, typer.Option(min=1, metavar="N", help="The most requests under way.")] = 1024,
     max_queue_size: Annotated[
@@ -43,17 +86,22 @@ def serve(
     ] = "2GiB",
     no_fallback: flags.NoFallback = False,
     hang_timeout: flags.HangTimeout = 300,
-    metrics_port: Annotated[
-        int | None, typer.Option(metavar="PORT", help="Serve Prometheus metrics there.")
-    ] = None,
+    log_requests: Annotated[
+        bool, typer.Option("--log-requests", help="Log every request, and not only those that fail.")
+    ] = False,
+    allow_model_control: Annotated[
+        bool, typer.Option("--allow-model-control", help="Let clients load and unload the folder's models.")
+    ] = False,
+    allow_client_shm: Annotated[
+        bool, typer.Option("--allow-client-shm", help="Let clients pass tensors in shared memory.")
+    ] = False,
     allow_fault_injection: flags.AllowFaultInjection = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Serve a model over gRPC, until Ctrl-C or SIGTERM."""
+    """Serve models over gRPC and REST, until Ctrl-C or SIGTERM."""
     with stopping_on_signals():
         import dinfer
-        from dinfer.cli import console, views
-        from dinfer.planner.explain import explain
+        from dinfer.cli import console
 
         with console.showing_progress():
             server = dinfer.serve(
@@ -78,16 +126,61 @@ def serve(
                 max_queue_bytes=flags.parse_size(max_queue_size),
                 fallback=not no_fallback,
                 hang_timeout=hang_timeout,
-                metrics_port=metrics_port,
+                http_port=_port(http_port, 8000, host, grpc_port),
+                metrics_port=_port(metrics_port, 8002, host, grpc_port),
+                max_batch=max_batch,
+                batch_delay=batch_delay,
+                sequence_timeout=sequence_timeout,
+                max_sequences=max_sequences,
+                watch=watch,
+                control_token_file=control_token_file,
+                insecure=insecure,
+                tls=dinfer.Tls(cert=tls_cert, key=tls_key, ca=tls_ca)
+                if tls_cert or tls_key or tls_ca
+                else None,
+                worker_tls=worker_tls,
+                log_requests=log_requests,
+                allow_model_control=allow_model_control,
+                allow_client_shm=allow_client_shm,
                 allow_fault_injection=allow_fault_injection,
             )
         with server:
-            if as_json:
-                console.print_json({"address": server.address, "models": list(server.plans)}, one_line=True)
-            else:
-                for plan in server.plans.values():
-                    views.print_plan(explain(plan))
-                    console.print_line()
-                console.print_line(f"Serving {', '.join(server.plans)} on {server.address}")
+            _announce(server, as_json)
             sys.stdout = sys.stderr  # Ray prints its notices of dead workers to stdout
             server.wait()
+
+
+def _port(given: int | None, usual: int, host: str, grpc_port: int) -> int:
+    """One that nobody asked for gives way, so that a second server needs only another gRPC port."""
+    from dinfer.wire.address import check_port_is_free
+
+    if given is not None or grpc_port in (0, usual):
+        return given or 0
+    try:
+        check_port_is_free(host, usual)
+    except UnavailableError:
+        logging.getLogger(__name__).warning("Port %d is not free, so another is used in its place.", usual)
+        return 0
+    return usual
+
+
+def _announce(server: "Server", as_json: bool) -> None:
+    from dinfer.cli import console, views
+    from dinfer.errors import listing
+    from dinfer.planner.explain import explain
+
+    plans = server.plans
+    if as_json:
+        addresses = {key: getattr(server, key) for key in ("address", "http_address", "metrics_address")}
+        console.print_json({**addresses, "models": list(plans)}, one_line=True)
+        return
+    for plan in plans.values() if len(plans) <= _MOST_PLANS_SHOWN else ():
+        views.print_plan(explain(plan))
+        console.print_line()
+    names = (
+        ", ".join(plans) if 0 < len(plans) <= _MOST_PLANS_SHOWN else f"{len(plans)} models ({listing(plans)})"
+    )
+    console.print_line(f"Serving {names} on {server.address}")
+    console.print_line(
+        f"REST and the status page are on {server.http_address}, and metrics on {server.metrics_address}"
+    )

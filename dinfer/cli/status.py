@@ -3,12 +3,19 @@ from dinfer.cli import options as flags
 _ANSWER_SECONDS = 10.0
 
 
-def status(url: flags.Url = flags.DEFAULT_URL, as_json: flags.AsJson = False) -> None:
+def status(
+    url: flags.Url = flags.DEFAULT_URL,
+    token_file: flags.TokenFile = None,
+    tls: flags.UseTls = False,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    tls_ca: flags.TlsCa = None,
+    as_json: flags.AsJson = False,
+) -> None:
     """Show a server's models and workers."""
     from dinfer.cli import console, views
-    from dinfer.client import Client
 
-    with Client(url) as client:
+    with flags.connect(url, token_file, tls, tls_cert, tls_key, tls_ca) as client:
         report = client.status(timeout=_ANSWER_SECONDS)
     if as_json:
         console.print_json(report)

@@ -19,6 +19,7 @@ def worker(
     threads: flags.Threads = None,
     option: flags.BackendOptions = None,
     token_file: flags.TokenFile = None,
+    worker_tls: flags.WorkerTls = None,
     hang_timeout: flags.HangTimeout = 300,
     allow_fault_injection: flags.AllowFaultInjection = False,
     as_json: flags.AsJson = False,
@@ -30,16 +31,19 @@ def worker(
         from dinfer.planner.place import available_cores
         from dinfer.runtime.settings import DRAIN_SECONDS, WorkerSettings
         from dinfer.wire.address import is_loopback, split_address
-        from dinfer.wire.tokens import configured_token, user_token
+        from dinfer.wire.tls import worker_tls as read_tls
+        from dinfer.wire.tokens import control_token, user_token
 
         choice, *others = parse_choices(compute, flags.parse_options(option))
         if others:
             raise UsageError(f"A worker hosts one backend, not {compute!r}; start one for each.")
         host, port = split_address(listen)
-        token = configured_token(token_file)
+        token = control_token(token_file)
         if token is None and not is_loopback(host):
             raise UsageError(f"A worker on {host} needs a token: set DINFER_TOKEN, or give --token-file.")
-        settings = WorkerSettings(threads or available_cores(), hang_timeout, allow_fault_injection)
+        settings = WorkerSettings(
+            threads or available_cores(), hang_timeout, allow_fault_injection, read_tls(worker_tls)
+        )
         start = pkgutil.resolve_name("dinfer_workers.worker:Worker")
         with contextlib.ExitStack() as cleanup:
             running = start(choice, host, port, token or user_token(), settings)

@@ -1,7 +1,8 @@
 """The synchronous client and its asyncio twin."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,22 +14,85 @@ from dinfer.graph import Array
 from dinfer.wire import rpc
 from dinfer.wire.address import is_loopback, split_address
 from dinfer.wire.generated.control_pb2 import StatusRequest
-from dinfer.wire.generated.inference_pb2 import ModelMetadataRequest
+from dinfer.wire.generated.inference_pb2 import ModelInferRequest, ModelMetadataRequest
+from dinfer.wire.tls import Tls, channel_credentials
+from dinfer.wire.tokens import checked, configured_token
 
 _LONGEST_TIMEOUT_SECONDS = 1e7  # gRPC takes a much longer one to have passed already
 
 
-class Client:
+class _Connection:
+    _api: Any
+
+    def __init__(
+        self, address: str, *, token: str | None = None, tls: Tls | bool | str | os.PathLike[str] = False
+    ) -> None:
+        """`token` defaults to DINFER_TOKEN. `tls` is True (the system's roots), a CA's file, or a Tls."""
+        # A proxy from the environment could not reach this machine's loopback.
+        proxy = "grpc.enable_http_proxy", int(not is_loopback(split_address(address)[0]))
+        self._address, self._options, self._closed = address, (*rpc.CLIENT_OPTIONS, proxy), False
+        self._metadata = rpc.bearer(
+            configured_token() if token is None else token and checked(token, "token=")
+        )
+        files = tls if isinstance(tls, Tls) else Tls(ca=None if isinstance(tls, bool) else tls)
+        self._credentials = channel_credentials(files) if tls else None
+        self._begun: set[tuple[str, int | str]] = set()
+
+    @cached_property
+    def _channel(self) -> Any:
+        if self._credentials is None:
+            return self._api.insecure_channel(self._address, self._options)
+        return self._api.secure_channel(self._address, self._credentials, self._options)
+
+    @cached_property
+    def _inference(self) -> rpc.Stub:
+        return rpc.Stub(self._channel, rpc.INFERENCE_SERVICE)
+
+    @cached_property
+    def _control(self) -> rpc.Stub:
+        return rpc.Stub(self._channel, rpc.CONTROL_SERVICE)
+
+    @contextlib.contextmanager
+    def _calling(self, timeout: float | None) -> Iterator[dict[str, Any]]:
+        """Gives the call's arguments."""
+        if self._closed:
+            raise UsageError("The client is closed.")
+        bounded = None if timeout is None or timeout > _LONGEST_TIMEOUT_SECONDS else timeout
+        try:
+            yield {"timeout": bounded, "metadata": self._metadata}
+        except grpc.RpcError as failure:
+            raise rpc.to_error(failure, self._address) from None
+
+    @contextlib.contextmanager
+    def _stepping(
+        self, request: ModelInferRequest, sequence: int | str | None, starts: bool | None, ends: bool
+    ) -> Iterator[None]:
+        if sequence is None:
+            if starts or ends:
+                raise UsageError("sequence_start and sequence_end need a sequence.")
+            yield
+            return
+        key = request.model_name, sequence
+        starts = key not in self._begun if starts is None else starts
+        messages.set_step(request, sequence, starts, ends)
+        self._begun.add(key)
+        try:
+            yield
+        except BaseException:
+            if starts:  # so the next step is a start again. After any other failure it must not be.
+                self._begun.discard(key)
+            raise
+        if ends:
+            self._begun.discard(key)
+
+
+class Client(_Connection):
     """A connection to the server at HOST:PORT. It is safe to use from many threads.
 
     A failed call raises `dinfer.Error`, whose `code` names the gRPC status. Timeouts are in seconds.
     """
 
-    def __init__(self, address: str) -> None:
-        self._address, self._closed = address, False
-        self._channel = grpc.insecure_channel(address, _channel_options(address))
-        self._inference = rpc.Stub(self._channel, rpc.INFERENCE_SERVICE)
-        self._control = rpc.Stub(self._channel, rpc.CONTROL_SERVICE)
+    _api = grpc
 
     def infer(
         self,
@@ -38,24 +102,31 @@ class Client:
         version: int | str | None = None,
         outputs: Sequence[str] | None = None,
         timeout: float | None = None,
+        priority: int = 0,
+        sequence: int | str | None = None,
+        sequence_start: bool | None = None,
+        sequence_end: bool = False,
     ) -> dict[str, Array]:
-        """Gives the outputs named, or all of them. Strings come back as object arrays of bytes."""
-        request = messages.infer_request(model, inputs, version, outputs)
-        with _calling(self._address, self._closed):
-            return messages.output_arrays(self._inference.ModelInfer(request, timeout=_bounded(timeout)))
+        """Gives the outputs named, or all of them. Strings come back as object arrays of bytes.
+
+        This client's first request with a `sequence` starts it, unless `sequence_start` says otherwise.
+        """
+        request = messages.infer_request(model, inputs, version, outputs, priority)
+        with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
+            return messages.output_arrays(self._inference.ModelInfer(request, **call))
 
     def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
         """The model's `name`, `versions`, `platform`, `inputs` and `outputs`."""
         request = ModelMetadataRequest(name=model, version=messages.version_text(version))
-        with _calling(self._address, self._closed):
-            return messages.metadata_dict(self._inference.ModelMetadata(request, timeout=_bounded(timeout)))
+        with self._calling(timeout) as call:
+            return messages.metadata_dict(self._inference.ModelMetadata(request, **call))
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """What `dinfer status --json` prints."""
-        with _calling(self._address, self._closed):
-            return messages.status_dict(self._control.Status(StatusRequest(), timeout=_bounded(timeout)))
+        with self._calling(timeout) as call:
+            return messages.status_dict(self._control.Status(StatusRequest(), **call))
 
     def close(self) -> None:
         self._closed = True
@@ -68,20 +139,10 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """`Client` for asyncio. It belongs to the event loop of its first call."""
 
-    def __init__(self, address: str) -> None:
-        self._address, self._closed = address, False
-        self._options = _channel_options(address)
-
-    @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self._address, self._options)
-
-    @cached_property
-    def _inference(self) -> rpc.Stub:
-        return rpc.Stub(self._channel, rpc.INFERENCE_SERVICE)
+    _api = grpc.aio
 
     async def infer(
         self,
@@ -91,26 +152,25 @@ class AsyncClient:
         version: int | str | None = None,
         outputs: Sequence[str] | None = None,
         timeout: float | None = None,
+        priority: int = 0,
+        sequence: int | str | None = None,
+        sequence_start: bool | None = None,
+        sequence_end: bool = False,
     ) -> dict[str, Array]:
-        request = messages.infer_request(model, inputs, version, outputs)
-        with _calling(self._address, self._closed):
-            return messages.output_arrays(
-                await self._inference.ModelInfer(request, timeout=_bounded(timeout))
-            )
+        request = messages.infer_request(model, inputs, version, outputs, priority)
+        with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
+            return messages.output_arrays(await self._inference.ModelInfer(request, **call))
 
     async def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
         request = ModelMetadataRequest(name=model, version=messages.version_text(version))
-        with _calling(self._address, self._closed):
-            return messages.metadata_dict(
-                await self._inference.ModelMetadata(request, timeout=_bounded(timeout))
-            )
+        with self._calling(timeout) as call:
+            return messages.metadata_dict(await self._inference.ModelMetadata(request, **call))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        control = rpc.Stub(self._channel, rpc.CONTROL_SERVICE)
-        with _calling(self._address, self._closed):
-            return messages.status_dict(await control.Status(StatusRequest(), timeout=_bounded(timeout)))
+        with self._calling(timeout) as call:
+            return messages.status_dict(await self._control.Status(StatusRequest(), **call))
 
     async def close(self) -> None:
         self._closed = True
@@ -121,18 +181,3 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _channel_options(address: str) -> Sequence[tuple[str, int]]:
-    """A proxy from the environment could not reach this machine's loopback."""
-    return (*rpc.CLIENT_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(split_address(address)[0]))))
-
-
-def _bounded(timeout: float | None) -> float | None:
-    return None if timeout is None or timeout > _LONGEST_TIMEOUT_SECONDS else timeout
-
-
-def _calling(address: str, closed: bool) -> AbstractContextManager[None]:
-    if closed:
-        raise UsageError("The client is closed.")
-    return rpc.calling(address)

@@ -1,11 +1,12 @@
 """Requests from arrays, and plain values from responses."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from dinfer.errors import InputError, LimitError
+from dinfer.errors import InputError, LimitError, UsageError
 from dinfer.graph import STRING, Array
 from dinfer.graph.strings import string_array
 from dinfer.wire.arrays import from_buffer, to_buffer
@@ -15,7 +16,11 @@ from dinfer.wire.rpc import MAX_MESSAGE_BYTES
 
 
 def infer_request(
-    model: str, inputs: Mapping[str, Any], version: int | str | None, outputs: Sequence[str] | None
+    model: str,
+    inputs: Mapping[str, Any],
+    version: int | str | None,
+    outputs: Sequence[str] | None,
+    priority: int = 0,
 ) -> inference_pb2.ModelInferRequest:
     request = inference_pb2.ModelInferRequest(model_name=model, model_version=version_text(version))
     if not hasattr(inputs, "items"):
@@ -31,7 +36,24 @@ def infer_request(
         request.raw_input_contents.append(bytes(data))
     for name in [outputs] if isinstance(outputs, str) else outputs or ():
         request.outputs.add(name=name)
+    if priority:
+        request.parameters["priority"].uint64_param = _positive("A priority", priority)
     return request
+
+
+def set_step(request: inference_pb2.ModelInferRequest, sequence: int | str, starts: bool, ends: bool) -> None:
+    parameters = request.parameters
+    if isinstance(sequence, str) and sequence:
+        parameters["sequence_id"].string_param = sequence
+    else:
+        parameters["sequence_id"].int64_param = _positive("A sequence's id, if it is no name,", sequence)
+    parameters["sequence_start"].bool_param, parameters["sequence_end"].bool_param = starts, ends
+
+
+def _positive(what: str, value: Any) -> int:
+    if not isinstance(value, Integral) or not 0 < int(value) < 2**63:
+        raise UsageError(f"{what} must be a whole number of 1 or more, not {value!r}.")
+    return int(value)
 
 
 def version_text(version: int | str | None) -> str:
@@ -91,6 +113,11 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
                 "version": model.version,
                 "ready": model.ready,
                 "problem": model.problem,
+                "notes": list(model.notes),
+                "max_batch": model.max_batch,
+                "sequences": model.sequences,
+                "succeeded": model.succeeded,
+                "failed": model.failed,
                 "stages": [
                     {"backend": stage.backend, "workers": list(stage.workers)} for stage in model.stages
                 ],
@@ -131,6 +158,8 @@ def _worker_dict(worker: control_pb2.StatusReply.Worker) -> dict[str, Any]:
         ],
         "counters": {f"{counter.category}.{counter.name}": list(counter.values) for counter in info.counters},
         "queued": info.queued,
+        "sequences": info.live_sequences,
+        "weight_bytes_received": info.weight_bytes_received,
         "live_handles": info.live_handles,
         "handles_sent": {way: info.handles_sent[way] for way in ("inline", "shared_memory", "stream")},
     }

@@ -21,7 +21,7 @@ _STOP_SECONDS = 3.0
 def launch(import_path: str, on_this_node: bool = False) -> Any:
     """It asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start.
 
-    The gateway, which is the one on this node, still takes new routes while it drains.
+    The gateway, which is the one on this node, takes new routes while other calls wait.
     """
     if not ray.is_initialized():  # or Ray would start by itself, with none of an embedded one's settings
         raise UnavailableError("Ray has been shut down.")
@@ -30,7 +30,7 @@ def launch(import_path: str, on_this_node: bool = False) -> Any:
         _actor_class(import_path)
         .options(
             num_cpus=0,
-            max_concurrency=2 if on_this_node else 1,
+            max_concurrency=8 if on_this_node else 1,
             scheduling_strategy=here if on_this_node else "SPREAD",
         )
         .remote()
@@ -47,6 +47,21 @@ def result(call: Any, what: str) -> Any:
         if isinstance(cause, Error):
             raise cause from None
         raise UnavailableError(f"Could not start {what}: {brief(cause or error, 600)}") from error
+
+
+def call(actor: Any, method: str, arguments: Sequence[Any], who: str) -> Any:
+    """For a running actor. It waits for as long as that lives."""
+    if not ray.is_initialized():
+        raise UnavailableError("Ray has been shut down.")
+    try:
+        return ray.get(getattr(actor, method).remote(*arguments))
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, Error):
+            raise cause from None
+        raise UnavailableError(
+            f"{who} failed: {brief(repr(cause), 600)}" if cause else f"{who} has died."
+        ) from error
 
 
 def is_alive(actor: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ from dinfer.errors import UsageError, listing
 from dinfer.graph import Graph
 from dinfer.planner.place import default_backends
 from dinfer.runtime.advisors import Discoverable
-from dinfer.wire.tokens import configured_token, new_token, user_token
+from dinfer.wire.tls import Tls, worker_tls
+from dinfer.wire.tokens import control_token, new_token, user_token
 
 
 @dataclass(frozen=True)
 class Remotes:
-    """The standalone workers, and the token that all workers demand."""
+    """The standalone workers, and the credentials that all workers demand."""
 
     workers: Mapping[str, Sequence[WorkerClient]]
     """By backend. One that is here runs only on these workers."""
-    token: str
+    token: str = field(repr=False)
+    tls: Tls | None
 
     def choose(
         self, graph: Graph, names: str | Sequence[str] | None, options: Mapping[str, Any] | None
@@ -53,16 +55,19 @@ class Remotes:
 
 
 @contextlib.contextmanager
-def open_remotes(remote: str | Sequence[str], token_file: Path | None) -> Iterator[Remotes]:
+def open_remotes(remote: str | Sequence[str], token: str | None, tls: Tls | None) -> Iterator[Remotes]:
+    """With no standalone worker the token is a random one, which no client can know."""
     entries = [remote] if isinstance(remote, str) else remote
     addresses = [address.strip() for entry in entries for address in entry.split(",")]
-    token = configured_token(token_file) or (user_token() if addresses else new_token())
+    token = (token or user_token()) if addresses else new_token()
     with contextlib.ExitStack() as cleanup:
-        clients = [cleanup.enter_context(contextlib.closing(WorkerClient(a, token, True))) for a in addresses]
+        clients = [
+            cleanup.enter_context(contextlib.closing(WorkerClient(a, token, True, tls))) for a in addresses
+        ]
         workers: dict[str, list[WorkerClient]] = {}
         for client in {client.info.id: client for client in clients}.values():
             workers.setdefault(client.info.backend, []).append(client)
-        yield Remotes(workers, token)
+        yield Remotes(workers, token, tls)
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,6 @@ def open_backends(
     remote: str | Sequence[str],
     token_file: Path | None,
 ) -> Iterator[Backends]:
-    with open_remotes(remote, token_file) as remotes:
+    with open_remotes(remote, control_token(token_file), worker_tls()) as remotes:
         remotes.check_all_used(names)
         yield Backends({choice.name: choice for choice in remotes.choose(graph, names, options)}, remotes)

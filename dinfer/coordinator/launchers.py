@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.runtime.settings import WorkerSettings
+from dinfer.wire.tls import Tls
 
 
 class Launcher(Protocol):
@@ -45,9 +46,13 @@ class RayLauncher:
 class ThreadLauncher:
     """For the backends that run beside standalone workers when there is no Ray."""
 
+    def __init__(self, tls: Tls | None) -> None:
+        self._settings = WorkerSettings(hang_seconds=float("inf"), tls=tls)  # the process is not ours to end
+
     def launch(self, choice: BackendChoice, token: str) -> Any:
-        settings = WorkerSettings(hang_seconds=float("inf"))  # the process is the user's, and not ours to end
-        return pkgutil.resolve_name("dinfer_workers.worker:Worker")(choice, "127.0.0.1", 0, token, settings)
+        return pkgutil.resolve_name("dinfer_workers.worker:Worker")(
+            choice, "127.0.0.1", 0, token, self._settings
+        )
 
     def address_of(self, handle: Any) -> str:
         return str(handle.address)

@@ -71,7 +71,7 @@ class WorkerPool:
         self._stop(list(self._handles), gently=True)
 
     def _connect(self, address: str, handle: Any) -> WorkerClient:
-        client = WorkerClient(address, self.remotes.token, standalone=handle is None)
+        client = WorkerClient(address, self.remotes.token, handle is None, self.remotes.tls)
         with self._lock:
             self._clients[client] = handle
         return client

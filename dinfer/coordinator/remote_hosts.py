@@ -17,18 +17,19 @@ from dinfer.telemetry.profile import Recorder
 from dinfer.telemetry.recording import Worker
 from dinfer.wire.generated.workload_pb2 import WorkerInfo
 from dinfer.wire.loop import run_on_loop
+from dinfer.wire.tls import Tls
 
 
 class RemoteDriver:
     """This process's links to a deployment's workers. It needs no port."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, tls: Tls | None = None) -> None:
         self.table = RoutingTable()
-        self._token = token
+        self._token, self._tls = token, tls
         run_on_loop(self._start(token))
 
     async def _start(self, token: str) -> None:
-        self.mesh = Mesh(token)
+        self.mesh = Mesh(token, self._tls)
         self.driver = Driver(self.mesh.id, self.mesh.links)
         self.mesh.start(self.driver)
 
@@ -43,7 +44,7 @@ class RemoteDriver:
         return info
 
     def telemetry(self, worker: str) -> TelemetryClient:
-        return TelemetryClient(self.table.workers[worker], self._token)
+        return TelemetryClient(self.table.workers[worker], self._token, self._tls)
 
     def close(self) -> None:
         run_on_loop(self.mesh.close())

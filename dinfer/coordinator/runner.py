@@ -39,14 +39,16 @@ class _WorkerRunner(Runner):
         from dinfer.coordinator.ray_session import ray_session
         from dinfer.coordinator.remote_hosts import RemoteDriver
         from dinfer.runtime.settings import WorkerSettings
+        from dinfer.wire.tls import worker_tls
+        from dinfer.wire.tokens import control_token
 
-        remotes = cleanup.enter_context(open_remotes(remote, token_file))
-        launcher: Launcher = ThreadLauncher()
+        remotes = cleanup.enter_context(open_remotes(remote, control_token(token_file), worker_tls()))
+        launcher: Launcher = ThreadLauncher(remotes.tls)
         if ray is not None:
             cleanup.enter_context(ray_session(ray))
-            launcher = RayLauncher(WorkerSettings())
+            launcher = RayLauncher(WorkerSettings(tls=remotes.tls))
         pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, launcher)))
-        self._remote = cleanup.enter_context(contextlib.closing(RemoteDriver(remotes.token)))
+        self._remote = cleanup.enter_context(contextlib.closing(RemoteDriver(remotes.token, remotes.tls)))
         self._deployment = cleanup.enter_context(contextlib.closing(Deployment(pool, self._remote.publish)))
         self.remote_backends = tuple(remotes.workers)
 

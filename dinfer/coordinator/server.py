@@ -1,36 +1,43 @@
-"""`dinfer.serve`: from a model's file to a gateway that answers."""
+"""`dinfer.serve`: from a model or a folder of them to a gateway that answers."""
 
 import atexit
 import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from dinfer.coordinator.backends import open_remotes
+from dinfer.backend.registry import check_installed, installed, parse_choices
+from dinfer.coordinator.backends import Remotes, open_remotes
 from dinfer.coordinator.deployment import Deployment
-from dinfer.coordinator.install import install
 from dinfer.coordinator.launchers import RayLauncher
+from dinfer.coordinator.manager import ModelManager
 from dinfer.coordinator.pool import WorkerPool
 from dinfer.coordinator.ray_session import ray_session
+from dinfer.coordinator.upkeep import Upkeep
+from dinfer.coordinator.versions import Defaults
 from dinfer.dialects.files import pick_signature
-from dinfer.errors import UnavailableError, UsageError
-from dinfer.gateway.metadata import check_servable
+from dinfer.errors import ModelError, UnavailableError, UsageError
+from dinfer.gateway.access import Access
+from dinfer.gateway.catalogue import Policy
 from dinfer.gateway.settings import GatewaySettings
-from dinfer.gateway.table import RoutingTable
-from dinfer.graph import Graph
-from dinfer.network import ModelSource, default_name, label_of, read_graphs
+from dinfer.network import ModelSource, default_name, label_of
 from dinfer.passes import Optimization
 from dinfer.planner import Plan
-from dinfer.planner.place import Sizing, available_cores, check_counts, size_for_one_machine
+from dinfer.planner.place import check_counts
 from dinfer.planner.planning import check_shapes
+from dinfer.repository import Folder, Repository, SingleModel
 from dinfer.runtime.load_settings import LoadSettings
-from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, DRAIN_SECONDS, WorkerSettings
-from dinfer.runtime.signature import Signature
-from dinfer.wire.address import check_port_is_free, is_loopback
-from dinfer.wire.rpc import MAX_MESSAGE_BYTES
+from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, WorkerSettings
+from dinfer.wire import tls as wire_tls
+from dinfer.wire.tls import File, Tls
+from dinfer.wire.tokens import CONTROL_VARIABLE, configured_token
+
+if TYPE_CHECKING:
+    from dinfer.coordinator.front import Front
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +45,19 @@ logger = logging.getLogger(__name__)
 class Server:
     """What `dinfer.serve` returns. It serves until it is closed, or the program ends."""
 
-    def __init__(
-        self,
-        addresses: tuple[str, str | None],
-        plans: Mapping[str, Plan],
-        is_alive: Callable[[], bool],
-        cleanup: contextlib.ExitStack,
-    ) -> None:
-        self.address = addresses[0]
-        """The gateway's HOST:PORT."""
-        self.metrics_address = addresses[1]
-        self.plans = plans
-        """The plan of each model, by the name that it is served under."""
-        self._is_alive = is_alive
+    def __init__(self, front: "Front", manager: ModelManager, cleanup: contextlib.ExitStack) -> None:
+        self.address, self.http_address, self.metrics_address = front.addresses
+        """Each is a HOST:PORT. The first is for gRPC."""
+        self._is_alive, self._manager = front.is_alive, manager
         self._closed = threading.Event()
         cleanup.callback(self._closed.set)
         self._close = cleanup.close
         atexit.register(self._close)
+
+    @property
+    def plans(self) -> Mapping[str, Plan]:
+        """The plan of each model's newest version, by the name that it is served under."""
+        return self._manager.plans
 
     def wait(self) -> None:
         """Blocks until the server is closed. Raises an Error if it loses its gateway, and so its port."""
@@ -88,97 +91,144 @@ def serve(
     optimize: bool = True,
     fp16: bool = False,
     fallback: bool = True,
+    max_batch: int | None = None,
+    batch_delay: float = 0.0,
+    sequence_timeout: float = 60.0,
+    max_sequences: int = 1024,
+    watch: bool = False,
     host: str = "127.0.0.1",
     grpc_port: int = 0,
+    http_port: int | None = 0,
+    metrics_port: int | None = None,
     ray: str | None = None,
     remote: str | Sequence[str] = (),
-    token_file: str | os.PathLike[str] | None = None,
+    token_file: File = None,
+    control_token_file: File = None,
+    insecure: bool = False,
+    tls: Tls | None = None,
+    worker_tls: File = None,
     max_request_bytes: int = 1 << 30,
     max_queue: int = 1024,
     max_queue_bytes: int = 2 << 30,
     hang_timeout: float = DEFAULT_HANG_SECONDS,
-    metrics_port: int | None = None,
+    log_requests: bool = False,
+    allow_model_control: bool = False,
+    allow_client_shm: bool = False,
     allow_fault_injection: bool = False,
 ) -> Server:
-    """Serves a model from Ray workers, and returns once it is ready.
+    """Serves a model, or a folder of them, from Ray workers. It returns once they are ready.
 
-    The arguments that are not listed here are as for `dinfer.load`.
+    The arguments that are not listed here are as for `dinfer.load`. A model's own files override them.
 
     Args:
         name: What clients call the model. The default is the file's stem, or the Network's name.
         replicas: Workers for each stage. By default they fill an embedded Ray's cores, and elsewhere it is 1.
         threads: For each worker's engine. By default an embedded Ray's cores are divided among them.
         signature: Serve only this one. By default each after the first is the model `NAME.SIGNATURE`.
-        grpc_port: The default is any free port; see `Server.address`.
+        max_batch: Join waiting requests into batches of up to this many rows.
+        batch_delay: The seconds that a request may wait for others, even while a worker is idle.
+        sequence_timeout, max_sequences: When an idle sequence ends, and how many a model may have.
+        watch: Follow the files as they change.
+        grpc_port, http_port, metrics_port: 0 is any free port, and None is no port. See `Server.address`.
         ray: A Ray's address, or "local" for an embedded one. The default is the Ray that is running in this
             process, else RAY_ADDRESS, else "local".
         remote: The addresses of `dinfer worker` processes. Their backends run only there.
-        token_file: Holds the token that the workers demand, in place of DINFER_TOKEN.
+        token_file, control_token_file: In place of DINFER_TOKEN and DINFER_CONTROL_TOKEN.
+        insecure: Listen beyond loopback with no token.
+        tls: For the public ports.
+        worker_tls: A folder with tls.crt, tls.key and ca.crt, for mutual TLS between workers.
         max_request_bytes: A request whose tensors are larger is refused.
         max_queue, max_queue_bytes: The most requests under way, and the most that their inputs may hold.
         hang_timeout: A worker on which one run lasts this many seconds is replaced.
-        metrics_port: Serve Prometheus metrics there; see `Server.metrics_address`.
+        log_requests: Log every request, and not only those that fail.
+        allow_model_control: Let clients load and unload the folder's models.
+        allow_client_shm: Let clients on this machine pass tensors in shared memory.
         allow_fault_injection: Take rules from `dinfer.testing.RemoteFaults`. Only for tests.
     """
-    check_counts(stages=stages, replicas=replicas, threads=threads, max_request_bytes=max_request_bytes)
-    check_counts(max_queue=max_queue, max_queue_bytes=max_queue_bytes)
-    worker_settings = WorkerSettings(None, hang_timeout, allow_fault_injection)
-    settings = GatewaySettings(
-        host, grpc_port, metrics_port, max_request_bytes, max_queue, max_queue_bytes, allow_fault_injection
+    load = LoadSettings(
+        backends, options, stages, threads, replicas, shapes, Optimization(optimize, fp16), fallback
     )
-    if max_request_bytes > MAX_MESSAGE_BYTES:
-        raise UsageError(
-            f"The limit on a request can be at most {MAX_MESSAGE_BYTES} bytes, as protobuf allows."
-        )
-    optimization = Optimization(optimize, fp16)
-    for port in (grpc_port, metrics_port or 0):
-        check_port_is_free(host, port)
-    if not is_loopback(host):
-        logger.warning("Anyone who can reach %s can send requests: the gateway asks for no token.", host)
-    logger.info("Reading %s", label_of(model))
-    graphs = _graphs_by_model(model, name or default_name(model), signature)
-    first = next(iter(graphs.values()))
-    check_shapes(first, shapes or {})
+    policy = Policy(
+        max_batch=max_batch,
+        batch_delay=batch_delay,
+        sequence_timeout=sequence_timeout,
+        max_sequences=max_sequences,
+    )
+    check_counts(max_batch=max_batch)
+    access = Access(_token(token_file), _token(control_token_file, CONTROL_VARIABLE))
+    workers = WorkerSettings(None, hang_timeout, allow_fault_injection, wire_tls.worker_tls(worker_tls))
+    settings = GatewaySettings(
+        host=host,
+        grpc_port=grpc_port,
+        http_port=http_port,
+        metrics_port=metrics_port,
+        max_request_bytes=max_request_bytes,
+        max_queue=max_queue,
+        max_queue_bytes=max_queue_bytes,
+        allow_fault_injection=allow_fault_injection,
+        allow_model_control=allow_model_control,
+        allow_client_shm=allow_client_shm,
+        log_requests=log_requests,
+        access=access,
+        tls=tls,
+        worker_tls=workers.tls,
+    )
+    settings.check_can_listen(insecure)
+    changes = watch or allow_model_control
 
     with contextlib.ExitStack() as cleanup:
-        token_path = None if token_file is None else Path(token_file)
-        remotes = cleanup.enter_context(open_remotes(remote, token_path))
-        remotes.check_all_used(backends)
-        remotes.choose(first, backends, options)
+        remotes = cleanup.enter_context(
+            open_remotes(remote, access.control_token or access.token, workers.tls)
+        )
+        repository = _open_repository(model, name, signature, load, remotes, changes)
         embedded = cleanup.enter_context(ray_session(ray))
-        from dinfer.coordinator import actors  # left until now, Ray is imported while an embedded one starts
+        from dinfer.coordinator.front import (
+            Front,
+        )  # left until now, Ray is imported while an embedded one starts
 
-        pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, RayLauncher(worker_settings))))
+        pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, RayLauncher(workers))))
         repairs = cleanup.enter_context(contextlib.ExitStack())  # they go on while the gateway drains
-        gateway = actors.launch(actors.GATEWAY, on_this_node=True)
-        cleanup.callback(actors.stop, [gateway], DRAIN_SECONDS + 2)
-        listening = gateway.start.remote(settings, remotes.token)
-
-        def publish(table: RoutingTable) -> None:
-            actors.result(listening, "the gateway")
-            actors.result(gateway.publish.remote(table), "the gateway")
-
-        def size(plan: Plan) -> Sizing:
-            check_servable(Signature(plan.graph))
-            if not embedded:
-                return Sizing(replicas or 1, threads or 1)
-            on_ray = sum(stage.backend not in remotes.workers for stage in plan.stages)
-            return size_for_one_machine(on_ray, available_cores(), replicas, threads)
-
-        deployment = repairs.enter_context(contextlib.closing(Deployment(pool, publish)))
-        plans = {}
-        for model_name, graph in graphs.items():
-            typical = shapes if graph is first else None
-            load = LoadSettings(backends, options, stages, threads, replicas, typical, optimization, fallback)
-            plans[model_name] = install(deployment, graph, model_name, "1", load, size).plan
-        deployment.trim(0)
-        addresses = actors.result(listening, "the gateway")
-        return Server(addresses, plans, lambda: actors.is_alive(gateway), cleanup.pop_all())
+        front = cleanup.enter_context(
+            contextlib.closing(Front(replace(settings, worker_token=remotes.token)))
+        )
+        deployment = repairs.enter_context(contextlib.closing(Deployment(pool, front.publish)))
+        manager = ModelManager(repository, deployment, front, Defaults(load, policy, signature, embedded))
+        manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
+        cleanup.enter_context(contextlib.closing(Upkeep(manager, front, watch)))
+        return Server(front, manager, cleanup.pop_all())
 
 
-def _graphs_by_model(source: ModelSource, name: str, signature: str | None) -> dict[str, Graph]:
-    graphs = read_graphs(source)
-    models = {name: pick_signature(graphs, signature, label_of(source))}
-    if signature is None:
-        models.update((f"{name}.{key}", graph) for key, graph in list(graphs.items())[1:])
-    return models
+def _token(file: File, *variable: str) -> str | None:
+    return configured_token(None if file is None else Path(file), *variable)
+
+
+def _open_repository(
+    source: ModelSource,
+    name: str | None,
+    signature: str | None,
+    load: LoadSettings,
+    remotes: Remotes,
+    changes: bool,
+) -> Repository:
+    """It finds what mistakes it can before Ray is started."""
+    if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
+        logger.info("Reading %s", label_of(source))
+        model = SingleModel(source, name or default_name(source), changes)
+        graph = pick_signature(model.graphs, signature, label_of(source))
+        check_shapes(graph, load.shapes or {})
+        remotes.check_all_used(load.backends)
+        remotes.choose(graph, load.backends, load.options)
+        return model
+    if name or signature or load.shapes:
+        raise UsageError(
+            "A name, a signature and shapes are for one model. In a folder, use its dinfer.yaml."
+        )
+    named = parse_choices(load.backends) if load.backends else []
+    check_installed(choice.kind for choice in named if choice.name not in remotes.workers)
+    parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
+    folder = Folder(Path(source))
+    if not folder.scan() and not changes:
+        raise ModelError(
+            f"{source} has no model: expected NAME/VERSION/model.onnx, or .onnx and .tflite files."
+        )
+    return folder

@@ -20,6 +20,7 @@ from dinfer.wire.address import split_address
 from dinfer.wire.arrays import parse_dtype
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.graphs import GraphEncoder
+from dinfer.wire.tls import Tls
 from dinfer.wire.version import agree_on_version
 
 _PROBE_SECONDS = 1.5
@@ -28,12 +29,12 @@ _SUPPORT_SECONDS = 600.0
 
 
 class WorkerClient:
-    def __init__(self, address: str, token: str, standalone: bool) -> None:
+    def __init__(self, address: str, token: str, standalone: bool, tls: Tls | None = None) -> None:
         split_address(address)
         self.address = address
         self.standalone = standalone
         """Whether it is a `dinfer worker`, which outlives the deployment and sets its own threads."""
-        self._channel = grpc.insecure_channel(address, rpc.WORKER_CLIENT_OPTIONS)
+        self._channel = rpc.worker_channel(address, tls)
         self._stub = rpc.Stub(self._channel, rpc.WORKLOAD_SERVICE)
         self._metadata = rpc.bearer(token)
         self._plans: set[str] = set()

@@ -1,1 +1,1 @@
-"""The front that clients talk to: the Open Inference Protocol over gRPC."""
+"""The front that clients talk to: the Open Inference Protocol over gRPC and REST."""

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass
 
 from dinfer.errors import LimitError
@@ -25,12 +26,12 @@ class Admission:
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self.requests = self.bytes = self.refused = 0
         self._max_requests, self._max_bytes = max_requests, max_bytes
-        self._in_flight: Counter[str] = Counter()
+        self.in_flight: Counter[str] = Counter()
         self._seconds_per_place: dict[str, deque[float]] = {}
 
     def enter(self, model: str, size: int, workers: int, deadline: float | None) -> Ticket:
         """`workers` is how many of the model's requests can make progress at once."""
-        now, ahead = time.monotonic(), self._in_flight[model]
+        now, ahead = time.monotonic(), self.in_flight[model]
         if self.requests >= self._max_requests:
             raise self._refusal(f"it has its limit of {self._max_requests} requests")
         if self.requests and self.bytes + size > self._max_bytes:
@@ -46,18 +47,24 @@ class Admission:
                 raise self._refusal(f"the wait would be about {expected:.3g} s, too near the deadline")
         self.requests += 1
         self.bytes += size
-        self._in_flight[model] += 1
+        self.in_flight[model] += 1
         return Ticket(model, size, max(ahead + 1, workers), now)
 
     def leave(self, ticket: Ticket, typical: bool) -> None:
         """`typical` if it was answered at the first attempt, so that its time tells of the queue."""
         self.requests -= 1
         self.bytes -= ticket.size
-        self._in_flight[ticket.model] -= 1
+        self.in_flight[ticket.model] -= 1
         if typical:
             if ticket.model not in self._seconds_per_place:
                 self._seconds_per_place[ticket.model] = deque(maxlen=_SAMPLES)
             self._seconds_per_place[ticket.model].append((time.monotonic() - ticket.since) / ticket.place)
+
+    def keep_only(self, models: Container[str]) -> None:
+        self.in_flight = +self.in_flight
+        self._seconds_per_place = {
+            key: kept for key, kept in self._seconds_per_place.items() if key in models
+        }
 
     def _refusal(self, reason: str) -> LimitError:
         self.refused += 1

@@ -7,6 +7,8 @@ from typing import Any
 
 from dinfer.errors import Error, ForbiddenError, NotFoundError, UnavailableError
 from dinfer.gateway.dispatch import Dispatcher
+from dinfer.gateway.models import Models, Served
+from dinfer.gateway.scheduler import Scheduler
 from dinfer.runtime.mesh import Mesh
 from dinfer.wire.generated import control_pb2 as pb
 from dinfer.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
@@ -16,8 +18,15 @@ _ANSWER_SECONDS = 2.0
 
 
 class ControlService:
-    def __init__(self, dispatcher: Dispatcher, mesh: Mesh, allow_fault_injection: bool) -> None:
-        self._dispatcher = dispatcher
+    def __init__(
+        self,
+        models: Models,
+        dispatcher: Dispatcher,
+        scheduler: Scheduler,
+        mesh: Mesh,
+        allow_fault_injection: bool,
+    ) -> None:
+        self._models, self._dispatcher, self._scheduler = models, dispatcher, scheduler
         self._mesh = mesh
         self._allow_fault_injection = allow_fault_injection
         self._last_heard: dict[str, WorkerInfo] = {}
@@ -39,18 +48,12 @@ class ControlService:
         dispatcher, table = self._dispatcher, self._dispatcher.table
         reply = pb.StatusReply(routing_version=table.version, replacements=table.replacements)
         reply.workers.extend(await asyncio.gather(*(self._worker(*entry) for entry in table.workers.items())))
-        for routes in table.models.values():
-            model = routes.wiring
-            entry = reply.models.add(name=model.name, version=model.version)
-            entry.ready, entry.problem = dispatcher.is_ready(routes), dispatcher.problem_with(routes)
-            for backend, workers in zip(model.stage_backends, routes.replicas, strict=True):
-                entry.stages.add(backend=backend, workers=workers)
-        gateway = reply.gateway
+        reply.models.extend(map(self._model, self._models))
+        for name, version, reason in self._models.absences:
+            reply.models.add(name=name, version=version, problem=reason)
+        gateway, admission = reply.gateway, self._scheduler.admission
         gateway.pid, gateway.live_handles = os.getpid(), self._mesh.store.live()
-        gateway.requests_in_flight, gateway.refused = (
-            dispatcher.admission.requests,
-            dispatcher.admission.refused,
-        )
+        gateway.requests_in_flight, gateway.refused = admission.requests, admission.refused
         gateway.retries = dispatcher.retries
         return reply
 
@@ -77,6 +80,22 @@ class ControlService:
         if request.WhichOneof("change") not in (None, "reset") and not request.worker_id:
             self._standing_faults.append(request)
         return reply
+
+    def _model(self, served: Served) -> pb.StatusReply.Model:
+        model, offer = served.wiring, served.offer
+        stages = zip(model.stage_backends, self._dispatcher.table.routes(model).replicas, strict=True)
+        return pb.StatusReply.Model(
+            name=model.name,
+            version=model.version,
+            ready=self._dispatcher.is_ready(model),
+            problem=self._dispatcher.problem_with(model),
+            stages=[pb.StatusReply.Stage(backend=backend, workers=workers) for backend, workers in stages],
+            max_batch=(offer.batching and offer.policy.max_batch) or 0,
+            notes=offer.notes,
+            sequences=self._scheduler.sequences.by_plan[model.plan_id],
+            succeeded=served.statistics.successes,
+            failed=served.statistics.failures.total(),
+        )
 
     async def _worker(self, worker_id: str, address: str) -> pb.StatusReply.Worker:
         info, reachable = self._last_heard.get(worker_id, WorkerInfo(id=worker_id)), False

@@ -1,4 +1,4 @@
-"""Sees each request through to an answer, whatever happens to the workers meanwhile."""
+"""Sees each job through to an answer, whatever happens to the workers meanwhile."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,15 @@ import time
 from collections.abc import Mapping
 
 from dinfer.errors import Error, ModelError, TransientError, UnavailableError, from_code
-from dinfer.gateway.admission import Admission
 from dinfer.gateway.quarantine import Quarantine
 from dinfer.gateway.table import Routes, RoutingTable
 from dinfer.graph import Array
 from dinfer.runtime.caller import Outcome
 from dinfer.runtime.driver import Driver, Job
+from dinfer.runtime.messages import Links
 from dinfer.runtime.retry import MAX_ATTEMPTS, RetryBudget, backoff_seconds
+from dinfer.runtime.router import Replicas
+from dinfer.runtime.wiring import Wiring
 from dinfer.wire.loop import Tasks
 
 # How long a request with no deadline waits for lost workers to be replaced.
@@ -22,9 +24,9 @@ PATIENCE_SECONDS = 60.0
 class Dispatcher:
     """It lives on the gateway's event loop, as does all that its driver does."""
 
-    def __init__(self, driver: Driver, admission: Admission) -> None:
+    def __init__(self, driver: Driver, links: Links) -> None:
         self.table = RoutingTable()
-        self.admission = admission
+        self.links = links
         self.retries = 0
         self._driver = driver
         self._quarantine = Quarantine(lambda job: self._probes.spawn(self._probe(job)))
@@ -33,43 +35,38 @@ class Dispatcher:
         self._routes_changed = asyncio.Event()
         driver.on_host_lost = self._quarantine.worker_lost
 
+    def update(self, table: RoutingTable) -> None:
+        self.table = table
+        self._quarantine.keep_only(table.plans)
+        self.routes_changed()
+
     def routes_changed(self) -> None:
         self._routes_changed.set()
         self._routes_changed = asyncio.Event()
 
-    def problem_with(self, routes: Routes) -> str:
+    def problem_with(self, model: Wiring) -> str:
         """Why the model is taking no requests, if it is not."""
-        return routes.problem or self._quarantine.reason_for(routes.wiring.name)
+        return self.table.routes(model).problem or self._quarantine.reason_for(model)
 
-    def is_ready(self, routes: Routes) -> bool:
-        return self._driver.router.can_route(routes.replicas) and not self.problem_with(routes)
+    def is_ready(self, model: Wiring) -> bool:
+        routable = self._driver.router.can_route(self.table.routes(model).replicas)
+        return routable and not self.problem_with(model)
 
-    async def run(self, routes: Routes, job: Job) -> Mapping[str, Array]:
-        size = sum(array.nbytes for array in job.inputs.values())
-        ticket = self.admission.enter(job.model.name, size, sum(map(len, routes.replicas)), job.deadline)
-        typical = False
-        try:
-            outcome = await self._attempt(routes, job)
-            typical = not isinstance(outcome, Error)
-            if (
-                isinstance(outcome, UnavailableError) and not job.sequence
-            ):  # a step may have changed its state
-                outcome = await self._try_again(job, outcome)
-        finally:
-            self.admission.leave(ticket, typical)
+    def check(self, job: Job) -> None:
+        """Raises if the job is quarantined."""
+        self._quarantine.check(job)
+
+    async def run(self, job: Job) -> Mapping[str, Array]:
+        outcome = await self.attempt(job)
+        if isinstance(outcome, UnavailableError):
+            outcome = await self._try_again(job, outcome)
         if isinstance(outcome, Error):
-            raise from_code(
-                outcome.code, str(outcome)
-            )  # a copy: the original would tie this frame in a cycle
-        self._budget.succeeded()
-        self._quarantine.succeeded(job, size)
+            raise from_code(outcome.code, str(outcome))  # the original would tie this frame in a cycle
         return outcome
 
-    async def _probe(self, job: Job) -> None:
-        with contextlib.suppress(Error):
-            await self.run(self.table.find(job.model.name, job.model.version), job)
-
-    async def _attempt(self, routes: Routes, job: Job) -> Outcome:
+    async def attempt(self, job: Job, replicas: Replicas | None = None) -> Outcome:
+        """On any of the model's replicas, or on those given."""
+        routes = self.table.routes(job.model)
         if routes.problem:
             raise ModelError(routes.problem)
         self._quarantine.check(job)
@@ -80,13 +77,37 @@ class Dispatcher:
                 answer.set_result(outcome)
 
         try:
-            self._driver.submit(job, routes.replicas, finish, watched=self._quarantine.watching)
-            return await answer
+            self._driver.submit(job, replicas or routes.replicas, finish, watched=self._quarantine.watching)
+            outcome = await answer
         except UnavailableError as error:
             return UnavailableError(str(error))
         except asyncio.CancelledError:  # the client gave up, or its deadline passed
             self._driver.cancel(job)
             raise
+        if not isinstance(outcome, Error):
+            self._budget.succeeded()
+            self._quarantine.succeeded(job, sum(array.nbytes for array in job.inputs.values()))
+        return outcome
+
+    async def await_routes(self, job: Job, give_up: float | None = None) -> Routes:
+        """Waits until every stage has a worker, or there is no use in waiting."""
+        give_up = give_up or job.deadline or time.monotonic() + PATIENCE_SECONDS
+        while True:
+            routes = self.table.routes(job.model)
+            self._quarantine.check(job)
+            if (
+                routes.problem
+                or self._driver.router.can_route(routes.replicas)
+                or time.monotonic() >= give_up
+            ):
+                return routes
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(give_up - time.monotonic()):
+                    await self._routes_changed.wait()
+
+    async def _probe(self, job: Job) -> None:
+        with contextlib.suppress(Error):
+            await self.run(job)
 
     async def _try_again(self, job: Job, outcome: Outcome) -> Outcome:
         """A backend's transient errors are retried within a budget, and lost workers until the deadline."""
@@ -99,21 +120,7 @@ class Dispatcher:
                 if transient >= MAX_ATTEMPTS or not self._budget.spend():
                     break
             await asyncio.sleep(backoff_seconds(failures))
-            routes = await self._await_routes(job, give_up)
+            await self.await_routes(job, give_up)
             self.retries += 1
-            outcome = await self._attempt(routes, job)
+            outcome = await self.attempt(job)
         return outcome
-
-    async def _await_routes(self, job: Job, give_up: float) -> Routes:
-        while True:
-            routes = self.table.find(job.model.name, job.model.version)
-            self._quarantine.check(job)
-            if (
-                routes.problem
-                or self._driver.router.can_route(routes.replicas)
-                or time.monotonic() >= give_up
-            ):
-                return routes
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(give_up - time.monotonic()):
-                    await self._routes_changed.wait()

@@ -1,83 +1,70 @@
-"""The Open Inference Protocol's calls."""
+"""One inference, from a request of the protocol to its response, however it came."""
 
+import asyncio
 import time
-from importlib.metadata import version
-from typing import Any
 
-from dinfer.errors import Error, UnimplementedError
-from dinfer.gateway.dispatch import Dispatcher
-from dinfer.gateway.metadata import model_config, model_metadata
-from dinfer.gateway.table import RoutingTable
-from dinfer.gateway.tensors import decode_inputs, encode_outputs
+from dinfer.errors import Error
+from dinfer.gateway.batching import rows_of
+from dinfer.gateway.inputs import decode_inputs
+from dinfer.gateway.models import Models
+from dinfer.gateway.outputs import encode_outputs, wanted_outputs
+from dinfer.gateway.parameters import step_of, whole_number
+from dinfer.gateway.regions import Regions
+from dinfer.gateway.scheduler import Scheduler
 from dinfer.runtime.driver import Job
 from dinfer.wire.generated import inference_pb2 as pb
 
+_LONGEST_TIMEOUT_SECONDS = 1e7
 
-class InferenceService:
-    def __init__(self, dispatcher: Dispatcher, max_request_bytes: int) -> None:
-        self._dispatcher = dispatcher
+
+class Inference:
+    def __init__(
+        self, models: Models, scheduler: Scheduler, regions: Regions, max_request_bytes: int
+    ) -> None:
+        self._models, self._scheduler, self._regions = models, scheduler, regions
         self._max_request_bytes = max_request_bytes
-        self._version = version("dinfer")
 
-    @property
-    def table(self) -> RoutingTable:
-        return self._dispatcher.table
-
-    @property
-    def ready(self) -> bool:
-        """One model in trouble does not take the others out of service."""
-        return any(map(self._dispatcher.is_ready, self.table.models.values()))
-
-    async def server_live(self, _request: pb.ServerLiveRequest, _context: Any) -> pb.ServerLiveResponse:
-        return pb.ServerLiveResponse(live=True)
-
-    async def server_ready(self, _request: pb.ServerReadyRequest, _context: Any) -> pb.ServerReadyResponse:
-        return pb.ServerReadyResponse(ready=self.ready)
-
-    async def model_ready(self, request: pb.ModelReadyRequest, _context: Any) -> pb.ModelReadyResponse:
-        """As with Triton, an unknown model is simply not ready, so that a client can poll for it."""
+    async def infer(self, request: pb.ModelInferRequest, deadline: float | None) -> pb.ModelInferResponse:
+        """Nothing is awaited before the request is queued, so those of one stream keep their order."""
+        start = time.monotonic_ns()
+        name, version, parameters = request.model_name, request.model_version, request.parameters
+        step = step_of(parameters) if parameters else None
+        served = step and self._scheduler.sequences.model_of(name, version, step)
+        served = served or self._models.find(name, version)
+        model, policy = served.wiring, served.offer.policy
         try:
-            routes = self.table.find(request.name, request.version)
-        except Error:
-            return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=self._dispatcher.is_ready(routes))
-
-    async def server_metadata(
-        self, _request: pb.ServerMetadataRequest, _context: Any
-    ) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(
-            name="dinfer", version=self._version, extensions=["model_configuration"]
-        )
-
-    async def model_metadata(
-        self, request: pb.ModelMetadataRequest, _context: Any
-    ) -> pb.ModelMetadataResponse:
-        return model_metadata(self.table.find(request.name, request.version).wiring)
-
-    async def model_config(self, request: pb.ModelConfigRequest, _context: Any) -> pb.ModelConfigResponse:
-        return pb.ModelConfigResponse(
-            config=model_config(self.table.find(request.name, request.version).wiring)
-        )
-
-    async def model_infer(self, request: pb.ModelInferRequest, context: Any) -> pb.ModelInferResponse:
-        routes = self.table.find(request.model_name, request.model_version)
-        model = routes.wiring
-        if model.stateful and _names_a_sequence(request):
-            raise UnimplementedError(
-                f"This server keeps no sequences: {model.name!r} starts fresh at each request."
+            inputs = decode_inputs(request, model.signature, self._regions, self._max_request_bytes)
+            wanted = wanted_outputs(request, model.signature, self._regions)
+            job = Job(model, inputs, tuple(output.tensor for output in wanted), deadline)
+            job.priority, timeout = policy.default_priority, policy.default_timeout
+            if parameters:
+                job.priority = whole_number(parameters, "priority") or job.priority
+                timeout = whole_number(parameters, "timeout") / 1e6 or timeout
+            rows = (policy.max_batch and rows_of(inputs)) or 1
+            step = step if model.stateful else None
+            decoded = time.monotonic_ns()
+            if timeout and timeout < _LONGEST_TIMEOUT_SECONDS:
+                results = await self._scheduler.run_within(timeout, served, job, rows, step)
+            else:
+                results = await self._scheduler.run(served, job, rows, step)
+            answered = time.monotonic_ns()
+            response = pb.ModelInferResponse(
+                model_name=model.name, model_version=model.version, id=request.id
             )
-        inputs = decode_inputs(request, model.signature, self._max_request_bytes)
-        wanted = model.signature.check_outputs([output.name for output in request.outputs])
-        seconds_left = context.time_remaining()
-        deadline = None if seconds_left is None else time.monotonic() + seconds_left
-        outcome = await self._dispatcher.run(routes, Job(model, inputs, tuple(wanted.values()), deadline))
-        response = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
-        encode_outputs(response, wanted, outcome)
+            encode_outputs(response, wanted, results, policy)
+        except (Exception, asyncio.CancelledError) as error:
+            served.statistics.failed(_code_of(error, deadline), time.monotonic_ns() - start)
+            raise
+        end = time.monotonic_ns()
+        served.statistics.succeeded(job, rows, end - start, decoded - start, end - answered)
         return response
 
 
-def _names_a_sequence(request: pb.ModelInferRequest) -> bool:
-    parameter = request.parameters.get("sequence_id")
-    return parameter is not None and bool(
-        parameter.int64_param or parameter.uint64_param or parameter.string_param
-    )
+def _code_of(error: BaseException, deadline: float | None) -> str:
+    if isinstance(error, asyncio.CancelledError):  # the client's clock runs out a moment before this one
+        return (
+            "DEADLINE_EXCEEDED"
+            if deadline is not None and time.monotonic() > deadline - 0.01
+            else "CANCELLED"
+        )
+    return error.code if isinstance(error, Error) else Error.code

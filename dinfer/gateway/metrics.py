@@ -1,29 +1,33 @@
 """A deployment's health, for Prometheus."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, start_http_server
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dinfer.wire.address import check_port_is_free, join_address
-from dinfer.wire.generated.control_pb2 import StatusReply
+from dinfer.gateway.control import ControlService
+from dinfer.gateway.http import Route
+from dinfer.wire.generated.control_pb2 import StatusReply, StatusRequest
 
 
-def serve_metrics(host: str, port: int, read_status: Callable[[], StatusReply]) -> str:
-    """Gives the address. The figures are gathered at each scrape, so they cost a request nothing."""
-    check_port_is_free(host, port)
-    registry = CollectorRegistry()
-    registry.register(_StatusCollector(read_status))
-    return join_address(host, start_http_server(port, host, registry)[0].server_port)
+def metrics_route(control: ControlService) -> Route:
+    """The figures are gathered at each scrape, so they cost a request nothing."""
+
+    async def scrape(_request: web.Request) -> web.Response:
+        collector = _StatusCollector(await control.status(StatusRequest(), None))
+        return web.Response(body=generate_latest(collector), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    return Route("GET", "/metrics", "Metrics", scrape)
 
 
 class _StatusCollector(Collector):
-    def __init__(self, read_status: Callable[[], StatusReply]) -> None:
-        self._read_status = read_status
+    def __init__(self, status: StatusReply) -> None:
+        self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        status = self._read_status()
+        status = self._status
         gateway = status.gateway
         yield GaugeMetricFamily(
             "dinfer_requests_in_flight", "Taken and not yet answered", gateway.requests_in_flight

@@ -4,11 +4,12 @@ import hashlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from dinfer.errors import InputError, ModelError
 from dinfer.runtime.driver import Job
+from dinfer.runtime.wiring import Wiring
 from dinfer.wire.arrays import to_buffer
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class _Suspect:
 
 @dataclass(slots=True)
 class _Record:
-    """Of one model."""
+    """Of one plan, so that a bad version takes no other with it."""
 
     suspects: dict[bytes, _Suspect] = field(default_factory=dict)
     inputs_barred: int = 0
@@ -64,7 +65,7 @@ class Quarantine:
         now = time.monotonic()
         self._watch_until = now + WATCH_SECONDS
         for job in running:
-            suspects = self._records[job.model.name].suspects
+            suspects = self._records[job.model.plan_id].suspects
             suspect = suspects.setdefault(_fingerprint(job), _Suspect())
             if now - suspect.latest > _SAME_CRASH_SECONDS:
                 suspect.strikes, suspect.latest = suspect.strikes + 1, now
@@ -75,22 +76,28 @@ class Quarantine:
                 del suspects[next(iter(suspects))]
 
     def succeeded(self, job: Job, size: int) -> None:
-        record = self._records[job.model.name]
+        record = self._records[job.model.plan_id]
         record.inputs_barred = 0
         if size <= _LARGEST_GOOD_INPUT_BYTES:
             record.good = job
         if record.suspects:
             record.suspects.pop(_fingerprint(job), None)
 
-    def reason_for(self, model: str) -> str:
-        if time.monotonic() < self._records[model].barred_until:
-            return f"{model!r} is quarantined for {BAR_SECONDS:.0f} s: workers crash whenever they run it."
+    def keep_only(self, plan_ids: Container[str]) -> None:
+        for plan_id in [plan_id for plan_id in self._records if plan_id not in plan_ids]:
+            del self._records[plan_id]
+
+    def reason_for(self, model: Wiring) -> str:
+        if time.monotonic() < self._records[model.plan_id].barred_until:
+            return (
+                f"{model.name!r} is quarantined for {BAR_SECONDS:.0f} s: workers crash whenever they run it."
+            )
         return ""
 
     def check(self, job: Job) -> None:
-        if reason := self.reason_for(job.model.name):
+        if reason := self.reason_for(job.model):
             raise ModelError(reason)
-        if suspects := self._records[job.model.name].suspects:
+        if suspects := self._records[job.model.plan_id].suspects:
             now = time.monotonic()
             if all(now - suspect.latest > 2 * suspect.bar_seconds for suspect in suspects.values()):
                 suspects.clear()  # so that inputs need not be hashed any more
@@ -98,15 +105,14 @@ class Quarantine:
                 raise InputError("This request is quarantined: workers crashed or hung when they ran it.")
 
     def _bar(self, job: Job, suspect: _Suspect, now: float) -> None:
-        name = job.model.name
-        record = self._records[name]
+        record = self._records[job.model.plan_id]
         suspect.bar_seconds = min(2 * suspect.bar_seconds, LONGEST_BAR_SECONDS)
         suspect.barred_until = now + suspect.bar_seconds
         record.inputs_barred += 1
         good = record.good
         if _fingerprint(job) == _fingerprint(good) if good else record.inputs_barred >= MODEL_STRIKES:
             record.barred_until, record.inputs_barred = now + BAR_SECONDS, 0
-            logger.warning("%s", self.reason_for(name))
+            logger.warning("%s", self.reason_for(job.model))
         elif good:
             self._run_probe(Job(good.model, good.inputs, good.outputs))
 

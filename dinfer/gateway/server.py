@@ -1,97 +1,168 @@
-"""A gateway: the public port, and links to the workers."""
+"""A gateway: the public ports, and links to the workers."""
 
 import asyncio
 import contextlib
+import logging
+from collections.abc import Mapping, Sequence
 
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from dinfer.errors import Error
+from dinfer.gateway.access import Access
 from dinfer.gateway.admission import Admission
+from dinfer.gateway.catalogue import Catalogue
 from dinfer.gateway.control import ControlService
 from dinfer.gateway.dispatch import Dispatcher
-from dinfer.gateway.inference import InferenceService
-from dinfer.gateway.settings import GatewaySettings
+from dinfer.gateway.http import HttpPort, Route
+from dinfer.gateway.inference import Inference
+from dinfer.gateway.metrics import metrics_route
+from dinfer.gateway.models import Models
+from dinfer.gateway.outbox import Command, Outbox
+from dinfer.gateway.regions import Regions
+from dinfer.gateway.rest import Rest
+from dinfer.gateway.scheduler import Scheduler
+from dinfer.gateway.sequences import Sequences
+from dinfer.gateway.service import UNIMPLEMENTED, InferenceService
+from dinfer.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
 from dinfer.gateway.table import RoutingTable
+from dinfer.gateway.trials import Trials
 from dinfer.runtime.driver import Driver
 from dinfer.runtime.mesh import Mesh
 from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.wire import rpc
 from dinfer.wire.address import listen
-from dinfer.wire.generated.control_pb2 import StatusReply, StatusRequest
 from dinfer.wire.loop import Tasks, run_on_loop
 from dinfer.wire.pool import POOL
 
-# Room in a message for what is not tensor data: names, shapes and parameters.
-_ENVELOPE_BYTES = 1 << 19
 _PERIOD_SECONDS = 0.5
 
 
 class Gateway:
-    """It runs as a Ray actor, so that it shares neither a GIL nor an event loop with its user's program."""
+    """It runs as a Ray actor, so that it shares neither a GIL nor an event loop with its user's program.
+
+    Its methods are for the coordinator.
+    """
 
     def __init__(self) -> None:
         self._started = False
         self._was_ready: bool | None = None
+        self._outbox = Outbox()
 
-    def start(self, settings: GatewaySettings, token: str) -> tuple[str, str | None]:
-        """Gives its gRPC and metrics addresses. It is live from now, and ready once it has a table."""
-        address = run_on_loop(self._start(settings, token))
-        if settings.metrics_port is None:
-            return address, None
-        from dinfer.gateway.metrics import serve_metrics
-
-        def read_status() -> StatusReply:
-            return run_on_loop(self._control.status(StatusRequest(), None))
-
-        return address, serve_metrics(settings.host, settings.metrics_port, read_status)
+    def start(self, settings: GatewaySettings) -> Addresses:
+        """It is live from now, and ready once it has a catalogue."""
+        logger = logging.getLogger("dinfer")
+        logger.addHandler(self._outbox)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        return run_on_loop(self._start(settings))
 
     def publish(self, table: RoutingTable) -> None:
         run_on_loop(self._publish(table))
+
+    def offer(self, catalogue: Catalogue) -> None:
+        run_on_loop(self._offer(catalogue))
+
+    def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
+        run_on_loop(self._trials(plan_id, shapes).warm())
+
+    def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]], most: int) -> str:
+        return run_on_loop(self._trials(plan_id, shapes).batching_problem(most))
+
+    def drained(self, plan_ids: Sequence[str]) -> list[str]:
+        """Those that have no request and no sequence left."""
+
+        async def on_loop() -> list[str]:
+            return list(filter(self._scheduler.is_idle, plan_ids))
+
+        return run_on_loop(on_loop())
+
+    def take_outbox(self, seconds: float) -> list[Command | logging.LogRecord]:
+        return self._outbox.take(seconds)
+
+    def answer(self, number: int, error: Error | None) -> None:
+        run_on_loop(self._outbox.answer(number, error))
 
     def stop(self) -> None:
         if self._started:
             run_on_loop(self._stop())
 
-    async def _start(self, settings: GatewaySettings, token: str) -> str:
-        self._server = rpc.create_server(settings.max_request_bytes + _ENVELOPE_BYTES)
-        address = listen(self._server, settings.host, settings.grpc_port)
-        self._mesh = Mesh(token)
-        driver = self._driver = Driver(self._mesh.id, self._mesh.links)
-        self._dispatcher = Dispatcher(driver, Admission(settings.max_queue, settings.max_queue_bytes))
-        self._inference = InferenceService(self._dispatcher, settings.max_request_bytes)
-        self._control = ControlService(self._dispatcher, self._mesh, settings.allow_fault_injection)
-        self._health = health.aio.HealthServicer()
-        self._tasks = Tasks()
-        rpc.add_service(self._server, rpc.INFERENCE_SERVICE, self._inference)
-        rpc.add_service(self._server, rpc.CONTROL_SERVICE, self._control)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        self._enable_reflection()
-        self._mesh.start(driver, self._dispatcher.routes_changed)
-        await self._update_health()
-        self._tasks.spawn(self._keep_watch())
-        await self._server.start()
-        self._started = True
-        return address
+    def _trials(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> Trials:
+        return Trials(self._dispatcher, self._dispatcher.table.plans[plan_id].wiring, shapes)
 
-    def _enable_reflection(self) -> None:
+    async def _start(self, settings: GatewaySettings) -> Addresses:
+        self._tasks = Tasks()
+        mesh = self._mesh = Mesh(settings.worker_token, settings.worker_tls)
+        driver = self._driver = Driver(mesh.id, mesh.links)
+        dispatcher = self._dispatcher = Dispatcher(driver, mesh.links)
+        models = self._models = Models(dispatcher)
+        admission = Admission(settings.max_queue, settings.max_queue_bytes)
+        scheduler = self._scheduler = Scheduler(dispatcher, admission, Sequences(dispatcher, driver))
+        regions = Regions(settings.allow_client_shm)
+        inference = Inference(models, scheduler, regions, settings.max_request_bytes)
+        coordinator = self._outbox if settings.allow_model_control else None
+        self._service = InferenceService(models, dispatcher, inference, regions, coordinator)
+        self._control = ControlService(models, dispatcher, scheduler, mesh, settings.allow_fault_injection)
+        mesh.start(driver, dispatcher.routes_changed)
+
+        metrics = metrics_route(self._control)
+        rest = Rest(self._service, inference, settings.max_request_bytes + ENVELOPE_BYTES)
+        self._http_ports: list[HttpPort] = []
+        addresses = Addresses(
+            await self._start_grpc(settings),
+            await self._start_http(settings, settings.http_port, [*rest.routes(), metrics]),
+            await self._start_http(settings, settings.metrics_port, [metrics]),
+        )
+        self._tasks.spawn(self._keep_watch())
+        self._started = True
+        return addresses
+
+    async def _start_http(
+        self, settings: GatewaySettings, port: int | None, routes: list[Route]
+    ) -> str | None:
+        if port is None:
+            return None
+        self._http_ports.append(HttpPort(settings, routes))
+        return await self._http_ports[-1].start(port)
+
+    async def _start_grpc(self, settings: GatewaySettings) -> str:
+        server = self._server = rpc.create_server(settings.max_request_bytes + ENVELOPE_BYTES)
+        address = listen(server, settings.host, settings.grpc_port, settings.tls)
+        if settings.access != Access():
+            rpc.add_guard(server, settings.access.refusal)
+        rpc.add_service(server, rpc.INFERENCE_SERVICE, self._service, raw=["ModelStreamInfer"])
+        rpc.add_unimplemented(server, rpc.INFERENCE_SERVICE, UNIMPLEMENTED)
+        rpc.add_service(server, rpc.CONTROL_SERVICE, self._control)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         for module in (health_pb2, reflection_pb2):
             POOL.Add(descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb))
         services = [rpc.INFERENCE_SERVICE, rpc.CONTROL_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(services, self._server, pool=POOL)
+        reflection.enable_server_reflection(services, server, pool=POOL)
+        await self._update_health()
+        await server.start()
+        return address
 
     async def _publish(self, table: RoutingTable) -> None:
-        old, self._dispatcher.table = self._dispatcher.table, table
+        old = self._dispatcher.table
+        self._dispatcher.update(table)
+        self._scheduler.admission.keep_only(table.plans)
         for address in set(old.workers.values()) - set(table.workers.values()):
             await self._mesh.forget(address)
-        new = [worker for worker in table.workers if worker not in old.workers]
-        if old.version:
-            for worker in new:
-                self._tasks.spawn(self._link_when_possible(worker))
-        else:  # at the start, a worker that cannot be reached is an error
-            await asyncio.gather(*(self._link(table.workers[worker]) for worker in new))
-        self._dispatcher.routes_changed()
+        new_plans = [routes for plan_id, routes in table.plans.items() if plan_id not in old.plans]
+        needed = {worker for routes in new_plans for workers in routes.replicas for worker in workers}
+        links = (self._link(table.workers[worker]) for worker in needed if worker not in self._mesh.links)
+        failures = [error for error in await asyncio.gather(*links, return_exceptions=True) if error]
+        for worker in table.workers.keys() - old.workers.keys() - self._mesh.links.keys():
+            self._tasks.spawn(self._link_when_possible(worker))
+        if failures and not all(self._driver.router.can_route(routes.replicas) for routes in new_plans):
+            raise failures[0]
+        await self._update_health()
+
+    async def _offer(self, catalogue: Catalogue) -> None:
+        self._models.update(catalogue)
+        self._scheduler.sequences.expire(self._models.__contains__)
         await self._update_health()
 
     async def _link(self, address: str) -> None:
@@ -109,20 +180,19 @@ class Gateway:
         while True:
             await asyncio.sleep(_PERIOD_SECONDS)
             self._driver.ping()
+            self._scheduler.sequences.expire(self._models.__contains__)
             await self._update_health()
 
     async def _update_health(self) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        if self._inference.ready == self._was_ready:
-            return
-        self._was_ready = self._inference.ready
-        for service in ("", rpc.INFERENCE_SERVICE):
-            await self._health.set(
-                service, statuses.SERVING if self._inference.ready else statuses.NOT_SERVING
-            )
+        statuses, ready = health_pb2.HealthCheckResponse, self._service.ready
+        if ready != self._was_ready:
+            self._was_ready = ready
+            for service in ("", rpc.INFERENCE_SERVICE):
+                await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     async def _stop(self) -> None:
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(DRAIN_SECONDS)
+        self._service.streams.stop()
+        await asyncio.gather(self._server.stop(DRAIN_SECONDS), *(port.stop() for port in self._http_ports))
         await self._tasks.cancel()
         await self._mesh.close()

@@ -1,14 +1,61 @@
 """How a gateway is to behave."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dinfer.errors import UsageError
+from dinfer.gateway.access import Access
+from dinfer.planner.place import check_counts
+from dinfer.wire.address import check_port_is_free, is_loopback
+from dinfer.wire.rpc import MAX_MESSAGE_BYTES
+from dinfer.wire.tls import Tls, server_context
+
+ENVELOPE_BYTES = 1 << 19
+"""Room in a request for what is not tensor data: names, shapes and parameters."""
 
 
-@dataclass(frozen=True)
+class Addresses(NamedTuple):
+    grpc: str
+    http: str | None
+    metrics: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatewaySettings:
     host: str
     grpc_port: int
+    http_port: int | None
     metrics_port: int | None
     max_request_bytes: int
     max_queue: int
     max_queue_bytes: int
     allow_fault_injection: bool
+    allow_model_control: bool
+    allow_client_shm: bool
+    log_requests: bool
+    access: Access
+    tls: Tls | None
+    worker_tls: Tls | None
+    worker_token: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        check_counts(max_queue=self.max_queue, max_queue_bytes=self.max_queue_bytes)
+        check_counts(max_request_bytes=self.max_request_bytes)
+        if self.max_request_bytes > MAX_MESSAGE_BYTES:
+            raise UsageError(
+                f"The limit on a request can be at most {MAX_MESSAGE_BYTES} bytes, as protobuf allows."
+            )
+        ports = [port for port in (self.grpc_port, self.http_port, self.metrics_port) if port]
+        if len(set(ports)) < len(ports):
+            raise UsageError(f"gRPC, HTTP and metrics each need a port of their own, not {ports}.")
+
+    def check_can_listen(self, insecure: bool) -> None:
+        if self.access.token is None and not insecure and not is_loopback(self.host):
+            raise UsageError(
+                f"Anyone who can reach {self.host} could send requests. "
+                f"Set DINFER_TOKEN or give --token-file; or allow it with --insecure."
+            )
+        if self.tls is not None:
+            server_context(self.tls)
+        for port in (self.grpc_port, self.http_port, self.metrics_port):
+            check_port_is_free(self.host, port or 0)

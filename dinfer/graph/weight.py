@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+import tempfile
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,13 @@ class MappedFile:
         self.name = name
         self.size = os.fstat(file.fileno()).st_size
         self.bytes = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b"")
+
+    def detach(self) -> None:
+        """Maps a private copy from now on, so that the file may be overwritten or cut short."""
+        with tempfile.TemporaryFile(prefix="dinfer-") as copy:
+            copy.write(self.bytes)
+            copy.flush()
+            self.bytes = MappedFile(copy, self.name).bytes
 
     @classmethod
     def open(cls, path: Path) -> "MappedFile":

@@ -17,6 +17,7 @@ from dinfer.transport.shared_memory import remove_abandoned
 from dinfer.wire import rpc
 from dinfer.wire.generated.workload_pb2 import Frame
 from dinfer.wire.loop import Tasks
+from dinfer.wire.tls import Tls
 
 DIAL_SECONDS = 10.0
 _REDIAL_SECONDS = 0.5
@@ -26,7 +27,8 @@ _EXPIRY_PERIOD_SECONDS = 5.0
 class Mesh:
     """It is made and used on one event loop. Its `links` are safe from any thread."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, tls: Tls | None = None) -> None:
+        self._tls = tls
         self.store = HandleStore()
         self.id = self.store.owner
         self.links: dict[str, Link] = {}
@@ -93,7 +95,7 @@ class Mesh:
 
     def _dialled(self, address: str) -> Dialled:
         if address not in self._channels:
-            channel = grpc.aio.insecure_channel(address, rpc.WORKER_CLIENT_OPTIONS)
+            channel = rpc.worker_channel(address, self._tls, grpc.aio)
             stub = rpc.Stub(channel, rpc.WORKLOAD_SERVICE, raw=["Execute"])
             self._channels[address] = Dialled(channel, stub, self._metadata)
         return self._channels[address]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dinfer.errors import UsageError
+from dinfer.wire.tls import Tls
 
 DEFAULT_HANG_SECONDS = 300.0
 DRAIN_SECONDS = 25.0  # Kubernetes allows a pod 30 by default
@@ -15,6 +16,8 @@ class WorkerSettings:
     hang_seconds: float = DEFAULT_HANG_SECONDS
     """A run that lasts longer ends the worker's process, which is the only way to stop an engine."""
     allow_fault_injection: bool = False
+    tls: Tls | None = None
+    """It is always mutual."""
 
     def __post_init__(self) -> None:
         if not self.hang_seconds > 0:

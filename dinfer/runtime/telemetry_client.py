@@ -14,15 +14,16 @@ from dinfer.telemetry.capture import Buffer, Sample
 from dinfer.wire import rpc
 from dinfer.wire.generated import telemetry_pb2 as pb
 from dinfer.wire.spans import decode_spans
+from dinfer.wire.tls import Tls
 
 _CALL_SECONDS = 15.0
 _CLOCK_READINGS = 9
 
 
 class TelemetryClient:
-    def __init__(self, address: str, token: str) -> None:
+    def __init__(self, address: str, token: str, tls: Tls | None = None) -> None:
         self._address, self._metadata = address, rpc.bearer(token)
-        self._channel = grpc.insecure_channel(address, rpc.WORKER_CLIENT_OPTIONS)
+        self._channel = rpc.worker_channel(address, tls)
         self._stub = rpc.Stub(self._channel, rpc.WORKLOAD_SERVICE)
 
     def clock_offset_ns(self) -> int:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-import grpc
-
 from dinfer.errors import UsageError
 from dinfer.testing.faults import Call, FaultControl, Faults, Rule
 from dinfer.wire import rpc
 from dinfer.wire.address import split_address
 from dinfer.wire.generated import faults_pb2 as pb
-from dinfer.wire.tokens import configured_token, user_token
+from dinfer.wire.tls import worker_tls
+from dinfer.wire.tokens import control_token, user_token
 from dinfer.wire.version import PROTOCOL_VERSION
 
 _ANSWER_SECONDS = 20.0
@@ -29,9 +28,9 @@ class RemoteFaults(FaultControl):
     ) -> None:
         split_address(address)
         self._address, self._backend, self._worker = address, backend, worker
-        self._channel = grpc.insecure_channel(address, rpc.WORKER_CLIENT_OPTIONS)
+        self._channel = rpc.worker_channel(address, worker_tls() if standalone else None)
         self._stub = rpc.Stub(self._channel, rpc.WORKLOAD_SERVICE if standalone else rpc.CONTROL_SERVICE)
-        self._metadata = rpc.bearer(configured_token() or user_token()) if standalone else ()
+        self._metadata = rpc.bearer(control_token() or (user_token() if standalone else None))
 
     def _add(self, rule: Rule) -> None:
         if rule.stub is not None or not isinstance(rule.error, str):

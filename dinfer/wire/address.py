@@ -6,6 +6,7 @@ import socket
 import grpc
 
 from dinfer.errors import UnavailableError, UsageError
+from dinfer.wire.tls import Tls, server_credentials
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -28,11 +29,15 @@ def is_loopback(host: str) -> bool:
 
 def check_port_is_free(host: str, port: int) -> None:
     """gRPC says only that it failed to bind. The operating system says why."""
+    bound_socket(host, port).close()
+
+
+def bound_socket(host: str, port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise UsageError(f"A port is a number from 0 to 65535, not {port}.")
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address[:2], family=family).close()
+        return socket.create_server(address[:2], family=family)
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0].lower()
         raise UnavailableError(
@@ -41,11 +46,14 @@ def check_port_is_free(host: str, port: int) -> None:
         ) from None
 
 
-def listen(server: grpc.aio.Server, host: str, port: int) -> str:
+def listen(server: grpc.aio.Server, host: str, port: int, tls: Tls | None = None) -> str:
     """Binds the server, and gives the address that it got."""
     check_port_is_free(host, port)
+    address = join_address(host, port)
     try:
-        return join_address(host, server.add_insecure_port(join_address(host, port)))
+        if tls is None:
+            return join_address(host, server.add_insecure_port(address))
+        return join_address(host, server.add_secure_port(address, server_credentials(tls)))
     except RuntimeError:
         raise UnavailableError(
             f"Cannot listen on {join_address(host, port)}: the port was just taken."

@@ -1,10 +1,9 @@
 """gRPC servers and stubs made from service descriptors, with dinfer's errors as statuses."""
 
 import contextlib
-import hmac
 import logging
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -25,6 +24,7 @@ from dinfer.errors import (
     from_code,
 )
 from dinfer.wire.pool import POOL
+from dinfer.wire.tls import WORKER_NAME, Tls, channel_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ Handler = Callable[[Any, Any], Awaitable[Any]]
 Metadata = tuple[tuple[str, str], ...]
 
 
-def bearer(token: str) -> Metadata:
-    return (("authorization", f"Bearer {token}"),)
+def bearer(token: str | None) -> Metadata:
+    return (("authorization", f"Bearer {token}"),) if token else ()
 
 
 class Stub:
@@ -90,8 +90,15 @@ def to_error(failure: grpc.RpcError, address: str) -> Error:
     if code == grpc.StatusCode.UNAVAILABLE and re.search(
         "failed to connect|resolv|socket closed", details, re.I
     ):
-        cause = re.split(r": (?=[A-Z])", details)[-1]
-        return UnavailableError(f"Cannot reach {address} ({brief(cause, 120)}); is it running there?")
+        cause = brief(re.split(r": (?=[A-Z])", details)[-1], 160)
+        if re.search("ssl|tls|handshake|certificate|hostname verif", details, re.I):
+            return UnavailableError(
+                f"TLS with {address} failed ({cause}); do both ends use it, and trust each other?"
+            )
+        hint = (
+            ", and does it want TLS or a certificate" if re.search("closed|end of|reset", cause, re.I) else ""
+        )
+        return UnavailableError(f"Cannot reach {address} ({cause}); is it running there{hint}?")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return TokenError(f"{address} refused the token; set DINFER_TOKEN to the one that it was given.")
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -124,50 +131,70 @@ def create_server(max_message_bytes: int = -1, keepalive: bool = False) -> grpc.
     return grpc.aio.server(options=[*options, *(_KEEPALIVE_OPTIONS if keepalive else ())])
 
 
+def worker_channel(address: str, tls: Tls | None, api: Any = grpc) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    if tls is None:
+        return api.insecure_channel(address, WORKER_CLIENT_OPTIONS)
+    options = (*WORKER_CLIENT_OPTIONS, ("grpc.ssl_target_name_override", WORKER_NAME))
+    return api.secure_channel(address, channel_credentials(tls), options)
+
+
+def add_guard(server: grpc.aio.Server, refusal: Callable[[str, str], Error | None]) -> None:
+    """Asks `refusal(method, authorization)` of every call to the services added later, before it is read."""
+
+    def guard(call: grpc.HandlerCallDetails) -> Any:
+        error = refusal(call.method, str(dict(call.invocation_metadata).get("authorization", "")))
+        return error and _refusing(error)
+
+    server.add_generic_rpc_handlers([_Router(guard)])
+
+
+def add_unimplemented(server: grpc.aio.Server, service: str, sentences: Mapping[str, str]) -> None:
+    handlers = {f"/{service}/{name}": _refusing(UnimplementedError(text)) for name, text in sentences.items()}
+    server.add_generic_rpc_handlers([_Router(lambda call: handlers.get(call.method))])
+
+
 def add_service(
     server: grpc.aio.Server,
     service: str,
     implementation: object,
-    token: str | None = None,
-    is_absent: Callable[[str], bool] | None = None,
+    is_absent: Callable[[str], bool] = lambda _method: False,
+    raw: Sequence[str] = (),
 ) -> None:
     """Serves each method `DoThis` by the coroutine `implementation.do_this(request, context)`.
 
-    Where requests stream, it reads them from the context. It may answer with a message or with its bytes.
+    Where requests stream, it reads them from the context: as bytes, if `raw` names the method. It may answer
+    with a message or with its bytes.
     """
     handlers = {}
     for method in POOL.FindServiceByName(service).methods:
         handler = getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
-        parse = message_factory.GetMessageClass(method.input_type).FromString
+        parse = None if method.name in raw else message_factory.GetMessageClass(method.input_type).FromString
         handlers[f"/{service}/{method.name}"] = getattr(grpc, f"{_arity(method)}_rpc_method_handler")(
             _with_status(handler, None if method.client_streaming else parse),
             request_deserializer=parse if method.client_streaming else None,
             response_serializer=_serialize,
         )
-    server.add_generic_rpc_handlers([_Router(handlers, token, is_absent)])
+
+    def find(call: grpc.HandlerCallDetails) -> Any:
+        return None if is_absent(call.method.rpartition("/")[2]) else handlers.get(call.method)
+
+    server.add_generic_rpc_handlers([_Router(find)])
 
 
 class _Router(grpc.GenericRpcHandler):
-    """Checks the token before a byte of the request is parsed."""
-
-    def __init__(
-        self, handlers: dict[str, Any], token: str | None, is_absent: Callable[[str], bool] | None
-    ) -> None:
-        self._handlers, self._is_absent = handlers, is_absent
-        self._expected = None if token is None else bearer(token)[0][1].encode()
+    def __init__(self, find: Callable[[grpc.HandlerCallDetails], Any]) -> None:
+        self._find = find
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        if self._expected is not None and handler_call_details.method in self._handlers:
-            given = dict(handler_call_details.invocation_metadata).get("authorization", "")
-            if not hmac.compare_digest(str(given).encode(), self._expected):
-                return grpc.stream_stream_rpc_method_handler(_refuse)
-        if self._is_absent and self._is_absent(handler_call_details.method.rpartition("/")[2]):
-            return None
-        return self._handlers.get(handler_call_details.method)
+        return self._find(handler_call_details)
 
 
-async def _refuse(_requests: Any, context: Any) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
+def _refusing(error: Error) -> Any:
+    async def refuse(_requests: Any, context: Any) -> None:
+        await context.abort(grpc.StatusCode[error.code], str(error))
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 def _with_status(handler: Handler, parse: Callable[[bytes], Any] | None) -> Handler:

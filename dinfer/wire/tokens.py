@@ -1,6 +1,7 @@
-"""The token that a deployment's workers demand. It never comes from an argument, which others can see."""
+"""Bearer tokens. One never comes from an argument, which others can see."""
 
 import contextlib
+import hmac
 import os
 import secrets
 import tempfile
@@ -8,22 +9,33 @@ from pathlib import Path
 
 from dinfer.errors import UsageError
 
-VARIABLE = "DINFER_TOKEN"
+VARIABLE, CONTROL_VARIABLE = "DINFER_TOKEN", "DINFER_CONTROL_TOKEN"
 
 
 def new_token() -> str:
     return secrets.token_urlsafe(32)
 
 
-def configured_token(file: Path | None = None) -> str | None:
+def carries(authorization: str, token: str) -> bool:
+    """In a time that tells nothing of the token."""
+    scheme, _, given = authorization.partition(" ")
+    return hmac.compare_digest(given.encode(errors="replace"), token.encode()) and scheme.lower() == "bearer"
+
+
+def control_token(file: Path | None = None) -> str | None:
+    """What control calls and standalone workers demand."""
+    return configured_token(file, CONTROL_VARIABLE) or configured_token()
+
+
+def configured_token(file: Path | None = None, variable: str = VARIABLE) -> str | None:
     """The token in `file`, or else in the environment."""
     if file is not None:
         try:
-            return _checked(file.read_text(encoding="utf-8-sig", errors="replace").strip(), str(file))
+            return checked(file.read_text(encoding="utf-8-sig", errors="replace").strip(), str(file))
         except OSError as error:
             raise UsageError(f"Cannot read the token file {file}: {error.strerror}.") from None
-    token = os.environ.get(VARIABLE, "").strip()
-    return _checked(token, VARIABLE) if token else None
+    token = os.environ.get(variable, "").strip()
+    return checked(token, variable) if token else None
 
 
 def user_token() -> str:
@@ -44,7 +56,7 @@ def user_token() -> str:
     return configured_token(path) or ""
 
 
-def _checked(token: str, source: str) -> str:
+def checked(token: str, source: str) -> str:
     if not token or not token.isascii() or not token.isprintable():
         raise UsageError(f"The token in {source} must be one line of printable ASCII.")
     return token

@@ -197,8 +197,8 @@ def test_typed_contents_of_every_datatype_that_has_them(every_type):
         (request(shape=[2**60, 4]), "RESOURCE_EXHAUSTED", f"limit is {LIMIT}"),
         (
             request(parameters={"shared_memory_region": {"string_param": "r"}}),
-            "UNIMPLEMENTED",
-            "shared_memory_region",
+            "INVALID_ARGUMENT",
+            "has 2 for 1 inputs",
         ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

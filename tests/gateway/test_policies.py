@@ -54,7 +54,7 @@ def test_retries_are_paid_for_by_successes_and_by_time(clock):
 
 
 def job(value, model="m"):
-    return Job(SimpleNamespace(name=model), {"x": np.float32([value])}, ())
+    return Job(SimpleNamespace(name=model, plan_id=model), {"x": np.float32([value])}, ())
 
 
 def crash(quarantine, clock, *jobs):

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import tempfile
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import BinaryIO
 from weakref import WeakValueDictionary
@@ -11,13 +12,18 @@ from dinfer.errors import InputError
 from dinfer.graph import MappedFile, Weight
 
 _ALIGNMENT = 64
+_LOADS_KEPT, _BYTES_KEPT = 16, 1 << 30
 
 
 class WeightStore:
-    """A weight stays while a loaded partition uses it, in a file with no name, which no crash can leak."""
+    """Weights lie in files with no name, which no crash can leak.
+
+    One stays while a loaded partition uses it. Those of the latest loads stay longer, to be loaded again.
+    """
 
     def __init__(self) -> None:
         self._weights: WeakValueDictionary[str, Weight] = WeakValueDictionary()
+        self._latest: deque[Mapping[str, Weight]] = deque(maxlen=_LOADS_KEPT)
         self.bytes_received = 0
 
     def find(self, digest: str) -> Weight | None:
@@ -40,6 +46,9 @@ class WeightStore:
             content = MappedFile(file, "received weights")
         received = {digest: Weight(content, offsets[digest], length) for digest, length in lengths.items()}
         self._weights.update(received)
+        self._latest.append(received)
+        while sum(weight.length for load in self._latest for weight in load.values()) > _BYTES_KEPT:
+            self._latest.popleft()
         return received
 
 

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 from dinfer.backend import Backend
 from dinfer.backend.registry import BackendChoice
+from dinfer.errors import TokenError
 from dinfer.runtime.mesh import Mesh
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.wire import rpc
 from dinfer.wire.address import listen
 from dinfer.wire.loop import Tasks, run_on_loop
+from dinfer.wire.tokens import carries
 from dinfer_workers.service import WorkloadService
 from dinfer_workers.watchdog import watch
 
@@ -26,11 +29,12 @@ class Worker:
 
     async def _start(self, backend: Backend, host: str, port: int, token: str) -> str:
         self._server = rpc.create_server(keepalive=True)
-        address = listen(self._server, host, port)
-        self._mesh = Mesh(token)
+        address = listen(self._server, host, port, self._settings.tls)
+        self._mesh = Mesh(token, self._settings.tls)
         service = WorkloadService(self._choice, backend, self._mesh, self._settings)
         self._host = service.host
-        rpc.add_service(self._server, rpc.WORKLOAD_SERVICE, service, token, service.lacks)
+        rpc.add_guard(self._server, partial(_refusal, token))
+        rpc.add_service(self._server, rpc.WORKLOAD_SERVICE, service, service.lacks)
         self._mesh.start(self._host)
         self._tasks.spawn(watch(self._host, self._settings.hang_seconds))
         await self._server.start()
@@ -56,3 +60,10 @@ class Worker:
             busy = self._host.queued or self._host.oldest_run or self._mesh.store.live()
             quiet = 0 if busy else quiet + 1
             await asyncio.sleep(_QUIET_SECONDS / 2)
+
+
+def _refusal(token: str, method: str, authorization: str) -> TokenError | None:
+    """A client that took this for a server's port is better told that the call is absent."""
+    if method.startswith(f"/{rpc.WORKLOAD_SERVICE}/") and not carries(authorization, token):
+        return TokenError("The token is missing or wrong.")
+    return None

@@ -70,13 +70,28 @@ class StatusReply(_message.Message):
         READY_FIELD_NUMBER: _builtins.int
         STAGES_FIELD_NUMBER: _builtins.int
         PROBLEM_FIELD_NUMBER: _builtins.int
+        MAX_BATCH_FIELD_NUMBER: _builtins.int
+        NOTES_FIELD_NUMBER: _builtins.int
+        SEQUENCES_FIELD_NUMBER: _builtins.int
+        SUCCEEDED_FIELD_NUMBER: _builtins.int
+        FAILED_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         version: _builtins.str
         ready: _builtins.bool
         problem: _builtins.str
         """Why it takes no requests, if it is quarantined or cannot be loaded."""
+        max_batch: _builtins.int
+        """The most rows that are joined in a batch. It is 0 if requests run one by one."""
+        sequences: _builtins.int
+        succeeded: _builtins.int
+        """Requests so far."""
+        failed: _builtins.int
         @_builtins.property
         def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Stage]: ...
+        @_builtins.property
+        def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """What of its configuration is not followed, and why."""
+
         def __init__(
             self,
             *,
@@ -85,10 +100,15 @@ class StatusReply(_message.Message):
             ready: _builtins.bool = ...,
             stages: _abc.Iterable[Global___StatusReply.Stage] | None = ...,
             problem: _builtins.str = ...,
+            max_batch: _builtins.int = ...,
+            notes: _abc.Iterable[_builtins.str] | None = ...,
+            sequences: _builtins.int = ...,
+            succeeded: _builtins.int = ...,
+            failed: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "problem", b"problem", "ready", b"ready", "stages", b"stages", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

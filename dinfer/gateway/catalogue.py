@@ -1,0 +1,65 @@
+"""The models that the coordinator has a gateway offer, and how each is scheduled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dinfer.errors import UsageError
+from dinfer.planner.place import check_counts
+
+
+class Labels(NamedTuple):
+    file_name: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    max_batch: int | None = None
+    """0 says that the first dimension is no batch's, where None says nothing."""
+    batch_delay: float = 0.0
+    """How long a request may wait for others, in seconds, as are the timeouts."""
+    preferred_batches: tuple[int, ...] = ()
+    """Sizes that end the wait."""
+    default_priority: int = 0
+    default_timeout: float | None = None
+    sequence_timeout: float = 60.0
+    max_sequences: int = 1024
+    labels: Mapping[str, Labels] = field(default_factory=dict)
+    """By output."""
+    input_formats: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_counts(max_sequences=self.max_sequences)
+        if not 0 <= self.batch_delay < 1e6:
+            raise UsageError(f"The batch delay must be from 0 to a million seconds, not {self.batch_delay}.")
+        if not 0 < self.sequence_timeout < 1e13:
+            raise UsageError(
+                f"The sequence timeout must be a finite time over 0, not {self.sequence_timeout}."
+            )
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One version of one model."""
+
+    plan_id: str
+    policy: Policy
+    batching: bool = False
+    """Whether its rows were found to be independent."""
+    notes: tuple[str, ...] = ()
+    explained: Mapping[str, Any] = field(default_factory=dict)
+    """The outline of its plan, for the status page."""
+
+
+class Absence(NamedTuple):
+    name: str
+    version: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    offers: Sequence[Offer] = ()
+    absences: Sequence[Absence] = ()
+    """What the repository has, but is not served."""

@@ -1,0 +1,83 @@
+"""The tensors of an inference request."""
+
+import math
+
+import numpy as np
+
+from dinfer.errors import InputError, TooLargeError
+from dinfer.gateway.regions import REGION, Regions
+from dinfer.graph import STRING, Array, Shape, format_shape
+from dinfer.graph.strings import string_array
+from dinfer.runtime.signature import Signature, check_shape
+from dinfer.wire.arrays import from_buffer
+from dinfer.wire.datatypes import CONTENTS_FIELDS, DATATYPES, DTYPES
+from dinfer.wire.generated import inference_pb2 as pb
+
+MAX_RANK = 64  # NumPy's
+
+
+def decode_inputs(
+    request: pb.ModelInferRequest, signature: Signature, regions: Regions, limit: int
+) -> dict[str, Array]:
+    """Names, types, shapes and sizes are checked before any data is touched."""
+    raw = request.raw_input_contents
+    arrays, total, blobs = {}, 0, iter(raw)
+    inline = sum(REGION not in tensor.parameters for tensor in request.inputs)
+    if raw and len(raw) != inline:
+        raise InputError(
+            f"A raw request has one blob for each input; this has {len(raw)} for {inline} inputs."
+        )
+    for tensor in request.inputs:
+        name, datatype, shape = tensor.name, tensor.datatype, tuple(tensor.shape)
+        info = signature.input(name)
+        assert info.dtype is not None  # or the model would not be served
+        if datatype != DATATYPES[info.dtype]:
+            raise InputError(
+                f"The input {name!r} has the datatype {datatype[:40]!r}; expected {DATATYPES[info.dtype]}."
+            )
+        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+            raise InputError(
+                f"The input {name!r} has the shape {format_shape(shape[:MAX_RANK])}, which is invalid."
+            )
+        check_shape(info, shape)
+        window = regions.window(name, tensor.parameters) if REGION in tensor.parameters else None
+        # A string takes at least its length prefix.
+        size = math.prod(shape) * (4 if info.dtype == STRING else info.dtype.itemsize)
+        total += max(size, window.size) if window else size
+        if total > limit:
+            raise TooLargeError(
+                f"The request's tensors take {total} bytes or more; this server's limit is {limit}."
+            )
+        if name in arrays:
+            raise InputError(f"The input {name!r} is given twice.")
+        if (raw or window) and tensor.HasField("contents") and tensor.contents.ListFields():
+            raise InputError(f"The input {name!r} is raw or in shared memory, so it takes no typed contents.")
+        try:
+            if raw or window:
+                arrays[name] = from_buffer(window.read() if window else next(blobs), info.dtype, shape)
+            else:
+                arrays[name] = _typed(tensor, datatype, shape)
+        except ValueError as error:
+            raise InputError(f"The input {name!r} has the wrong data: {error}.") from None
+    return signature.check_inputs(arrays)
+
+
+def _typed(tensor: pb.ModelInferRequest.InferInputTensor, datatype: str, shape: Shape) -> Array:
+    count, dtype = math.prod(shape), DTYPES[datatype]
+    if datatype not in CONTENTS_FIELDS:
+        if count:
+            raise ValueError(f"{datatype} can travel only in raw_input_contents")
+        return np.empty(shape, dtype)
+    field, field_dtype = CONTENTS_FIELDS[datatype]
+    values = getattr(tensor.contents, field)
+    if len(values) != count:
+        raise ValueError(
+            f"expected {count} values in {field} for {format_shape(shape)}, but got {len(values)}"
+        )
+    if dtype == STRING:
+        return string_array(list(values), shape)
+    wide = np.array(values, field_dtype)
+    array = wide.astype(dtype, copy=False)
+    if array is not wide and not np.array_equal(array, wide):
+        raise ValueError(f"{wide[array != wide][0]} is outside the range of {datatype}")
+    return array.reshape(shape)

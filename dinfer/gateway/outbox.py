@@ -1,0 +1,55 @@
+"""What a gateway has for its coordinator, which has no port and so comes to fetch it."""
+
+import asyncio
+import itertools
+import logging
+import queue
+from typing import Literal, NamedTuple
+
+from dinfer.errors import Error, LimitError
+
+Action = Literal["load", "unload"]
+
+_MOST_COMMANDS = 64
+_MOST_ITEMS = 10_000
+
+
+class Command(NamedTuple):
+    number: int
+    action: Action
+    model: str
+
+
+class Outbox(logging.Handler):
+    """Clients' commands, and the gateway's log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: queue.SimpleQueue[Command | logging.LogRecord] = queue.SimpleQueue()
+        self._numbers = itertools.count()
+        self._asked: dict[int, asyncio.Future[Error | None]] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._items.qsize() < _MOST_ITEMS:
+            plain = {"msg": self.format(record), "args": None, "exc_info": None, "exc_text": None}
+            self._items.put(logging.makeLogRecord(vars(record) | plain))
+
+    async def ask(self, action: Action, model: str) -> None:
+        """The coordinator sees a command through even if its client gives up."""
+        if len(self._asked) >= _MOST_COMMANDS:
+            raise LimitError(f"{_MOST_COMMANDS} loads and unloads are waiting already. Try again later.")
+        outcome = self._asked[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
+        self._items.put(Command(number, action, model[:1000]))
+        if error := await asyncio.shield(outcome):
+            raise error
+
+    async def answer(self, number: int, error: Error | None) -> None:
+        self._asked.pop(number).set_result(error)
+
+    def take(self, seconds: float) -> list[Command | logging.LogRecord]:
+        """From one thread, which is not the event loop's."""
+        try:
+            first = self._items.get(timeout=seconds)
+        except queue.Empty:
+            return []
+        return [first, *(self._items.get() for _ in range(self._items.qsize()))]

@@ -1,0 +1,76 @@
+"""ModelStreamInfer: many requests on one stream. They run at once, and are answered in order."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from dinfer.errors import Error, UnavailableError, brief
+from dinfer.wire.generated import inference_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+Infer = Callable[[pb.ModelInferRequest], Coroutine[Any, Any, pb.ModelInferResponse]]
+
+# Past this many answers that a client has not taken, its stream is not read.
+_MOST_UNANSWERED = 256
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._readers: set[asyncio.Task[None]] = set()
+        self._stopping = False
+
+    def stop(self) -> None:
+        """Each answers what it has read, and ends. An idle one would otherwise hold the server up."""
+        self._stopping = True
+        for reader in self._readers:
+            reader.cancel()
+
+    async def serve(self, context: Any, infer: Infer) -> None:
+        answers: asyncio.Queue[asyncio.Task[pb.ModelStreamInferResponse] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(_MOST_UNANSWERED)
+
+        async def read() -> None:
+            while not self._stopping and await room.acquire():
+                if (data := await context.read()) is grpc.aio.EOF:
+                    return
+                answers.put_nowait(asyncio.create_task(_answer(data, infer)))
+
+        self._readers.add(reader := asyncio.create_task(read()))
+        reader.add_done_callback(lambda _: answers.put_nowait(None))
+        try:
+            while answer := await answers.get():
+                await context.write(await answer)
+                room.release()
+            if self._stopping:
+                raise UnavailableError("The server is stopping.")
+            reader.result()
+        except grpc.aio.BaseError:  # the client has gone
+            pass
+        finally:
+            self._readers.discard(reader)
+            reader.cancel()
+            with contextlib.suppress(asyncio.QueueEmpty):
+                while answer := answers.get_nowait():
+                    answer.cancel()
+
+
+async def _answer(data: bytes, infer: Infer) -> pb.ModelStreamInferResponse:
+    request, reply = pb.ModelInferRequest(), pb.ModelStreamInferResponse()
+    try:
+        request.ParseFromString(data)
+        reply.infer_response.CopyFrom(await infer(request))
+    except DecodeError:
+        reply.error_message = "The request is not a valid message for this call."
+    except Exception as error:
+        if not isinstance(error, Error):
+            logger.exception("A streamed request failed")
+        reply.error_message = brief(error)
+        reply.infer_response.id, reply.infer_response.model_name = request.id, request.model_name
+    reply.infer_response.parameters["triton_final_response"].bool_param = True  # no model gives several
+    return reply

@@ -1,0 +1,66 @@
+"""A model in a repository, as plain data."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from dinfer.graph import Graph
+from dinfer.network import ModelSource
+
+Stamp = frozenset[tuple[Path, int, int, int]]
+"""It changes when one of some files does."""
+
+
+@dataclass
+class Configuration:
+    """What a model's own files say. It overrides the server's settings."""
+
+    load: dict[str, Any] = field(default_factory=dict)
+    """Arguments as for `dinfer.load`, and `replicas`."""
+    policy: dict[str, Any] = field(default_factory=dict)
+    """Fields of the gateway's Policy."""
+    newest: int | None = 1
+    """How many versions to serve. None is all."""
+    only_versions: Sequence[int] | None = None
+    file_name: str | None = None
+    tensors: list[str] = field(default_factory=list)
+    """The inputs and outputs that it speaks of."""
+    notes: list[str] = field(default_factory=list)
+
+
+class Version(NamedTuple):
+    number: str
+    source: ModelSource
+    stamp: Stamp
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    versions: Sequence[Version]
+    """Those that its policy may choose from, the newest first."""
+    configuration: Configuration
+
+
+class Repository(Protocol):
+    def scan(self) -> Mapping[str, Stamp]:
+        """Each model, by name. It reads no file."""
+
+    def entry(self, name: str) -> Entry:
+        """Of a model that the latest scan found. Raises an Error if its configuration is wrong."""
+
+    def read(self, version: Version) -> Mapping[str, Graph]: ...
+
+    def contains(self, stamp: Stamp) -> bool:
+        """Whether these files really lie within it, wherever their links lead."""
+
+
+def stamp_of(files: Iterable[Path]) -> Stamp:
+    found = []
+    for path in files:
+        with contextlib.suppress(OSError):  # a dead link, or a file that has just been removed
+            status = path.stat()
+            found.append((path, status.st_ino, status.st_size, status.st_ctime_ns))
+    return frozenset(found)

@@ -1,0 +1,18 @@
+"""The small text files beside a model."""
+
+from pathlib import Path
+
+from dinfer.errors import ModelError
+
+MAX_BYTES = 16 << 20
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.exists() and (not path.is_file() or path.stat().st_size > MAX_BYTES):
+            raise ModelError(f"{path} must be a regular file of at most {MAX_BYTES} bytes.")
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is not UTF-8 text (at byte {error.start}); save it as that.") from None
