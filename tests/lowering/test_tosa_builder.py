@@ -112,7 +112,7 @@ def test_what_would_be_invalid_is_refused(formula, reason):
 
 def test_a_fault_in_a_run_is_an_error_and_not_junk():
     graph = build(lambda x: x + x, np.int32([0]))
-    with pytest.raises(BackendError, match=r"TOSA_UNPREDICTABLE: .*OpAdd"):
+    with pytest.raises(BackendError, match=r"TOSA_UNPREDICTABLE: .*overflow"):
         run(graph, np.int32([2**30]))
     assert run(graph, np.int32([4])).tolist() == [8]
 

@@ -54,6 +54,14 @@ def test_a_pool_that_counts_its_padding_pads_first(lower_and_run):
     assert y.reshape(3, 3).tolist() == [[0.25, 1.25, 1], [3.5, 8.5, 5], [3.25, 7.25, 4]]
 
 
+def test_onnx_s_pool_is_the_same_but_for_the_layout(lower_and_run):
+    x = np.arange(1, 17, dtype=np.float32).reshape(1, 1, 4, 4)
+    operators, (y,) = lower_and_run("onnx", x, counting_pool)
+    assert operators[:3] == [("PAD", (1, 1, 6, 6)), ("RESHAPE", (1, 6, 6, 1)), ("AVG_POOL2D", (1, 3, 3, 1))]
+    assert operators[3:] in ([("RESHAPE", (1, 1, 3, 3))], [])  # a neighbour may do with channels last
+    assert y.reshape(3, 3).tolist() == [[0.25, 1.25, 1], [3.5, 8.5, 5], [3.25, 7.25, 4]]
+
+
 def test_such_a_pool_has_no_padding_of_its_own():
     network = dinfer.Network("tflite")
     network.output(counting_pool(network, network.input("x", (1, 4, 4, 1))))
@@ -101,7 +109,7 @@ def test_quantizing_integers_is_one_rescale(lower_and_run, source, result):
     np.testing.assert_array_equal(y, expected.astype(result), strict=True)
 
 
-@pytest.mark.parametrize("dialect", ["tflite"])
+@pytest.mark.parametrize("dialect", ["onnx", "tflite"])
 def test_a_split_is_a_slice_for_each_result(lower_and_run, dialect):
     x = floats(1, 18, 4, 4)
     operators, parts = lower_and_run(dialect, x, lambda network, x: network.split(x, 3, axis=1))
@@ -120,7 +128,7 @@ def leaky_relu(alpha):
 
 @pytest.mark.parametrize(("alpha", "choice"), [(0.01, "MAXIMUM"), (2.5, "MINIMUM")])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("dialect", ["tflite"])
+@pytest.mark.parametrize("dialect", ["onnx", "tflite"])
 def test_a_float_leaky_relu_chooses_between_two_slopes(lower_and_run, dialect, dtype, alpha, choice):
     x = floats(*IMAGE).astype(dtype)
     operators, (y,) = lower_and_run(dialect, x, leaky_relu(alpha))

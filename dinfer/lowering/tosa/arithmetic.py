@@ -1,12 +1,14 @@
 """Elementwise operations and reductions that are more than one plain operator."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterable
 
 import numpy as np
 
 from dinfer.lowering.builder import Refusal
-from dinfer.lowering.tosa.value import BOOL, INT8, INT32, DType, Operand, Value
+from dinfer.lowering.tosa.value import BOOL, FLOAT32, INT8, INT32, DType, Operand, Value
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -86,6 +88,22 @@ def sqrt(x: Value) -> Value:
     return x.apply("RSQRT").apply("RECIPROCAL")
 
 
+def power(x: Value, y: Value) -> Value:
+    """As C's `pow`. TOSA's POW would fail the run on a negative base."""
+    exponent = x.builder.array(y).item() if y.is_constant and y.size == 1 and y.rank <= x.rank else None
+    if exponent in (1, 2, 3, 4):
+        return functools.reduce(operator.mul, [x] * int(exponent))
+    if exponent == 0.5:
+        return sqrt(x)
+    base, times = widened(x), cast(y, FLOAT32)
+    size = (times * base.apply("ABS").apply("LOG")).apply("EXP")
+    is_whole, is_even = (compare("==", item, item.apply("FLOOR")) for item in (times, times / 2))
+    signed = select(compare("<", base, 0), select(is_even, size, select(is_whole, -size, math.nan)), size)
+    return cast(
+        select(compare("==", times, 0).apply("LOGICAL_OR", compare("==", base, 1)), 1, signed), x.dtype
+    )
+
+
 def scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else x * factor
 
@@ -112,7 +130,7 @@ def mean(x: Value, axes: Iterable[int], keep_axes: bool = True) -> Value:
 def widened(x: Value) -> Value:
     if not x.is_float:
         raise Refusal(f"it is lowered for floats, not for {x.dtype}")
-    return cast(x, np.dtype(np.float32))
+    return cast(x, FLOAT32)
 
 
 def argmax(x: Value, axis: int) -> Value:

@@ -19,7 +19,7 @@ from dinfer.lowering.tosa.finishing import finished
 from dinfer.lowering.tosa.value import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, DType, Operand, Value
 
 UINT8 = np.dtype(np.uint8)
-_UNSIGNED_SHIFT = 128
+UNSIGNED_SHIFT = 128
 _SOURCE_TYPES = (BOOL, INT8, UINT8, INT16, INT32, FLOAT16, FLOAT32)
 
 
@@ -37,6 +37,7 @@ class TosaBuilder(Builder):
         super().__init__(source, rehearsal)
         self._values: dict[str, Value] = {}  # by the source's names
         self._transposes: dict[str, tuple[Value, Shape]] = {}  # a result, to its operand and the order
+        self._transposed: dict[tuple[str, Shape], Value] = {}  # the other way round
         self._reshapes: dict[str, Value] = {}  # a result, to its operand
         self._small: dict[tuple[DType, Shape, bytes, bool], Value] = {}
         self._outputs: dict[str, str] = {}
@@ -62,7 +63,7 @@ class TosaBuilder(Builder):
         if info.dtype != UINT8:
             return info.dtype, quantization
         if quantization is not None:
-            zero_points = tuple(zero - _UNSIGNED_SHIFT for zero in quantization.zero_points)
+            zero_points = tuple(zero - UNSIGNED_SHIFT for zero in quantization.zero_points)
             quantization = replace(quantization, zero_points=zero_points)
         return INT8, quantization
 
@@ -148,12 +149,15 @@ class TosaBuilder(Builder):
         order = tuple(before[axis] for axis in axes)
         shape = tuple(source.shape[axis] for axis in order)
         moving = [axis for axis in order if source.shape[axis] > 1]
-        if moving == sorted(moving):
+        if (source.name, order) in self._transposed:
+            result = self._transposed[source.name, order]
+        elif moving == sorted(moving):
             result = self.reshape(source, shape)
         elif source.is_constant:
             result = self.computed(x.dtype, shape, lambda: self.array(source).transpose(order))
         else:
             result = self.op("TRANSPOSE", [source], x.dtype, shape, perms=order)
+        self._transposed[source.name, order] = result
         if result.name != source.name and not result.is_constant:
             self._transposes[result.name] = source, order
         return result.quantized(x.quantization)
@@ -252,7 +256,7 @@ class TosaBuilder(Builder):
 
     def _convert_sign(self, x: Value, dtype: DType) -> Value:
         one = [self.constant([1 << 30], INT32), self.constant([30], INT8)]
-        zero_points = [self.constant([0], INT8), self.constant([-_UNSIGNED_SHIFT], INT8)]
+        zero_points = [self.constant([0], INT8), self.constant([-UNSIGNED_SHIFT], INT8)]
         return self.op(
             "RESCALE",
             [x, *one, *(zero_points if dtype == INT8 else reversed(zero_points))],

@@ -23,7 +23,7 @@ from dinfer.errors import brief
 from dinfer.graph import format_shape
 
 _RUNNER = Path(__file__).with_name("runner.py")
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_NOISE = re.compile(r"\x1b\[[0-9;]*m|AT /\S+ ")  # colours, and places in its source
 
 
 class Program:
@@ -118,7 +118,7 @@ class _Runner:
     def said(self) -> str:
         """Since the last job began, less the warning that it gives for every TOSA 1.0 graph."""
         self._log.seek(0)
-        lines = _COLOURS.sub("", self._log.read().decode(errors="replace")).splitlines()
+        lines = _NOISE.sub("", self._log.read().decode(errors="replace")).splitlines()
         return brief(" ".join(line for line in lines if "version" not in line.lower()) or "no message", 600)
 
 
