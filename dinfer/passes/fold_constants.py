@@ -68,7 +68,8 @@ def results_fit(graph: Graph, layer: Layer, budget: int) -> bool:
 def evaluate_layer(
     graph: Graph, layer: Layer, operands: dict[str, Weight], evaluator: Evaluator
 ) -> dict[str, Weight] | None:
-    values = evaluator.evaluate(replace(graph.subgraph([layer], layer.writes), inputs=(), constants=operands))
+    alone = replace(graph.subgraph([layer], layer.writes), inputs=(), constants=operands, state=())
+    values = evaluator.evaluate(alone)
     if values is None:
         return None
     arrays = {name: np.asarray(values[name]) for name in layer.writes}

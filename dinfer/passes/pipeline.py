@@ -8,6 +8,7 @@ from dinfer.backend.evaluator import Evaluator
 from dinfer.errors import UsageError
 from dinfer.graph import Graph
 from dinfer.passes.cancel_conversions import cancel_conversions
+from dinfer.passes.change_layouts import change_layouts
 from dinfer.passes.clamps import form_clamps
 from dinfer.passes.common_subexpressions import merge_common_subexpressions
 from dinfer.passes.dead_layers import remove_dead_layers
@@ -56,12 +57,13 @@ def optimize(graph: Graph, evaluator: Evaluator, settings: Optimization) -> tupl
         "form clamps": form_clamps,
         "move transposes": move_transposes,
         "merge transposes": merge_transposes,
+        "change layouts": change_layouts,
         "transposes to reshapes": transposes_to_reshapes,
         "merge reshapes": merge_reshapes,
         "fold pads": fold_pads,
         "fold batch norms": fold_batch_norms,
     }
-    record = _Record()
+    record = _Record(graph)
     for _ in range(MAX_ROUNDS):
         before = graph
         for name, rewrite in passes.items():
@@ -71,11 +73,12 @@ def optimize(graph: Graph, evaluator: Evaluator, settings: Optimization) -> tupl
     graph = record.apply("remove dead layers", remove_dead_layers, graph)
     if settings.fp16:
         graph = record.apply("reduce to fp16", reduce_to_fp16, graph)
-    return graph, {name: tuple(layers) for name, layers in record.touched.items()}
+    return graph, {name: tuple(layers) for name, layers in record.touched.items() if layers}
 
 
 class _Record:
-    def __init__(self) -> None:
+    def __init__(self, model: Graph) -> None:
+        self._names = {layer.name for layer in model.layers}
         self.touched: dict[str, dict[str, None]] = {}
         self._settled: dict[str, Graph] = {}  # for each pass, the last graph that it left as it was
 
@@ -87,5 +90,5 @@ class _Record:
         # A layer that was only reconnected still has the very tuple of origins that it had.
         origins = {layer.name: layer.origins for layer in result.layers}
         changed = (layer.name for layer in graph.layers if origins.get(layer.name) is not layer.origins)
-        self.touched.setdefault(name, {}).update(dict.fromkeys(changed))
+        self.touched.setdefault(name, {}).update(dict.fromkeys(filter(self._names.__contains__, changed)))
         return result

@@ -29,7 +29,7 @@ CONSTANTS = {"row": floats(2), "one": np.float32(0.5), "deep": floats(1, 1, 1, 1
         (f"a = {THERE}(x) b = {THERE}(z) c = Relu(a) y = Div(c, b)", "y", "Relu Div Transpose"),
         (f"a = {THERE}(x) y = Relu(a)", "y", "Transpose Relu"),
         (f"a = {THERE}(x) b = Softmax(a) y = {BACK}(b)", "y", "Transpose Softmax Transpose"),
-        (f"a = {THERE}(x) b = Relu(a) y = {BACK}(b)", "y b", "Transpose Relu Transpose"),
+        (f"a = {THERE}(x) b = Relu(a) y = {BACK}(b)", "y b", "Relu Transpose"),
         (f"a = {THERE}(x) b = Add(a, v) y = {BACK}(b)", "y", "Transpose Add Transpose"),
         (f"a = {THERE}(x) b = Add(a, deep) y = Transpose(b)", "y", "Transpose Add Transpose"),
         (f"a = {THERE}(cube) b = {BACK}(cube) y = Sub(a, b)", "y", "Transpose Transpose Sub"),

@@ -2,6 +2,7 @@
 
 from dinfer.dialects.dialect import Dialect
 from dinfer.dialects.onnx import (
+    axes,
     elementwise,
     facts,
     layout,
@@ -20,6 +21,7 @@ class OnnxDialect(Dialect):
     engine = "onnxruntime"
     platform = "onnx_onnxv1"
     patterns = Patterns(layout, elementwise, windows, precision)
+    axes = axes
 
     read = staticmethod(reader.read)
     write = staticmethod(writer.write)
