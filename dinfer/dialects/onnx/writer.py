@@ -1,6 +1,7 @@
 """Writes any ONNX graph as a model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ Locate = Callable[[str, Weight], tuple[str, int]]
 
 
 def write(graph: Graph, path: Path) -> None:
+    # An input that has an initializer may be left out, so a caller who gives no state starts fresh.
+    graph = replace(graph, constants={**graph.constants, **{s.before: s.initial for s in graph.state}})
     if sum(weight.length for weight in graph.constants.values()) <= MAX_EMBEDDED_BYTES:
         path.write_bytes(to_model(graph).SerializeToString())
         return
@@ -35,7 +38,10 @@ def write(graph: Graph, path: Path) -> None:
 
 
 def to_model(graph: Graph, locate: Locate | None = None) -> ModelProto:
-    """With `locate`, large constants are external data. Without, all are embedded."""
+    """With `locate`, large constants are external data. Without, all are embedded.
+
+    ONNX has no state, so each piece is one more input and one more output.
+    """
     opsets = graph.details["opsets"]
     model = ModelProto(
         # Before version 4, every initializer had to be an input as well.
@@ -69,8 +75,10 @@ def to_node(layer: Layer) -> NodeProto:
 def _fill_graph(proto: GraphProto, graph: Graph, locate: Locate | None) -> GraphProto:
     proto.name = graph.name or "graph"
     proto.node.extend(map(to_node, graph.layers))
-    proto.input.extend(write_type(graph.tensors[name]) for name in graph.inputs)
-    proto.output.extend(write_type(graph.tensors[name]) for name in graph.outputs)
+    inputs = (*graph.inputs, *(state.before for state in graph.state))
+    outputs = (*graph.outputs, *(state.after for state in graph.state))
+    proto.input.extend(write_type(graph.tensors[name]) for name in inputs)
+    proto.output.extend(write_type(graph.tensors[name]) for name in outputs)
     for name, weight in graph.constants.items():
         info = graph.tensors[name]
         location = locate(name, weight) if locate and not _is_embedded(info, weight) else None

@@ -1,6 +1,5 @@
-"""ONNX subgraphs on onnxruntime's CPU provider."""
+"""ONNX subgraphs on onnxruntime's CPU provider, and TFLite ones that are lowered to ONNX."""
 
-import os
 import re
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,38 +10,56 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, LayerTime, TensorInfo, Workload
-from dinfer.dialects.onnx.tensors import to_dtype
+from dinfer.backend import (
+    Backend,
+    BackendError,
+    Graph,
+    InputError,
+    Layer,
+    LayersFailed,
+    LayerTime,
+    TensorInfo,
+    Workload,
+)
+from dinfer.dialects.onnx.tensors import decode, to_dtype
 from dinfer.dialects.onnx.writer import to_model
 from dinfer.errors import brief
 from dinfer.graph import BOUNDARY_INPUTS, STRING, Array, Weight
 from dinfer.graph.strings import map_to_bytes, map_to_text
 from dinfer_workers.backends.onnxruntime_gaps import find_gaps, has_signed_products
 from dinfer_workers.backends.onnxruntime_profile import profiled
+from dinfer_workers.backends.onnxruntime_provider import (
+    CPU,
+    Provider,
+    explain,
+    misplaced,
+    onnxruntime,
+    session_options,
+)
+from dinfer_workers.backends.onnxruntime_unsigned import with_unsigned_activations
 from dinfer_workers.backends.onnxruntime_versions import changed_since, restated
 from dinfer_workers.backends.probing import kind_of
 
-# Unless this is set before it loads, onnxruntime stores a device id and reports usage to its makers.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-
-_FATAL_ONLY = 4  # errors reach the caller as exceptions, and need not be printed too
-_FAULTY_REWRITES = {"ExpandElimination"}  # it takes an Expand from 1 to 0 for one that changes nothing
-_SOURCE_LOCATION = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:[^(]*\([^)]*\)\S* )?"
+_InvalidArgument = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
+_ABOUT_THE_REQUEST = re.compile(
+    r"by zero|broadcast|shape|dimension|out of (?:data )?(?:bounds|range)", re.IGNORECASE
 )
-_ABOUT_SHAPES = re.compile(r"broadcast|shape|dimension|out of (?:data )?(?:bounds|range)", re.IGNORECASE)
+# These take a DequantizeLinear and a QuantizeLinear as leave to round otherwise. In TFLite each is meant.
+_REQUANTIZING_REWRITES = ("DoubleQDQPairsRemover", "WeightBiasQuantization")
 
 
 class OnnxRuntimeBackend(Backend):
-    summary = f"ONNX: every layer that onnxruntime {onnxruntime.__version__} has a CPU kernel for"
+    summary = f"ONNX and TFLite: every layer that onnxruntime {onnxruntime.__version__} has a CPU kernel for"
+    provider = Provider()
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
+        if subgraph.dialect == "tflite":
+            from dinfer_workers.backends.onnxruntime_lowered import lowered_refusals  # slow to import
+
+            return lowered_refusals(subgraph, self.support)
         if subgraph.dialect != "onnx":
-            return {layer.name: "it runs only ONNX layers" for layer in subgraph.layers}
-        refusals, tensors = _probe_layers(subgraph)
+            return {layer.name: "it runs only ONNX and TFLite layers" for layer in subgraph.layers}
+        refusals, tensors = _probe_layers(subgraph, self.provider)
         refusals = find_gaps(subgraph, tensors) | refusals
         for name in (*subgraph.inputs, *subgraph.outputs):
             info = subgraph.tensors[name]
@@ -53,14 +70,27 @@ class OnnxRuntimeBackend(Backend):
         return refusals
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
-        tensors = _probe_layers(subgraph)[1] if subgraph.dialect == "onnx" else {}
+        tensors = _probe_layers(subgraph, Provider())[1] if subgraph.dialect == "onnx" else {}
         return {name: info.dtype for name, info in tensors.items() if info.dtype is not None}
 
     def compile(self, subgraph: Graph) -> Workload:
-        return _Session(subgraph, partial(self._open_session, subgraph, self.threads))
+        compile_onnx = partial(self._compile_onnx, threads=self.threads)
+        if subgraph.dialect == "onnx":
+            return compile_onnx(subgraph, is_lowered=False)
+        from dinfer_workers.backends.onnxruntime_lowered import LoweredWorkload
 
-    def _open_session(self, subgraph: Graph, threads: int, profile_prefix: str) -> Any:
-        options = _session_options(threads)
+        return LoweredWorkload(subgraph, partial(compile_onnx, is_lowered=True))
+
+    def _compile_onnx(self, subgraph: Graph, threads: int, is_lowered: bool) -> Workload:
+        without = _REQUANTIZING_REWRITES if is_lowered else ()
+        if is_lowered and self.provider.name == CPU:
+            subgraph = with_unsigned_activations(subgraph)
+        return _Session(subgraph, partial(self._open_session, subgraph, threads, without), is_lowered)
+
+    def _open_session(
+        self, subgraph: Graph, threads: int, without: Sequence[str], profile_prefix: str
+    ) -> Any:
+        options = session_options(threads)
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         # Without it the int8 kernels saturate on AVX2, which can move an answer by a quarter of its peak.
@@ -84,16 +114,23 @@ class OnnxRuntimeBackend(Backend):
             views = list(files.values())
             options.add_external_initializers_from_files_in_memory(list(files), views, list(map(len, views)))
         try:
-            return _open_optimized(model, options)
+            session = _open_optimized(self.provider, model, options, without)
         except Exception as error:
-            raise BackendError(_explain(error)) from error
+            raise BackendError(explain(error)) from error
+        # A layer that the provider takes alone may yet go to the CPU among others.
+        if strays := misplaced(subgraph, self.provider.left_to_the_cpu(session)):
+            raise LayersFailed({name: _not_taken(self.provider, op) for name, op in strays.items()})
+        return session
 
 
 class _Session(Workload):
-    def __init__(self, subgraph: Graph, open_session: Callable[[str], Any], profile_prefix: str = "") -> None:
-        self._subgraph, self._open_session = subgraph, open_session
+    def __init__(
+        self, subgraph: Graph, open_session: Callable[[str], Any], is_lowered: bool, profile_prefix: str = ""
+    ) -> None:
+        self._subgraph, self._open_session, self._is_lowered = subgraph, open_session, is_lowered
         self._session = open_session(profile_prefix)
-        self._outputs = list(subgraph.outputs)
+        self._outputs = [*subgraph.outputs, *(item.after for item in subgraph.state)]
+        self._initial = {x.before: decode(subgraph.tensors[x.before], x.initial) for x in subgraph.state}
         self._text_inputs = [name for name in subgraph.inputs if subgraph.tensors[name].dtype == STRING]
         self._text_outputs = [name for name in subgraph.outputs if subgraph.tensors[name].dtype == STRING]
 
@@ -107,23 +144,29 @@ class _Session(Workload):
             return {}
         if self._text_inputs:
             inputs = {**inputs, **{name: map_to_text(inputs[name]) for name in self._text_inputs}}
+        if self._initial:
+            inputs = {**inputs, **(state or self._initial)}
         try:
             results = dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
         except Exception as error:
-            callers_fault = isinstance(error, InvalidArgument) or _ABOUT_SHAPES.search(str(error))
-            raise (InputError if callers_fault else BackendError)(_explain(error)) from None
+            callers_fault = isinstance(error, _InvalidArgument) or _ABOUT_THE_REQUEST.search(str(error))
+            raise (InputError if callers_fault else BackendError)(explain(error)) from None
         for name in self._text_outputs:
             results[name] = map_to_bytes(results[name])
+        if self._initial:
+            following = {item.before: results.pop(item.after) for item in self._subgraph.state}
+            if state is not None:
+                state.update(following)
         return results
 
     def timed(
         self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]
     ) -> AbstractContextManager[Workload]:
         def open_twin(profile_prefix: str) -> tuple[Workload, Any]:
-            twin = _Session(self._subgraph, self._open_session, profile_prefix)
+            twin = _Session(self._subgraph, self._open_session, self._is_lowered, profile_prefix)
             return twin, twin._session
 
-        return profiled(self._subgraph, open_twin, inputs, record)
+        return profiled(self._subgraph, open_twin, inputs, record, by_origins=self._is_lowered)
 
 
 def _with_free_boundaries(subgraph: Graph) -> Graph:
@@ -136,43 +179,30 @@ def _with_free_boundaries(subgraph: Graph) -> Graph:
     return replace(subgraph, tensors={**subgraph.tensors, **loosened})
 
 
-def _session_options(threads: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = _FATAL_ONLY
-    return options
-
-
-def _open(model: bytes, options: Any) -> Any:
-    return onnxruntime.InferenceSession(
-        model, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=_FAULTY_REWRITES
-    )
-
-
 def _loads(model: bytes) -> bool:
     try:
-        _open(model, _session_options(threads=1))
+        Provider().open(model, session_options(threads=1))
     except Exception:
         return False
     return True
 
 
-def _open_optimized(model: bytes, options: Any) -> Any:
+def _open_optimized(provider: Provider, model: bytes, options: Any, without: Sequence[str]) -> Any:
     try:
-        return _open(model, options)
+        return provider.open(model, options, without)
     except Exception as error:
         # From opset 21, its own rewrites disagree about an int8 QuantizeLinear next to a Transpose.
         if "does not match y_zero_point" not in str(error):
             raise
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        return _open(model, options)
+        return provider.open(model, options, without)
 
 
-def _explain(error: Exception) -> str:
-    return brief(_SOURCE_LOCATION.sub("", str(error)), 600)
+def _not_taken(provider: Provider, op_type: str) -> str:
+    return f"{provider.name} leaves its {op_type} to the CPU"
 
 
-def _probe_layers(graph: Graph) -> tuple[dict[str, str], dict[str, TensorInfo]]:
+def _probe_layers(graph: Graph, provider: Provider) -> tuple[dict[str, str], dict[str, TensorInfo]]:
     """The refusals, and the tensors with the types that onnxruntime gave to those that had none."""
     refusals, tensors = {}, dict(graph.tensors)
     accepted: dict[Hashable, list[np.dtype[Any] | None]] = {}
@@ -184,7 +214,7 @@ def _probe_layers(graph: Graph) -> tuple[dict[str, str], dict[str, TensorInfo]]:
         if any(tensors[name].dtype is None and not tensors[name].details for name in layer.reads):
             continue  # it stays with the layer that made the untyped value, and shares its verdict
         kind = kind_of(graph, layer, tensors)
-        verdict = accepted[kind] if kind in accepted else _probe(older, layer, tensors)
+        verdict = accepted[kind] if kind in accepted else _probe(older, layer, tensors, provider)
         if isinstance(verdict, str):
             refusals[layer.name] = verdict
             continue
@@ -195,7 +225,9 @@ def _probe_layers(graph: Graph) -> tuple[dict[str, str], dict[str, TensorInfo]]:
     return refusals, tensors
 
 
-def _probe(graph: Graph, layer: Layer, tensors: Mapping[str, TensorInfo]) -> str | list[np.dtype[Any] | None]:
+def _probe(
+    graph: Graph, layer: Layer, tensors: Mapping[str, TensorInfo], provider: Provider
+) -> str | list[np.dtype[Any] | None]:
     """Loads the layer alone, with its large weights as inputs. Gives its outputs' types, or a refusal."""
     infos = {name: tensors[name] for name in layer.reads} | {name: TensorInfo(name) for name in layer.writes}
     constants = {name: graph.constants[name] for name in layer.reads if name in graph.constants}
@@ -203,12 +235,14 @@ def _probe(graph: Graph, layer: Layer, tensors: Mapping[str, TensorInfo]) -> str
     inputs = tuple(name for name in layer.reads if name not in constants)
     alone = replace(layer, name=layer.op_type)
     probe = Graph("onnx", "probe", inputs, layer.writes, (alone,), infos, constants, details=graph.details)
-    options = _session_options(threads=1)
+    options = session_options(threads=1)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = _open(to_model(probe).SerializeToString(), options)
+        session = provider.open(to_model(probe).SerializeToString(), options)
     except Exception as error:
-        return brief(_explain(error), 240)
+        return brief(explain(error), 240)
+    for op_type in misplaced(probe, provider.left_to_the_cpu(session)).values():
+        return _not_taken(provider, op_type)
     return [_parse_type(output.type) for output in session.get_outputs()]
 
 

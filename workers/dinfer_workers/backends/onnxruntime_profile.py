@@ -23,10 +23,12 @@ def profiled(
     open_twin: Callable[[str], tuple[Workload, Any]],
     inputs: Mapping[str, Array],
     record: Callable[[LayerTime], None],
+    by_origins: bool,
 ) -> Iterator[Workload]:
     """A session's profiler reports once and cannot be started again, so each timed run has a new session.
 
-    `open_twin` takes the prefix of the report's path, and gives a workload with its session.
+    `open_twin` takes the prefix of the report's path, and gives a workload with its session. A subgraph
+    that was lowered names its layers `by_origins`.
     """
     with tempfile.TemporaryDirectory(prefix="dinfer-") as folder:
         twin, session = open_twin(f"{folder}/profile")
@@ -38,11 +40,13 @@ def profiled(
         finally:
             report = Path(session.end_profiling())
         events = json.loads(report.read_text(errors="replace"))
-    for layer_time in _last_run(subgraph, events, start_ns):
+    for layer_time in _last_run(subgraph, events, start_ns, by_origins):
         record(layer_time)
 
 
-def _last_run(subgraph: Graph, events: Sequence[Mapping[str, Any]], start_ns: int) -> Iterator[LayerTime]:
+def _last_run(
+    subgraph: Graph, events: Sequence[Mapping[str, Any]], start_ns: int, by_origins: bool
+) -> Iterator[LayerTime]:
     runs = [event["ts"] for event in events if event["cat"] == "Session" and event["name"] == "model_run"]
     if len(runs) < 2:  # a subgraph with no outputs is never run
         return
@@ -53,23 +57,26 @@ def _last_run(subgraph: Graph, events: Sequence[Mapping[str, Any]], start_ns: in
         if event["ts"] < free_at:  # in the first run, or inside an If or a Loop, whose time includes it
             continue
         op, free_at = event["args"]["op_name"], event["ts"] + event["dur"]
-        name = _name_of(event["name"].removesuffix(_KERNEL), op, subgraph, layers)
+        node = event["name"].removesuffix(_KERNEL)
+        found = _layers_of(node, op, subgraph, layers)
+        names = (name for layer in found for name in (layer.origins if by_origins else (layer.name,)))
+        name = " + ".join(dict.fromkeys(names)) or node
         yield LayerTime(
             name, op, start_ns + (event["ts"] - origin) * 1000, start_ns + (free_at - origin) * 1000
         )
 
 
-def _name_of(node: str, op: str, subgraph: Graph, layers: Mapping[str, Layer]) -> str:
-    """A node that onnxruntime added, such as a change of layout, keeps the name that it has there."""
+def _layers_of(node: str, op: str, subgraph: Graph, layers: Mapping[str, Layer]) -> list[Layer]:
+    """A node that onnxruntime added, such as a change of layout, stands for none."""
     name = node
     while name not in layers:
         if name != node and name in subgraph.producers:
             last = subgraph.producers[name]
-            return " + ".join(layer.name for layer in _fused(last, op, subgraph, _LONGEST_FUSION) or [last])
+            return _fused(last, op, subgraph, _LONGEST_FUSION) or [last]
         name, changed = _DECORATION.subn("", name, count=1)
         if not changed:
-            return node
-    return name
+            return []
+    return [layers[name]]
 
 
 def _fused(last: Layer, op: str, subgraph: Graph, most: int) -> list[Layer]:

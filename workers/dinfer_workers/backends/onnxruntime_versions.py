@@ -48,16 +48,18 @@ def changed_since(layer: Layer, original: Graph, older: Graph) -> str | None:
     return None
 
 
-@cache
-def _newest_versions(loads: Loads) -> tuple[int, int]:
+def trial_model(ir_version: int = _SAFE_IR_VERSION, opset: int = _SAFE_OPSET) -> bytes:
+    """A model with no layers, which shows only whether a session opens."""
     value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [])
     graph = helper.make_graph([], "trial", [value], [value])
+    model = helper.make_model(graph, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)])
+    return model.SerializeToString()
 
+
+@cache
+def _newest_versions(loads: Loads) -> tuple[int, int]:
     def accepts(ir_version: int, opset: int) -> bool:
-        model = helper.make_model(
-            graph, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)]
-        )
-        return loads(model.SerializeToString())
+        return loads(trial_model(ir_version, opset))
 
     ir_versions = range(onnx.IR_VERSION, _SAFE_IR_VERSION, -1)
     ir_version = next((version for version in ir_versions if accepts(version, _SAFE_OPSET)), _SAFE_IR_VERSION)
