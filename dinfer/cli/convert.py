@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dinfer.cli import options as flags
+
+
+def convert(
+    model: flags.ModelFile,
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="X.onnx or X.tosa.", show_default=False)],
+    shape: Annotated[
+        list[str] | None,
+        typer.Option("--shape", metavar="NAME=1,128", help="Fix the free dimensions of an input."),
+    ] = None,
+    signature: flags.SignatureName = None,
+) -> None:
+    """Write a model as ONNX or TOSA. If any layer cannot be lowered, list them all and write nothing."""
+    from dinfer.cli import console
+    from dinfer.dialects.files import read_model
+    from dinfer.lowering.export import export, target_of
+    from dinfer.planner.planning import check_shapes
+
+    shapes, target = flags.parse_shapes(shape), target_of(out, model)
+    graph = read_model(model, signature)
+    written = export(graph, target, out, check_shapes(graph, shapes))
+    size = console.format_bytes(out.stat().st_size)
+    console.print_line(f"Wrote {out}: {len(written.layers)} layers, {size}.")
+    for state in written.state:
+        console.print_line(f"State: give the output {state.after!r} to the next run as {state.before!r}.")
