@@ -1,0 +1,74 @@
+"""The onnxruntime backend on a GPU. It takes only the layers that the provider runs itself."""
+
+import contextlib
+import io
+import re
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, ClassVar
+
+from dinfer.backend import BackendError, Device, UsageError
+from dinfer.errors import brief, listing
+from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
+from dinfer_workers.backends.onnxruntime_provider import Provider, explain, onnxruntime, session_options
+from dinfer_workers.backends.onnxruntime_versions import trial_model
+
+CUDA = "CUDAExecutionProvider"
+
+
+class CudaBackend(OnnxRuntimeBackend):
+    summary = f"ONNX and TFLite: every layer that onnxruntime {onnxruntime.__version__} has a CUDA kernel for"
+    defaults: ClassVar[Mapping[str, bool | int | float | str]] = {
+        "provider": CUDA,
+        "provider_options": "",
+        "tf32": False,
+    }
+    resources: ClassVar[Mapping[str, float]] = {"GPU": 1}
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        name = self.options["provider"]
+        # Left to itself, CUDA multiplies float32 with 10 bits of mantissa on recent GPUs.
+        settings = {"use_tf32": str(int(self.options["tf32"]))} if name == CUDA else {}
+        self.provider = Provider(name, settings | _parse_settings(self.options["provider_options"]))
+
+    def device(self) -> Device:
+        name = self.provider.name
+        if name not in onnxruntime.get_available_providers():
+            raise BackendError(_why_absent(name))
+        missing = _load_nvidia_libraries() if onnxruntime.cuda_version else []
+        try:
+            self.provider.open(trial_model(), session_options(threads=1))
+        except Exception as error:
+            reason = f"it lacks {listing(missing)}; install dinfer[gpu]" if missing else explain(error)
+            raise BackendError(f"{name} cannot start: {brief(reason, 300)}") from error
+        return Device(name.removesuffix("ExecutionProvider").lower())
+
+
+def _parse_settings(text: str) -> dict[str, str]:
+    pairs = [entry.partition("=") for entry in text.split(",") if entry]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise UsageError(f"The option provider_options takes KEY=VALUE,KEY=VALUE, not {text!r}.")
+    return {key: value for key, _, value in pairs}
+
+
+def _why_absent(name: str) -> str:
+    if name != CUDA:
+        return f"This onnxruntime has no {name!r}; it has {listing(onnxruntime.get_available_providers())}."
+    try:
+        wanted = f"onnxruntime-gpu=={version('onnxruntime-gpu')}"
+    except PackageNotFoundError:
+        return "This onnxruntime has no CUDA provider; install dinfer[gpu]."
+    return (
+        "The package onnxruntime has overwritten the files of onnxruntime-gpu; "
+        f"run `pip install --force-reinstall --no-deps {wanted}`."
+    )
+
+
+@cache
+def _load_nvidia_libraries() -> list[str]:
+    """Those that pip installs are on no search path. It gives the missing ones, which onnxruntime prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        onnxruntime.preload_dlls()
+    return re.findall(r"Failed to load (\S+):", printed.getvalue())
