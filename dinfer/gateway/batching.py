@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dinfer.errors import BackendError, Error
+from dinfer.errors import BackendError, DeadlineError, Error
 from dinfer.gateway.catalogue import Policy
 from dinfer.gateway.dispatch import Dispatcher
 from dinfer.gateway.statistics import Statistics
@@ -55,7 +55,9 @@ class Batcher:
     async def run(self, job: Job, workers: int) -> Outputs:
         self._slots, rows = max(workers, 1), rows_of(job.inputs)
         if rows > self._most:
-            return await self._run_in_parts(job, rows)
+            if any(array.size for array in job.inputs.values()):
+                return await self._run_in_parts(job, rows)
+            rows = 0  # empty rows cost nothing to claim, and each part would cost a run
         if rows and (self._waiting or self._under_way >= self._slots or self._policy.batch_delay):
             outputs = await self._wait(job, rows)
             return await self._run_alone(job, rows) if outputs is None else outputs
@@ -76,16 +78,26 @@ class Batcher:
         entry = _Waiting(job, rows, row_shapes, time.monotonic_ns(), asyncio.Future())
         bisect.insort(self._waiting, entry, key=lambda each: (not each.job.priority, each.job.priority))
         self._launch()
+        patience = self._policy.default_timeout
+        timer = patience and asyncio.get_running_loop().call_later(patience, self._expire, entry, patience)
         try:
             return await entry.answer
         except asyncio.CancelledError:
             if entry.batch is None:
-                self._waiting.remove(entry)
+                self._waiting = [other for other in self._waiting if other is not entry]
             elif all(member.answer.cancelled() for member in entry.batch.members):
                 entry.batch.task.cancel()
             raise
         finally:
             entry.batch = None  # a cycle would keep its tensors until the next collection
+            if timer:
+                timer.cancel()
+
+    def _expire(self, entry: _Waiting, seconds: float) -> None:
+        """The queue's timeout is on the wait alone: a run may well take longer."""
+        if entry.batch is None and not entry.answer.done():
+            self._waiting.remove(entry)
+            entry.answer.set_exception(DeadlineError(f"The queue's timeout of {seconds:g} s expired."))
 
     def _ended(self, _task: object = None) -> None:
         self._under_way -= 1
@@ -151,7 +163,8 @@ class Batcher:
             queue_ns = compute_ns = 0
             for start in starts:
                 inputs = {name: array[start : start + self._most] for name, array in job.inputs.items()}
-                outputs = await self.run(part := replace(job, inputs=inputs, spans=[]), self._slots)
+                part = replace(job, inputs=inputs, spans=[], crashed_attempts=set())
+                outputs = await self.run(part, self._slots)
                 if rows_of(outputs) != rows_of(inputs):
                     raise BackendError(f"{job.model.name!r} did not give one row for each row of a part.")
                 parts[start] = {name: array.copy() for name, array in outputs.items()}  # ends their leases

@@ -36,10 +36,10 @@ class Inference:
             inputs = decode_inputs(request, model.signature, self._regions, self._max_request_bytes)
             wanted = wanted_outputs(request, model.signature, self._regions)
             job = Job(model, inputs, tuple(output.tensor for output in wanted), deadline)
-            job.priority, timeout = policy.default_priority, policy.default_timeout
+            job.priority, timeout = policy.default_priority, 0.0
             if parameters:
                 job.priority = whole_number(parameters, "priority") or job.priority
-                timeout = whole_number(parameters, "timeout") / 1e6 or timeout
+                timeout = whole_number(parameters, "timeout") / 1e6
             rows = (policy.max_batch and rows_of(inputs)) or 1
             step = step if model.stateful else None
             decoded = time.monotonic_ns()
