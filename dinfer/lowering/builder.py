@@ -1,7 +1,7 @@
 """What a rule builds with: the target graph so far, and the source's constants."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -82,6 +82,10 @@ class Builder:
         self.layers.append(layer)
         self.tensors.update((info.name, info) for info in outputs)
         return layer
+
+    def other_guesses(self, layer: Layer) -> Iterator[None]:
+        """Optional, for a rehearsal that guesses free sizes: each step gives the layer's operands others."""
+        return iter(())
 
     def refused(self, layer: Layer) -> None:
         """Optional: another backend would run this layer, so later rules meet its results as inputs.

@@ -74,6 +74,12 @@ class Lowering(Generic[B]):
     def _try(self, builder: B, layer: Layer) -> str | None:
         if layer.op_type not in self.rules:
             return f"no rule lowers {layer.op_type} to {self.target}"
+        reason = self._run(builder, layer)
+        if reason and reason.startswith(_MISFIT) and builder.rehearsal:
+            return reason if all(self._run(builder, layer) for _ in builder.other_guesses(layer)) else None
+        return reason
+
+    def _run(self, builder: B, layer: Layer) -> str | None:
         try:
             self.rules[layer.op_type](builder, layer)
         except Refusal as refusal:

@@ -20,6 +20,7 @@ from dinfer.lowering.fixed_shapes import with_input_shapes
 from dinfer_workers.backends.tosa import TosaBackend
 from dinfer_workers.backends.tosa.engine import Program, ReferenceModel
 from tests.support.engines import assert_close, own_engine
+from tests.support.processes import run as run_command
 
 
 def tosa_python():
@@ -33,6 +34,19 @@ def tosa_python():
 @cache
 def arm_model():
     return ReferenceModel(tosa_python(), threads=1)
+
+
+def arm_tool(name, *arguments):
+    """One of Arm's commands, which must succeed."""
+    result = run_command(*arguments, command=Path(tosa_python()).with_name(name))
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def validate(path):
+    """Has Arm's MLIR tools hold a file to the letter of the specification, which the model does not."""
+    target = "specification_version=1.0 level=8k profiles=pro_int,pro_fp extensions=int16,doubleround"
+    arm_tool("tosa-translate", "--deserialize", path, "-o", text := path.with_suffix(".mlir"))
+    arm_tool("tosa-opt", text, f"--tosa-attach-target={target}", "--tosa-validate=strict-op-spec-alignment")
 
 
 def refusals(graph):

@@ -47,7 +47,7 @@ def batch_normalization(node: Node) -> Value:
         factor = scale / np.sqrt(variance + node.get("epsilon", 1e-5))
         shift = bias - centre * factor
     shape = (-1, *[1] * (node.x.rank - 2))
-    return node.x * factor.reshape(shape) + shift.reshape(shape)
+    return node.x.apply("MUL", factor.reshape(shape)).apply("ADD", shift.reshape(shape))
 
 
 @rule("InstanceNormalization")

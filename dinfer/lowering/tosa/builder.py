@@ -1,7 +1,8 @@
 """The builder of TOSA graphs: the source's tensors, constants, and single operators."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from dinfer.lowering.tosa.value import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT3
 
 UINT8 = np.dtype(np.uint8)
 UNSIGNED_SHIFT = 128
+_DIVISIBLE = 120  # a size that suits most windows, blocks and splits
 _SOURCE_TYPES = (BOOL, INT8, UINT8, INT16, INT32, FLOAT16, FLOAT32)
 
 
@@ -79,6 +81,22 @@ class TosaBuilder(Builder):
         for name, value in zip(names, values, strict=True):
             if name:
                 self.write(name, value)
+
+    def other_guesses(self, layer: Layer) -> Iterator[None]:
+        """Each size that an operand has is tried for all the free dimensions, and then for one axis."""
+        shapes = {name: self.source.tensors[name].shape or () for name in layer.reads}
+        free = {name: shape for name, shape in shapes.items() if not all(isinstance(n, int) for n in shape)}
+        if not free or not self._values.keys() >= free.keys():
+            return
+        sizes = {1, _DIVISIBLE, *(dim for shape in shapes.values() for dim in shape if isinstance(dim, int))}
+        for chosen, size in itertools.product([None, *range(max(map(len, free.values())))], sorted(sizes)):
+            for name, dims in free.items():
+                shape = tuple(
+                    dim if isinstance(dim, int) else size if chosen in (None, axis) else _DIVISIBLE
+                    for axis, dim in enumerate(dims)
+                )
+                self._values[name] = replace(self._values[name], name=self.new_name(name), shape=shape)
+            yield
 
     def refused(self, layer: Layer) -> None:
         for name in layer.writes:
@@ -230,7 +248,9 @@ class TosaBuilder(Builder):
         shape = info.static_shape
         if shape is None:
             if name in self.source.inputs and not self.rehearsal:
-                raise Refusal(f"the input {name!r} is {format_shape(info.shape)}, and TOSA needs fixed sizes")
+                raise Refusal(
+                    f"the input {name!r} is {format_shape(info.shape)}, and TOSA needs fixed sizes (--shape)"
+                )
             shape = self._typical_shapes[name]
         dtype = UINT8 if info.dtype == UINT8 else dtype
         operators.check_tensor(dtype, shape)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dinfer.graph import Array, Shape
-from dinfer.lowering.tosa.arithmetic import cast
+from dinfer.lowering.tosa.arithmetic import cast, select
 from dinfer.lowering.tosa.operators import MAX_LIST
 from dinfer.lowering.tosa.value import BOOL, INT8, INT32, Value
 
@@ -58,11 +58,15 @@ def pad(x: Value, margins: Margins, value: "Value | float | None" = None) -> Val
     """By default with the zero point. A negative margin crops."""
     starts = [max(-before, 0) for before, _ in margins]
     x = crop(x, starts, [n + min(b, 0) + min(a, 0) for n, (b, a) in zip(x.shape, margins, strict=True)])
-    if not any(amount > 0 for margin in margins for amount in margin):
+    margins = np.maximum(margins, 0).tolist()
+    if not np.any(margins):
         return x
     builder = x.builder
+    if isinstance(value, Value) and not value.is_constant:  # as PAD's has to be
+        inside = pad(builder.computed(BOOL, x.shape, lambda: np.ones(x.shape)), margins)
+        return select(inside, pad(x, margins), value.reshape()).quantized(x.quantization)
     source, order = builder.untransposed(x)
-    amounts = np.maximum(margins, 0)[np.argsort(order)]
+    amounts = np.array(margins)[np.argsort(order)]
     if not isinstance(value, Value):
         value = builder.constant(x.zero_point if value is None else value, x.dtype)
     if value.dtype != x.dtype:

@@ -23,9 +23,7 @@ def resize(
     Places beyond the edges take the edge. NEAREST rounds halves up. The result is of the type of `x`.
     """
     batch, height, width, channels = x.shape
-    rows, columns = (
-        _axis(*entry, *place) for *entry, place in zip((height, width), sizes, places, strict=True)
-    )
+    rows, columns = _axis(height, sizes[0], *places[0]), _axis(width, sizes[1], *places[1])
     operands = ((*rows[:2], *columns[:2]), (rows[2], columns[2]), (rows[3], columns[3]))
     dtype = sum_type(x) if mode == "BILINEAR" else x.dtype
     shape = (batch, *sizes, channels)

@@ -57,6 +57,15 @@ def test_free_dimensions_are_supported_but_must_be_fixed_to_lower(tmp_path):
         lower(graph, "tosa")
 
 
+def test_support_looks_for_free_sizes_that_suit_a_layer(tmp_path):
+    def refusals(inputs, layer):
+        return tosa.refusals(read_model(onnx_file(tmp_path, f"({inputs}) => (float[] y) {{ y = {layer} }}")))
+
+    assert refusals("float[n, k] a, float[7, 3] b", "MatMul(a, b)") == {}
+    assert refusals("float[n, c, h, w] a, float[2, 3, 5, 5] b", "Conv(a, b)") == {}
+    assert "do not fit together" in refusals("float[n, 4, h, w] a, float[2, 3, 5, 5] b", "Conv(a, b)")["y"]
+
+
 def test_only_the_transposes_at_the_edges_remain(tmp_path):
     text = """(float[2, 3, 8, 8] x) => (float[2, 6, 6, 6] y) {
         a = Conv<pads = [1, 1, 1, 1]>(x, w)
