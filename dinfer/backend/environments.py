@@ -20,7 +20,7 @@ def interpreter_for(backend: type[Backend]) -> str | None:
     if not name:
         return None
     requires: tuple[str, ...] = getattr(backend, "requires", ())
-    missing = ", ".join(module for module in requires if not importlib.util.find_spec(module))
+    missing = ", ".join(module for module in requires if not _is_installed(module))
     if name in inhabited:
         if missing:
             raise BackendError(f"The environment {name!r}, of {sys.executable}, lacks {missing}.")
@@ -40,3 +40,10 @@ def interpreter_for(backend: type[Backend]) -> str | None:
             f"{missing or 'the backend'}, or set {variable} to a Python that has them."
         )
     return str(python)
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # of the package that holds it
+        return False

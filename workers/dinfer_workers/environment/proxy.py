@@ -57,7 +57,13 @@ class ProxyBackend(Backend):
         return _ProxyWorkload(self.child, subgraph, self.threads)
 
     def counters(self) -> Mapping[Counter, Sequence[float]]:
-        return {Counter(c.category, c.name): list(c.values) for c in self.child().client.describe().counters}
+        child = self.child()
+        directory = run_on_loop(child.remote.mesh.call(child.client.address, "ListCounters")).counters
+        known = {
+            (c.category, c.name): Counter(c.category, c.name, c.description, c.unit, c.multiplier, c.cores)
+            for c in directory
+        }
+        return {known[c.category, c.name]: list(c.values) for c in child.client.describe().counters}
 
 
 class _Child:

@@ -116,10 +116,10 @@ class _Runner:
         return status, outputs
 
     def said(self) -> str:
-        """Since the last job began, less the warning that it gives for every TOSA 1.0 graph."""
+        """Since the last job began, less the warning that it gives for every file that it did not write."""
         self._log.seek(0)
         lines = _NOISE.sub("", self._log.read().decode(errors="replace")).splitlines()
-        return brief(" ".join(line for line in lines if "version" not in line.lower()) or "no message", 600)
+        return brief(" ".join(line for line in lines if "SerLib" not in line) or "no message", 600)
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
