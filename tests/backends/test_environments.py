@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -13,7 +14,10 @@ import dinfer
 from dinfer.backend import BackendError, UsageError, registry
 from dinfer.backend.environments import interpreter_for
 from dinfer.backend.registry import BackendChoice
+from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import InputError
+from dinfer.runtime.settings import WorkerSettings
+from dinfer_workers.worker import Worker
 from tests.support.models import floats
 from tests.support.processes import is_alive, wait_until
 
@@ -147,6 +151,13 @@ def test_errors_keep_their_kind_and_text():
 
 def test_counters_come_with_their_descriptions():
     assert create().counters() == {dinfer.backend.Counter("apart", "heat", unit="K", cores=2): [1, 2]}
+
+
+def test_a_standalone_worker_hosts_such_a_backend():
+    worker = Worker(BackendChoice("apart", "apart"), "127.0.0.1", 0, "token", WorkerSettings())
+    with closing(worker), closing(WorkerClient(worker.address, "token", standalone=True)) as client:
+        assert [counter.name for counter in client.describe().counters] == ["heat"]
+        assert client.device() == create().device()
 
 
 def test_a_crash_fails_the_run_and_its_sequences_and_no_later_one():

@@ -42,7 +42,8 @@ class ProxyBackend(Backend):
                 _children.pop(key).close()
             if key not in _children:
                 _children[key] = _Child(self._python, self._choice)
-            return _children[key]
+            self._latest = _children[key]
+            return self._latest
 
     def device(self) -> Device:
         return self.child().client.device()
@@ -57,13 +58,7 @@ class ProxyBackend(Backend):
         return _ProxyWorkload(self.child, subgraph, self.threads)
 
     def counters(self) -> Mapping[Counter, Sequence[float]]:
-        child = self.child()
-        directory = run_on_loop(child.remote.mesh.call(child.client.address, "ListCounters")).counters
-        known = {
-            (c.category, c.name): Counter(c.category, c.name, c.description, c.unit, c.multiplier, c.cores)
-            for c in directory
-        }
-        return {known[c.category, c.name]: list(c.values) for c in child.client.describe().counters}
+        return self._latest.counters()  # a worker asks on its event loop, where no child can be started
 
 
 class _Child:
@@ -78,8 +73,21 @@ class _Child:
             self.remote = RemoteDriver(token)
             cleanup.callback(self.remote.close)
             run_on_loop(self.remote.mesh.dial(self._process.address))
+            directory = run_on_loop(self.remote.mesh.call(self._process.address, "ListCounters")).counters
             self.close = cleanup.pop_all().close
         self.id: str = self.client.info.id
+        self._info = self.client.info
+        self._counters = {
+            (c.category, c.name): Counter(c.category, c.name, c.description, c.unit, c.multiplier, c.cores)
+            for c in directory
+        }
+
+    def counters(self) -> Mapping[Counter, Sequence[float]]:
+        """Once it is dead, the last that were read."""
+        if self._info.counters:
+            with contextlib.suppress(Error):
+                self._info = self.client.describe()
+        return {self._counters[c.category, c.name]: list(c.values) for c in self._info.counters}
 
     @property
     def is_usable(self) -> bool:

@@ -1,6 +1,7 @@
 """The backend and its workload."""
 
 import importlib.metadata
+import os
 import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from functools import cache, lru_cache
@@ -30,11 +31,12 @@ class TosaBackend(Backend):
         return lowering.refusals(subgraph)
 
     def compile(self, subgraph: Graph) -> Workload:
-        return TosaWorkload(subgraph, _shared_model(self.threads))
+        return TosaWorkload(subgraph, _shared_model(os.getpid(), self.threads))
 
 
 @cache
-def _shared_model(threads: int) -> ReferenceModel:
+def _shared_model(_pid: int, threads: int) -> ReferenceModel:
+    """A forked process must not share its parent's pipes."""
     return ReferenceModel(sys.executable, threads)
 
 
