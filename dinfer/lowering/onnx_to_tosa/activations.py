@@ -58,7 +58,7 @@ def hard_swish(node: Node) -> Value:
     return arithmetic.hard_swish(node.x)
 
 
-@rule("Gelu", "com.microsoft:Gelu")
+@rule("Gelu")
 def gelu(node: Node) -> Value:
     return arithmetic.gelu(node.x, node.get("approximate") == "tanh")
 
