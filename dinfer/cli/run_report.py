@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from dinfer.cli.console import print_json, print_line, printable
-from dinfer.cli.profile_views import print_profile
 from dinfer.cli.tensor_outputs import print_top
 from dinfer.graph import Array
 from dinfer.tensorfiles.json_files import as_json
@@ -69,6 +68,8 @@ class TextReport:
 
     def profiled(self, profile: Mapping[str, Any], as_json: bool, as_table: bool) -> None:
         if as_table:
+            from dinfer.cli.profile_views import print_profile
+
             print_line()
             print_profile(profile)
         if as_json:

@@ -31,10 +31,7 @@ from dinfer.tensorfiles.labels import Labels, packed_labels, read_labels
 from dinfer.tensorfiles.writing import Writer, tensor_writer
 from dinfer.trial.backends import Selection, select_backends
 from dinfer.trial.comparisons import Comparison, Expected, ExpectedFiles, by_input_set
-from dinfer.trial.details import network_details
-from dinfer.trial.intermediates import layer_lines, with_every_output
 from dinfer.trial.iterations import Iteration, Timings, iterate
-from dinfer.trial.stock_litert import run_stock
 from dinfer.verify.bounds import Bounds, result_info
 
 
@@ -157,6 +154,8 @@ class Session:
             for selection in other:
                 self._compare_with_backends(runner, settings, selection, model)
             if flags.compare_stock:
+                from dinfer.trial.stock_litert import run_stock
+
                 answers = [run_stock(_local_path(self._source), self._graph, each) for each in self._sets]
                 self._compare("LiteRT's interpreter", by_input_set(answers))
             models = [model] * self._lanes
@@ -218,6 +217,8 @@ class Session:
 
     def _look_inside(self, runner: Runner, settings: LoadSettings) -> None:
         """With a load of its own, since handing out every tensor stops an engine from fusing layers."""
+        from dinfer.trial.intermediates import layer_lines, with_every_output
+
         graph = with_every_output(self._graph)
         with runner.load(graph, f"{self._name}.layers", settings) as model:
             results = [model.run(inputs) for inputs in self._sets]
@@ -240,6 +241,8 @@ class Session:
 
     def _profile(self, runner: Runner, settings: LoadSettings) -> None:
         """The iterations once more, since timing each layer would distort the latencies."""
+        from dinfer.trial.details import network_details
+
         flags = self._flags
         with runner.load(self._graph, self._name, settings) as model:
             with model.profile(layers=flags.times_layers, counter_period=flags.counters) as profile:

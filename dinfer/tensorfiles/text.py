@@ -18,7 +18,7 @@ from dinfer.graph.strings import as_bytes, string_array
 from dinfer.tensorfiles import text_doubts as doubts
 from dinfer.tensorfiles.shapes import shape_for_count
 from dinfer.tensorfiles.text_writer import TYPE_NAME
-from dinfer.tensorfiles.values import BadFile, BadValue, DoesNotFit, DType, parse
+from dinfer.tensorfiles.values import BadFile, BadValue, DoesNotFit, DType, parse, parse_plain
 
 _SEPARATORS = b' \t\n\v\f,;:[]{}"'
 _TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
@@ -116,6 +116,9 @@ def _chunks(text: bytes) -> Iterator[tuple[int, bytes]]:
 def _values(text: bytes, dtype: DType, advice: str) -> Array:
     parts = [np.empty(0, dtype)]
     for offset, chunk in _chunks(text):
+        if (plain := parse_plain(chunk, dtype)) is not None:
+            parts.append(plain)
+            continue
         tokens = chunk.split()
         try:
             parts.append(parse(tokens, dtype))

@@ -79,7 +79,11 @@ def _check_fractions(text: bytes, info: TensorInfo) -> None:
 def _check_rows_are_full(text: bytes, header: Header | None) -> None:
     """An empty last cell looks like a trailing separator, until another row has a value there."""
     separator = next((each for each in (b";", b",", b"\t") if each in text), None)
-    if separator is None or not re.search(rb'[,;\t][ "]*(?:\n|\Z)|\t\t|\n\t', text):
+    if separator is None:
+        return
+    packed = text.translate(None, b' "')
+    gaps = (b"\t\n", b"\t\t", b"\n\t") if separator == b"\t" else (separator + b"\n",)
+    if not (packed.strip(separator) != packed or any(gap in packed for gap in gaps)):
         return
     width = sum(bool(cell.strip(b' "')) for cell in header.cells) if header else 0
     short: dict[int, tuple[int, int]] = {}  # by the number of cells: the first such line, and its values

@@ -1,6 +1,7 @@
 """Values from one type to another. Only rounding may change a value; anything more is an error."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -92,6 +93,24 @@ def parse(tokens: Sequence[bytes], dtype: DType) -> Array:
             raise DoesNotFit(index, f"is not a whole number in the range of {dtype}, {low} to {high}")
         whole[index] = int(exact)
     return whole
+
+
+def parse_plain(text: bytes, dtype: DType) -> Array | None:
+    """As `parse` and three times as fast, for decimal numbers between spaces. None leaves it to `parse`.
+
+    NumPy reads long doubles with the C library, and doubles with Python's slower code. That is one more
+    rounding, which only the last bit of a float64 could show.
+    """
+    if dtype == np.float64 or dtype.kind == "c" or text.translate(None, b"0123456789+-.eE "):
+        return None
+    is_space = np.frombuffer(b" " + text, np.uint8) == ord(" ")
+    try:
+        with warnings.catch_warnings(action="error"):  # an older NumPy only warns of text that it left
+            numbers = np.fromstring(text, np.longdouble, sep=" ").astype(np.float64)
+        all_read = numbers.size == np.count_nonzero(is_space[:-1] > is_space[1:])
+        return convert(numbers, dtype) if all_read and (np.abs(numbers) < _EXACT_IN_FLOAT64).all() else None
+    except (ValueError, Warning, BadValue):
+        return None
 
 
 def quantize(real: Array, info: TensorInfo) -> Array:

@@ -1,4 +1,5 @@
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 from dinfer.errors import InputError
 from dinfer.graph import Quantization
-from dinfer.tensorfiles import text
+from dinfer.tensorfiles import text, values
 
 VALUES = np.array([[1.5, -2, 3000], [0.25, 5, 6]], np.float32)
 CLEAN = "1.5,-2,3000\n0.25,5,6\n"
@@ -166,7 +167,7 @@ def styled(draw):
     def save(rows):
         return end.join(above + [row.format(separator.join(words)) for words in rows]).encode(encoding)
 
-    return table, [list(map(spell, values)) for values in table.tolist()], save, len(above)
+    return table, [list(map(spell, each)) for each in table.tolist()], save, len(above)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -200,6 +201,17 @@ def test_one_value_too_few_or_too_many_gives_both_counts(read, case, more):
         InputError, match=f"has {table.size + (1 if more else -1)} value.* takes {table.size}"
     ):
         read(save(rows), table.shape, table.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_the_fast_way_takes_only_what_the_careful_way_does(dtype):
+    taken = 0
+    for letters in itertools.product("15.e+- ", repeat=4):
+        line = "".join(letters).encode()
+        if (fast := values.parse_plain(line, np.dtype(dtype))) is not None:
+            taken += 1
+            assert fast.tobytes() == values.parse(line.split(), np.dtype(dtype)).tobytes(), line
+    assert taken > 100
 
 
 @settings(max_examples=300)
