@@ -78,6 +78,14 @@ def test_infer_prints_and_writes_outputs(server, folder, tmp_path):
     }
 
 
+def test_infer_takes_any_tensor_file_and_names_the_best_class(server, tmp_path):
+    (tmp_path / "both.json").write_text('{"z": [1, 1], "x": [2, 4]}')
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    arguments = f"infer double -u {server.address} -d both.json -o y -w y.txt --top 1 --labels labels.txt"
+    assert run(*arguments.split(), cwd=tmp_path).stdout.split() == ["y:", "1", "6", "dog"]
+    assert (tmp_path / "y.txt").read_text() == "y, Float32 : 2.0 6.0 "
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "expected"),
     [
