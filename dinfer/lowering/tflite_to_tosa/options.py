@@ -7,12 +7,26 @@ import numpy as np
 from dinfer.dialects.tflite.windows import SAME
 from dinfer.graph import Layer, Shape
 from dinfer.lowering import Refusal
-from dinfer.lowering.tosa import Value
+from dinfer.lowering.tflite_to_tosa.tables import rounded
+from dinfer.lowering.tosa import TosaBuilder, Value
 from dinfer.lowering.tosa.arithmetic import clamp
 from dinfer.lowering.tosa.windows import Window
 
 _VALID = 1
 _FUSED_BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
+
+
+def integers_of(builder: TosaBuilder, name: str, role: str) -> list[int]:
+    """An operand that is an option in all but name, such as a list of axes."""
+    values = builder.value_of(name, role)
+    if values.dtype.kind not in "iu":
+        raise ValueError(f"its {role} is {values.dtype}, not of integers")
+    return list(values.ravel().tolist())
+
+
+def axis_of(builder: TosaBuilder, name: str) -> int:
+    (axis,) = integers_of(builder, name, "axis")
+    return axis
 
 
 def window_of(layer: Layer, x: Value, kernel: Shape) -> Window:
@@ -41,5 +55,5 @@ def clamp_real(x: Value, low: float, high: float) -> Value:
     if x.quantization is None:
         return clamp(x, low, high)
     with np.errstate(over="ignore"):
-        steps = (np.array([low, high], np.float32) / np.float32(x.scale)).astype(float)
-    return clamp(x, *(np.sign(steps) * np.floor(np.abs(steps) + 0.5) + x.zero_point).tolist())
+        steps = np.array([low, high], np.float32) / np.float32(x.scale)
+    return clamp(x, *(rounded(steps) + x.zero_point).tolist())

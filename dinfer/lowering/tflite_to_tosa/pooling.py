@@ -2,13 +2,13 @@
 
 from dinfer.graph import Layer
 from dinfer.lowering.tflite_to_tosa.options import activated, window_of
-from dinfer.lowering.tflite_to_tosa.table import rule
-from dinfer.lowering.tosa import TosaBuilder, windows
+from dinfer.lowering.tflite_to_tosa.table import formula
+from dinfer.lowering.tosa import TosaBuilder, Value, windows
 
 
-@rule("AVERAGE_POOL_2D", "MAX_POOL_2D")
-def pool(builder: TosaBuilder, layer: Layer) -> None:
+@formula("AVERAGE_POOL_2D", "MAX_POOL_2D")
+def pool(builder: TosaBuilder, layer: Layer) -> Value:
     x = builder.read(layer.inputs[0])
     window = window_of(layer, x, (layer.attributes["filter_height"], layer.attributes["filter_width"]))
     pooled = (windows.max_pool if layer.op_type == "MAX_POOL_2D" else windows.average_pool)(x, window)
-    builder.write(layer.outputs[0], activated(layer, pooled.quantized(builder.held_as(layer.outputs[0])[1])))
+    return activated(layer, pooled.quantized(builder.held_as(layer.outputs[0])[1]))

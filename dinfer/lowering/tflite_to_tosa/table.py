@@ -1,7 +1,22 @@
 """The table, which the other modules fill."""
 
+from collections.abc import Callable
+
+from dinfer.graph import Layer
 from dinfer.lowering import Lowering
-from dinfer.lowering.tosa import TosaBuilder
+from dinfer.lowering.tosa import TosaBuilder, Value
+
+Formula = Callable[[TosaBuilder, Layer], Value]
 
 LOWERING = Lowering(TosaBuilder)
 rule = LOWERING.rule
+
+
+def formula(*op_types: str) -> Callable[[Formula], Formula]:
+    """Registers a rule that returns its layer's one result."""
+
+    def register(function: Formula) -> Formula:
+        rule(*op_types)(lambda builder, layer: builder.write_all(layer.outputs, [function(builder, layer)]))
+        return function
+
+    return register
