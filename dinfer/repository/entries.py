@@ -10,7 +10,10 @@ from dinfer.graph import Graph
 from dinfer.network import ModelSource
 
 Stamp = frozenset[tuple[Path, int, int, int]]
-"""It changes when one of some files does."""
+"""It changes when one of some files does: each has its inode, its size and its time."""
+
+DEEPEST = 3
+"""How many folders below a model's own are looked into."""
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Repository(Protocol):
 def stamp_of(files: Iterable[Path]) -> Stamp:
     found = []
     for path in files:
-        with contextlib.suppress(OSError):  # a dead link, or a file that has just been removed
+        with contextlib.suppress(OSError, ValueError):  # a dead link, or a file that has just been removed
             status = path.stat()
             found.append((path, status.st_ino, status.st_size, status.st_ctime_ns))
     return frozenset(found)

@@ -13,7 +13,7 @@ _DEEPEST = 32
 
 def parse_fields(text: str) -> Fields:
     """Raises ParseError, which gives the line and the column."""
-    return _fields(Tokenizer(text.splitlines()), None, 0)
+    return _fields(Tokenizer(text.split("\n")), None, 0)
 
 
 def _fields(tokens: Tokenizer, end: str | None, depth: int) -> Fields:

@@ -1,5 +1,6 @@
 """Triton's config.pbtxt. Each field that is followed is taken out of it, and the rest are named."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,18 +8,20 @@ from google.protobuf.text_format import ParseError
 
 from dinfer.errors import ModelError, brief
 from dinfer.gateway.catalogue import Labels
-from dinfer.repository.entries import Configuration
+from dinfer.repository.entries import DEEPEST, Configuration
 from dinfer.repository.text_files import read_text
 from dinfer.repository.text_format import Fields, parse_fields
 
 TRITON_CONFIG = "config.pbtxt"
 
 _ENGINES = ("", "onnxruntime", "onnxruntime_onnx", "onnx_onnxv1", "tflite", "armnn_tflite", "dinfer")
+# Their clients expect more than any model file that lies in their folder does.
+_PROGRAMS = ("ensemble", "python", "dali", "vllm")
 _MOST_INSTANCES = 1024
 
 
 def read_triton_config(path: Path, into: Configuration) -> None:
-    if not path.exists():
+    if not os.path.lexists(path):
         return
     try:
         config = parse_fields(read_text(path))
@@ -31,17 +34,17 @@ def read_triton_config(path: Path, into: Configuration) -> None:
 
 def _follow(config: Fields, folder: Path, into: Configuration) -> None:
     if (name := _text(config, "name")) and name != folder.name:
-        into.notes.append(f"{TRITON_CONFIG} calls it {name!r}, but it is served under its folder's name.")
+        into.notes.append(f"{TRITON_CONFIG} calls it {name[:200]!r}, but its folder's name is used.")
     for key in ("platform", "backend"):
-        if (engine := _text(config, key)) not in _ENGINES:
-            into.notes.append(f"Its {key} {engine!r} is not supported: only ONNX and TFLite files are run.")
+        if (engine := _text(config, key)) in _PROGRAMS:
+            raise ModelError(f"{folder} needs Triton's {key} {engine!r}; only ONNX and TFLite files are run.")
+        if engine not in _ENGINES:
+            into.notes.append(f"Its {key} {engine[:80]!r} is not used: dinfer's own backends run its file.")
     if file_name := _text(config, "default_model_filename"):
         into.file_name = _within(file_name)
-    if (
-        "max_batch_size" in config or "input" in config
-    ):  # as Triton, which completes a config that has neither
+    if "max_batch_size" in config or "input" in config:
         into.policy["max_batch"] = _number(config, "max_batch_size")
-    elif "dynamic_batching" in config:
+    elif "dynamic_batching" in config:  # as Triton completes such a config
         into.policy["max_batch"] = 4
     _follow_tensors(config, folder, into)
     _follow_scheduling(config, into)
@@ -66,11 +69,11 @@ def _follow_tensors(config: Fields, folder: Path, into: Configuration) -> None:
             if layout not in ("FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW"):
                 raise ValueError(f"the format {layout!r} is unknown")
             into.policy.setdefault("input_formats", {})[name] = layout
+        if tensor.pop("reshape", None):
+            into.notes.append(f"The reshape of {name!r} is not followed: clients use the model's own shape.")
         if file_name := _text(tensor, "label_filename"):
-            names = (
-                read_text(folder / _within(file_name)).replace("\r\n", "\n").removesuffix("\n").split("\n")
-            )
-            into.policy.setdefault("labels", {})[name] = Labels(file_name, tuple(names))
+            text = read_text(folder / _within(file_name)).replace("\r\n", "\n").removesuffix("\n")
+            into.policy.setdefault("labels", {})[name] = Labels(file_name, tuple(text.split("\n")))
 
 
 def _follow_scheduling(config: Fields, into: Configuration) -> None:
@@ -86,9 +89,6 @@ def _follow_scheduling(config: Fields, into: Configuration) -> None:
     for sequences in _messages(config, "sequence_batching"):
         if idle := _number(sequences, "max_sequence_idle_microseconds"):
             into.policy["sequence_timeout"] = idle / 1e6
-        for oldest in _messages(sequences, "oldest"):
-            if most := _number(oldest, "max_candidate_sequences"):
-                into.policy["max_sequences"] = most
 
 
 def _follow_versions(config: Fields, into: Configuration) -> None:
@@ -141,8 +141,12 @@ def _whole(key: str, text: str) -> int:
 
 
 def _within(file_name: str) -> str:
-    if Path(file_name).is_absolute() or ".." in Path(file_name).parts or "\0" in file_name:
+    """Only among the files that a scan sees, since those are the ones whose links are checked."""
+    parts = Path(file_name).parts
+    if Path(file_name).is_absolute() or ".." in parts or "\0" in file_name:
         raise ValueError(f"{file_name!r} is outside the model's folder")
+    if not 0 < len(parts) < DEEPEST or any(part.startswith(".") for part in parts):
+        raise ValueError(f"{file_name!r} is hidden, or lies too deep in the model's folder")
     return file_name
 
 
