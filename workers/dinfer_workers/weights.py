@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import tempfile
-from collections import deque
+import threading
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
 from typing import BinaryIO
 from weakref import WeakValueDictionary
@@ -12,22 +13,27 @@ from dinfer.errors import InputError
 from dinfer.graph import MappedFile, Weight
 
 _ALIGNMENT = 64
-_LOADS_KEPT, _BYTES_KEPT = 16, 1 << 30
+# Each file takes a descriptor.
+_FILES_KEPT, _BYTES_KEPT = 128, 1 << 30
 
 
 class WeightStore:
     """Weights lie in files with no name, which no crash can leak.
 
-    One stays while a loaded partition uses it. Those of the latest loads stay longer, to be loaded again.
+    One stays while a loaded partition uses it. Those that loads last asked for stay longer, for the next.
     """
 
     def __init__(self) -> None:
         self._weights: WeakValueDictionary[str, Weight] = WeakValueDictionary()
-        self._latest: deque[Mapping[str, Weight]] = deque(maxlen=_LOADS_KEPT)
+        self._latest: OrderedDict[MappedFile, dict[str, Weight]] = OrderedDict()
+        self._lock = threading.Lock()
         self.bytes_received = 0
 
     def find(self, digest: str) -> Weight | None:
-        return self._weights.get(digest)
+        weight = self._weights.get(digest)
+        if weight is not None and isinstance(weight.source, MappedFile):
+            self._keep(weight.source, {digest: weight})
+        return weight
 
     async def receive(
         self, lengths: Mapping[str, int], next_chunk: Callable[[], Awaitable[bytes]]
@@ -46,10 +52,17 @@ class WeightStore:
             content = MappedFile(file, "received weights")
         received = {digest: Weight(content, offsets[digest], length) for digest, length in lengths.items()}
         self._weights.update(received)
-        self._latest.append(received)
-        while sum(weight.length for load in self._latest for weight in load.values()) > _BYTES_KEPT:
-            self._latest.popleft()
+        self._keep(content, received)
         return received
+
+    def _keep(self, file: MappedFile, weights: Mapping[str, Weight]) -> None:
+        if file.size > _BYTES_KEPT:
+            return
+        with self._lock:
+            self._latest.setdefault(file, {}).update(weights)
+            self._latest.move_to_end(file)
+            while len(self._latest) > _FILES_KEPT or sum(each.size for each in self._latest) > _BYTES_KEPT:
+                self._latest.popitem(last=False)
 
 
 async def _copy(next_chunk: Callable[[], Awaitable[bytes]], length: int, file: BinaryIO) -> str:
