@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dinfer.cli import backends, infer, plan, serve, status, worker
+from dinfer.cli import backends, convert, infer, plan, run, serve, status, verify, worker
 from dinfer.errors import Error, UsageError, brief
 
 app = typer.Typer(
@@ -17,7 +17,17 @@ app = typer.Typer(
     rich_markup_mode=None,  # rich's help would take longer than all the rest
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (serve.serve, infer.infer, status.status, plan.plan, worker.worker, backends.backends):
+for command in (
+    serve.serve,
+    infer.infer,
+    status.status,
+    run.run,
+    plan.plan,
+    verify.verify,
+    convert.convert,
+    worker.worker,
+    backends.backends,
+):
     app.command()(command)
 
 
