@@ -1,7 +1,6 @@
 """The last layer of an SSD detector."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from flatbuffers import flexbuffers
@@ -44,14 +43,15 @@ def detection_postprocess(b: OnnxBuilder) -> list[Value]:
     return [*padded, count.cast(np.float32)]
 
 
-def _options(b: OnnxBuilder) -> Mapping[str, Any]:
+def _options(b: OnnxBuilder) -> Mapping[str, float]:
     try:
-        return dict(flexbuffers.Loads(b.option("custom_options")))
+        options = flexbuffers.Loads(b.option("custom_options"))
+        return {key: float(value) for key, value in options.items() if isinstance(value, int | float)}
     except Exception as error:  # the parser fails in many ways on bytes that are not its own
         raise Refusal(f"its options are damaged ({error!r})") from None
 
 
-def _corners(encodings: Value, anchors: Value, options: Mapping[str, Any]) -> Value:
+def _corners(encodings: Value, anchors: Value, options: Mapping[str, float]) -> Value:
     """From centres and sizes, relative to the anchors'."""
     offsets = encodings.slice(1, 0, 4) / np.array([options[f"{name}_scale"] for name in "yxhw"], np.float32)
     sizes = anchors.slice(1, 2, 4)
@@ -60,7 +60,7 @@ def _corners(encodings: Value, anchors: Value, options: Mapping[str, Any]) -> Va
     return (centres - halves).op("Concat", centres + halves, axis=1)
 
 
-def _suppressed(corners: Value, scores: Value, most: int, options: Mapping[str, Any]) -> Value:
+def _suppressed(corners: Value, scores: Value, most: int, options: Mapping[str, float]) -> Value:
     """The class and the box of each detection that is kept. `scores` has a row for each class."""
     # ONNX wants a score above the threshold, and LiteRT one that reaches it.
     least = np.nextafter(np.float32(options["nms_score_threshold"]), np.float32(-np.inf))

@@ -1,5 +1,6 @@
 """Arithmetic, activations, logic and conversions."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import reduce
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from dinfer.lowering.builder import Refusal
 from dinfer.lowering.tflite_to_onnx.builder import OnnxBuilder
-from dinfer.lowering.tflite_to_onnx.quantization import dequantized, is_quantized, unpacked
+from dinfer.lowering.tflite_to_onnx.quantization import dequantized, is_quantized, quantization_of, unpacked
 from dinfer.lowering.tflite_to_onnx.table import rule
 from dinfer.lowering.tflite_to_onnx.value import Value
 from dinfer.lowering.tflite_to_onnx.weighted import BOUNDS, activated, clamped
@@ -31,8 +32,8 @@ _COMPARISONS = {
     "LESS": "Less",
     "LESS_EQUAL": "LessOrEqual",
 }
-# LiteRT compares quantized numbers in steps of this size.
-_COMPARISON_STEP = 1 / 256
+# LiteRT compares quantized numbers with this many bits of fraction.
+_FRACTION_BITS = 8
 
 
 def _aligned(values: Iterable[Value]) -> list[Value]:
@@ -72,7 +73,8 @@ def _floor_mod(x: Value, y: Value) -> Value:
 
 def _floor_div(x: Value, y: Value) -> Value:
     if x.dtype.kind != "f":
-        return (x - x.op("Mod", y)) / y
+        wide, divisor = x.cast(np.int64), y.cast(np.int64)  # the difference may not fit the type
+        return ((wide - wide.op("Mod", divisor)) / divisor).cast(x.dtype)
     return (x.cast(np.float64) / y.cast(np.float64)).op("Floor").cast(x.dtype)
 
 
@@ -114,11 +116,21 @@ def extremum(b: OnnxBuilder) -> Value:
 
 @rule(*_COMPARISONS)
 def compare(b: OnnxBuilder) -> Value:
-    operands = _reals(b)
-    if is_quantized(b.info(0)):
-        operands = [(operand / _COMPARISON_STEP).op("Round") for operand in operands]
+    scales = [quantization_of(info).scales[0] for info in map(b.info, b.places) if is_quantized(info)]
+    is_rounded = scales and max(scales) < 1 and b.stored(0).dtype.itemsize == 1
+    operands = _aligned(_in_fixed_point(b, place) for place in b.places) if is_rounded else _reals(b)
     result = b.op(_COMPARISONS[b.layer.op_type], *operands)
     return result.op("Not") if b.layer.op_type == "NOT_EQUAL" else result
+
+
+def _in_fixed_point(b: OnnxBuilder, place: int) -> Value:
+    """From a table, since LiteRT rounds twice, and a boolean cannot be off by a step."""
+    value, quantization = b.stored(place), quantization_of(b.info(place))
+    fraction, exponent = math.frexp(quantization.scales[0])
+    centred = np.arange(256, dtype=np.uint8).view(value.dtype).astype(np.int64) - quantization.zero_points[0]
+    once = ((centred << _FRACTION_BITS) * round(fraction * 2**31) + 2**30) >> 31
+    twice = np.sign(once) * np.floor(np.abs(once) * 2.0**exponent + 0.5)
+    return b.constant(twice.astype(np.int32)).op("Gather", value.cast(np.int32))  # negative ones wrap
 
 
 @rule("SELECT", "SELECT_V2")

@@ -15,7 +15,7 @@ from dinfer.lowering.tflite_to_onnx.value import Value
 
 def is_quantized(info: TensorInfo) -> bool:
     """A scale on a wider integer is only a bias's, which the layer that adds it does not read."""
-    return info.quantization is not None and str(info.dtype) in ("int4", "int8", "uint8", "int16")
+    return info.quantization is not None and str(info.dtype) in ("int2", "int4", "int8", "uint8", "int16")
 
 
 def dequantized(value: Value, info: TensorInfo, order: Sequence[int] | None = None) -> Value:

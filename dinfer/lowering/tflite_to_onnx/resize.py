@@ -44,7 +44,9 @@ def nearest(b: OnnxBuilder) -> Value:
     for axis, length in enumerate(lengths, start=2):
         old = data.size(axis)
         span, gaps = (_scalar(b, size).cast(np.float32) for size in _span_and_gaps(b, old, length))
-        places = (_count(b, length).cast(np.float32) + centers / 2) * (span / gaps) + corners / 2
+        counts = _count(b, length).cast(np.float32)
+        places = (counts + 0.5 if centers else counts) * (span / gaps)
+        places = places + 0.5 if corners else places
         data = data.op("Gather", places.cast(np.int64).op("Min", [old - 1]), axis=axis)
     return data.channels_last()
 

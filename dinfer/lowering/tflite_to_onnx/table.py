@@ -21,8 +21,8 @@ class _Table(Lowering[OnnxBuilder]):
 
     def inline(self, b: OnnxBuilder, body: Graph, inputs: Sequence[Value]) -> list[Value]:
         """Lowers another subgraph of the file, and gives its outputs."""
-        if body.state:
-            raise Refusal("its body has variables")
+        if not isinstance(body, Graph) or body.state:
+            raise Refusal("its body is missing, or has variables")
         with b.inside(body, inputs):
             for layer in body.layers:
                 if reason := self._try(b, layer):

@@ -19,6 +19,8 @@ Size: TypeAlias = "int | Value"
 Operand: TypeAlias = "Value | Array | float | Sequence[Size] | None"
 """A number takes the type of the first operand that is a Value. A sequence becomes an int64 vector."""
 
+_LONGEST_LIST = 64
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
@@ -59,10 +61,11 @@ class Value:
         """Of a list of integers, such as a shape."""
         if self.array is not None:
             return list(self.array.reshape(-1).tolist())
-        if None in self.dims:
-            raise Refusal("the length of a list of sizes is not known before it runs")
         vector = self.cast(np.int64).reshape([-1])
-        return [vector.op("Gather", [place]) for place in range(vector.dims[0] or 0)]
+        (length,) = vector.dims
+        if length is None or length > _LONGEST_LIST:
+            raise Refusal(f"a list of sizes has no fixed length of at most {_LONGEST_LIST}")
+        return [vector.op("Gather", [place]) for place in range(length)]
 
     def op(self, op_type: str, *others: Operand, **attributes: Any) -> "Value":
         """The result of an operator whose first operand this is."""

@@ -32,7 +32,7 @@ def assert_valid(lowered):
     onnx.checker.check_model(to_model(lowered), full_check=True)
 
 
-def check(graph, requests, free=(), reference_kernels=True, **bounds):
+def check(graph, requests, free=(), reference_kernels=True, with_checker=True, **bounds):
     """The requests form one sequence. `free` has the axes that only a request tells, by input."""
     with tempfile.TemporaryDirectory() as folder:
         write_model(graph, path := Path(folder, "model.tflite"))
@@ -40,7 +40,8 @@ def check(graph, requests, free=(), reference_kernels=True, **bounds):
         expected = [invoke(interpreter, feeds.values()) for feeds in requests]
         graph = with_free_axes(read_model(path), dict(free))
     assert BACKEND.support(graph) == {}
-    assert_valid(lower(graph, "onnx"))
+    if with_checker:
+        assert_valid(lower(graph, "onnx"))
     workload, state = BACKEND.compile(graph), {}
     for feeds, outputs in zip(requests, expected, strict=True):
         assert_agrees(graph, workload.run(feeds, state=state).values(), outputs, **bounds)

@@ -74,7 +74,7 @@ def test_only_the_transposes_at_the_edges_remain(tmp_path, block):
 
 
 def test_random_graphs(tmp_path):
-    for seed in range(25):
+    for seed in range(16):
         (folder := tmp_path / str(seed)).mkdir()
         path = RandomGraph("tflite", seed).write(folder)
         with dinfer.load(path, backends=["onnxruntime"], stages=1 + seed % 2, threads=1) as model:

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,7 +35,8 @@ def test_rule(generator):
         rng = np.random.default_rng([seed, zlib.crc32(f"{generator.op} {generator.dtype}".encode())])
         op = generator.make(Draw(rng, generator.dtype, powers_of_two=rng.random() < 0.5), generator.op)
         try:
-            check(op.graph, [op.feeds], free_axes(op) if seed % 2 else {}, steps=generator.steps)
+            free = free_axes(op) if seed % 2 else {}
+            check(op.graph, [op.feeds], free, with_checker=seed % 4 == 1, steps=generator.steps)
         except Exception as error:
             error.add_note(f"seed {seed}: {op.graph.layers[0].attributes} {list(op.graph.tensors.values())}")
             raise
@@ -42,3 +44,10 @@ def test_rule(generator):
 
 def test_every_rule_is_tested():
     assert {generator.op for generator in GENERATORS} | set(ELSEWHERE.split()) == set(LOWERING.rules)
+
+
+def test_the_manual_lists_every_rule():
+    manual = (Path(__file__).parents[3] / "docs" / "lowering.md").read_text()
+    rows = manual.split("| Kind | Operators |\n|---|---|\n")[1].split("\n\n")[0].splitlines()
+    listed = [name for row in rows for name in row.split("|")[2].split()]
+    assert sorted(listed) == sorted(name.removeprefix("CUSTOM:") for name in LOWERING.rules)

@@ -87,6 +87,31 @@ def test_hybrid_products(draw, weights, per_channel):
         check(op.graph, [op.feeds], share_of_peak=HYBRID_SHARE)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("op", ["EQUAL", "LESS"])
+def test_comparing_every_pair_of_quantized_values(op, dtype):
+    draw = Draw(np.random.default_rng(1), dtype, powers_of_two=False)
+    left, right = draw.every_value(0.003), draw.every_value(0.002)
+    operands = [replace(left, value=left.value.reshape(-1, 1)), replace(right, value=right.value.reshape(-1))]
+    layer = SingleOp(op, operands, result("bool"))
+    check(layer.graph, [layer.feeds])
+
+
+def test_floor_division_at_the_end_of_the_range():
+    op = SingleOp("FLOOR_DIV", [Tensor(np.int8([-128, 127])), Tensor(np.int8([100, -100]))], result("int8"))
+    check(op.graph, [op.feeds])
+
+
+def test_one_pixel_resized_to_a_size_that_a_request_gives(draw):
+    op = SingleOp(
+        "RESIZE_NEAREST_NEIGHBOR",
+        [draw.data((2, 1, 1, 3)), Tensor(np.int32([3, 5]))],
+        result(),
+        "ResizeNearestNeighborOptions",
+    )
+    check(op.graph, [op.feeds])
+
+
 def test_sparse_weights_are_made_dense():
     level = {"$table": "DimensionMetadata", "format": 0, "dense_size": 2}
     compressed = {"$table": "DimensionMetadata", "format": 1}
