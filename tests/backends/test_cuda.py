@@ -66,6 +66,13 @@ def test_a_provider_that_does_not_load_is_not_replaced_by_the_cpu(path):
         CudaBackend().compile(graph)
 
 
+def test_it_says_when_the_driver_is_missing(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(cuda, "_DRIVER", "libabsent.so.1")
+    with pytest.raises(BackendError, match="no NVIDIA driver"):
+        CudaBackend().device()
+
+
 def test_an_unknown_provider():
     with pytest.raises(BackendError, match=f"no 'Cuda'; it has .*{CPU}"):
         CudaBackend({"provider": "Cuda"}).device()
@@ -105,6 +112,11 @@ def test_only_arithmetic_on_shapes_may_stay_on_the_cpu(tmp_path):
     everything = {inner.name: inner.op_type for layer in graph.layers for inner in layer.walk()}
     assert set(misplaced(graph, everything)) == {"mean", "y"}
     assert misplaced(graph, {name: everything[name] for name in ("n", "count", "size")}) == {}
+
+
+def test_a_node_that_onnxruntime_made_is_excused_only_where_there_are_shapes(tmp_path):
+    graph = read_model(onnx_file(tmp_path, "(float[2] x) => (float[2] y) { y = HardSwish(x) }"))
+    assert misplaced(graph, {"inlined": "Mul"}) == {"inlined": "Mul"}
 
 
 def test_tf32_is_off_unless_it_is_asked_for():

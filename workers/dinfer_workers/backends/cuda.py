@@ -1,10 +1,10 @@
 """The onnxruntime backend on a GPU. It takes only the layers that the provider runs itself."""
 
 import contextlib
+import ctypes
 import io
 import re
 from collections.abc import Mapping
-from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, ClassVar
 
@@ -15,6 +15,8 @@ from dinfer_workers.backends.onnxruntime_provider import Provider, explain, onnx
 from dinfer_workers.backends.onnxruntime_versions import trial_model
 
 CUDA = "CUDAExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
+_DRIVER = "libcuda.so.1"
 
 
 class CudaBackend(OnnxRuntimeBackend):
@@ -37,12 +39,12 @@ class CudaBackend(OnnxRuntimeBackend):
         name = self.provider.name
         if name not in onnxruntime.get_available_providers():
             raise BackendError(_why_absent(name))
-        missing = _load_nvidia_libraries() if onnxruntime.cuda_version else []
+        if name in (CUDA, _TENSORRT) and (problem := _load_nvidia_libraries()):
+            raise BackendError(problem)
         try:
             self.provider.open(trial_model(), session_options(threads=1))
         except Exception as error:
-            reason = f"it lacks {listing(missing)}; install dinfer[gpu]" if missing else explain(error)
-            raise BackendError(f"{name} cannot start: {brief(reason, 300)}") from error
+            raise BackendError(f"{name} cannot start: {brief(explain(error), 300)}") from error
         return Device(name.removesuffix("ExecutionProvider").lower())
 
 
@@ -66,9 +68,13 @@ def _why_absent(name: str) -> str:
     )
 
 
-@cache
-def _load_nvidia_libraries() -> list[str]:
-    """Those that pip installs are on no search path. It gives the missing ones, which onnxruntime prints."""
+def _load_nvidia_libraries() -> str | None:
+    """Says what is missing, which onnxruntime only prints. pip puts the libraries on no search path."""
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return f"This machine has no NVIDIA driver ({_DRIVER} cannot be loaded)."
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         onnxruntime.preload_dlls()
-    return re.findall(r"Failed to load (\S+):", printed.getvalue())
+    missing = re.findall(r"Failed to load (\S+):", printed.getvalue())
+    return f"The CUDA provider lacks {listing(missing)}; install dinfer[gpu]." if missing else None

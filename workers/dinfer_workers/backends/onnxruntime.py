@@ -118,8 +118,11 @@ class OnnxRuntimeBackend(Backend):
         except Exception as error:
             raise BackendError(explain(error)) from error
         # A layer that the provider takes alone may yet go to the CPU among others.
-        if strays := misplaced(subgraph, self.provider.left_to_the_cpu(session)):
-            raise LayersFailed({name: _not_taken(self.provider, op) for name, op in strays.items()})
+        strays = misplaced(subgraph, self.provider.left_to_the_cpu(session))
+        if known := [layer.name for layer in subgraph.layers if layer.name in strays]:
+            raise LayersFailed({name: _not_taken(self.provider, strays[name]) for name in known})
+        if strays:  # nodes of onnxruntime's own making
+            raise BackendError(_not_taken(self.provider, next(iter(strays.values()))))
         return session
 
 

@@ -59,12 +59,17 @@ def misplaced(graph: Graph, on_the_cpu: Mapping[str, str]) -> dict[str, str]:
 
     Shapes are on the host, and wanted there, so arithmetic on them moves no tensor off the device.
     """
+    if not on_the_cpu:
+        return {}
     owners = {inner.name: layer.name for layer in graph.layers for inner in layer.walk()}
     on_shapes = _on_shapes(graph, set())
+    # Of a node that onnxruntime made, only the operator is known.
+    reads_shapes = any(inner.op_type in SHAPE_READERS for layer in graph.layers for inner in layer.walk())
+    excused = SHAPE_ARITHMETIC if reads_shapes else set()
     return {
         owners.get(name, name): op_type
         for name, op_type in on_the_cpu.items()
-        if name not in on_shapes and (name in owners or op_type not in SHAPE_ARITHMETIC)
+        if name not in on_shapes and (name in owners or op_type not in excused)
     }
 
 
