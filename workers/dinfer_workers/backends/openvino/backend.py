@@ -1,0 +1,50 @@
+"""Which layers OpenVINO runs. It is asked, by compiling one layer of each kind."""
+
+from collections.abc import Callable, Hashable, Mapping
+
+from dinfer.backend import Backend, BackendError, Graph, Layer, LayersFailed, Workload
+from dinfer.errors import brief
+from dinfer_workers.backends.openvino.engine import compile_model, convert, explain
+from dinfer_workers.backends.openvino.hazards import find_hazard
+from dinfer_workers.backends.openvino.library import ov
+from dinfer_workers.backends.openvino.workload import OpenVinoWorkload
+from dinfer_workers.backends.probing import kind_of
+
+
+class OpenVinoBackend(Backend):
+    summary = f"ONNX and TFLite: what OpenVINO {ov.__version__.partition('-')[0]} compiles for the CPU"
+
+    def support(self, subgraph: Graph) -> Mapping[str, str]:
+        if subgraph.dialect not in ("onnx", "tflite"):
+            return {layer.name: "it runs only ONNX and TFLite layers" for layer in subgraph.layers}
+        return _refusals(subgraph, lambda layer: kind_of(subgraph, layer, subgraph.tensors))
+
+    def compile(self, subgraph: Graph) -> Workload:
+        try:
+            return OpenVinoWorkload(subgraph, self.threads)
+        except Exception as error:
+            # A layer may fail on its sizes or values, where another of its kind was accepted.
+            if refusals := _refusals(subgraph, lambda layer: layer):
+                raise LayersFailed(refusals) from error
+            raise BackendError(explain(error)) from error
+
+
+def _refusals(graph: Graph, kind: Callable[[Layer], Hashable]) -> dict[str, str]:
+    refusals = {}
+    verdicts: dict[Hashable, str | None] = {}
+    for layer in graph.layers:
+        if not (reason := find_hazard(graph, layer)):
+            if (key := kind(layer)) not in verdicts:
+                verdicts[key] = _probe(graph.subgraph([layer], layer.writes))
+            reason = verdicts[key]
+        if reason:
+            refusals[layer.name] = reason
+    return refusals
+
+
+def _probe(graph: Graph) -> str | None:
+    try:
+        compile_model(convert(graph, with_weights=False), threads=1)
+    except Exception as error:
+        return brief(explain(error), 240)
+    return None

@@ -1,0 +1,96 @@
+"""A subgraph compiled for the shapes that it expects, and for free ones once others come."""
+
+import contextlib
+import re
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dinfer.backend import Array, BackendError, Graph, InputError, TensorInfo, Workload
+from dinfer.dialects import get_dialect
+from dinfer.graph import Shape
+from dinfer_workers.backends.openvino import engine
+from dinfer_workers.backends.openvino.engine import Executable
+
+_ABOUT_THE_REQUEST = re.compile(r"shape|dimension|broadcast|out of (?:bounds|range)|ind(?:ex|ices)", re.I)
+# Each compilation repacks the weights, so a large subgraph keeps only one.
+_MOST_BYTES_KEPT_TWICE = 64 << 20
+
+
+class OpenVinoWorkload(Workload):
+    def __init__(self, subgraph: Graph, threads: int) -> None:
+        self._subgraph, self._threads = subgraph, threads
+        self._inputs, self._outputs = engine.input_names(subgraph), engine.output_names(subgraph)
+        decode = get_dialect(subgraph.dialect).decode
+        self._initial = {x.before: decode(subgraph.tensors[x.before], x.initial) for x in subgraph.state}
+        self._fixed: Executable | None = None
+        self._free: Executable | None = None
+        self._fixed_shapes = _expected_shapes([subgraph.tensors[name] for name in self._inputs])
+        if not self._outputs:  # only dead layers, left by --no-optimize
+            return
+        model = engine.convert(subgraph)
+        if self._fixed_shapes is not None:
+            with contextlib.suppress(RuntimeError):  # a batch of one is only a guess
+                self._fixed = self._compile(engine.with_shapes(model, self._fixed_shapes))
+        if self._fixed is None:
+            self._free = self._compile(model)
+
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+        state: MutableMapping[str, Any] | None = None,
+    ) -> Mapping[str, Array]:
+        if not self._outputs:
+            return {}
+        if self._initial:
+            inputs = {**inputs, **(state or self._initial)}
+        arrays = [inputs[name] for name in self._inputs]
+        try:
+            results = dict(zip(self._outputs, self._executable_for(arrays).run(arrays), strict=True))
+        except RuntimeError as error:
+            reason = engine.explain(error)
+            raise (InputError if _ABOUT_THE_REQUEST.search(reason) else BackendError)(reason) from None
+        if self._initial:
+            if state is not None:
+                state.update({item.before: results[item.after].copy() for item in self._subgraph.state})
+            return {name: results[name] for name in self._subgraph.outputs}
+        return results
+
+    def _compile(self, model: Any) -> Executable:
+        return Executable(engine.compile_model(model, self._threads))
+
+    def _executable_for(self, arrays: Sequence[Array]) -> Executable:
+        shapes = [array.shape for array in arrays]
+        if self._fixed is not None and shapes == self._fixed_shapes:
+            return self._fixed
+        # At a boundary, even a size that the file gives is only expected. One that differs becomes free.
+        tensors = self._subgraph.tensors
+        loosened = {
+            name: _admitting(tensors[name], shape)
+            for name, shape in zip(self._inputs, shapes, strict=True)
+            if not tensors[name].admits(shape)
+        }
+        if loosened or self._free is None:
+            subgraph = replace(self._subgraph, tensors={**tensors, **loosened})
+            model = engine.convert(subgraph)
+            if sum(weight.length for weight in subgraph.weights()) > _MOST_BYTES_KEPT_TWICE:
+                self._fixed = self._free = None
+            self._free, self._subgraph = self._compile(model), subgraph
+        return self._free
+
+
+def _expected_shapes(inputs: Sequence[TensorInfo]) -> list[Shape] | None:
+    """Fixed shapes run up to four times as fast. A free batch is taken to be 1; other sizes are unknown."""
+    shapes = []
+    for info in inputs:
+        if info.shape is None or not all(isinstance(dim, int) for dim in info.shape[1:]):
+            return None
+        shapes.append(tuple(dim if isinstance(dim, int) else 1 for dim in info.shape))
+    return shapes
+
+
+def _admitting(info: TensorInfo, shape: Shape) -> TensorInfo:
+    expected = info.shape if info.shape and len(info.shape) == len(shape) else shape
+    freed = tuple(dim if dim == size else None for dim, size in zip(expected, shape, strict=True))
+    return replace(info, shape=freed, details={})
