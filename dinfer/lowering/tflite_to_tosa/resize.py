@@ -13,10 +13,10 @@ from dinfer.lowering.tflite_to_tosa.quantized import is_unsigned
 from dinfer.lowering.tflite_to_tosa.table import formula
 from dinfer.lowering.tflite_to_tosa.tables import rounded
 from dinfer.lowering.tosa import TosaBuilder, Value, movement
-from dinfer.lowering.tosa.operators import check_tensor
 from dinfer.lowering.tosa.resize import resize
 
 _HALF = Fraction(1, 2)
+_LONGEST_SIDE = 2**16
 _PIXEL = 1024
 """For signed integers, LiteRT counts places in such parts of a pixel."""
 
@@ -62,10 +62,11 @@ def _nearest_pixels(step: Fraction, start: Fraction, count: int) -> Array:
 def _operands(builder: TosaBuilder, layer: Layer) -> tuple[Value, tuple[int, int], list[Fraction]]:
     """The image, its new size, and the distance between two samples along each axis."""
     x = builder.read(layer.inputs[0])
-    (batch, *old, channels), (height, width) = x.shape, integers_of(builder, layer.inputs[1], "size")
+    (_, *old, _), (height, width) = x.shape, integers_of(builder, layer.inputs[1], "size")
     if min(height, width) < 1:
         raise ValueError(f"it resizes to {height} by {width}")
-    check_tensor(x.dtype, (batch, height, width, channels))
+    if max(height, width) > _LONGEST_SIDE:
+        raise Refusal(f"it resizes to {height} by {width}, and the limit is {_LONGEST_SIDE} a side")
     corners = layer.attributes.get("align_corners")
     axes = zip(old, (height, width), strict=True)
     return (

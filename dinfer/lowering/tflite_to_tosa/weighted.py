@@ -16,7 +16,7 @@ from dinfer.lowering.tflite_to_tosa.table import formula
 from dinfer.lowering.tosa import INT8, INT16, INT32, INT48, TosaBuilder, Value, windows
 from dinfer.lowering.tosa.arithmetic import cast
 from dinfer.lowering.tosa.integers import dequantize
-from dinfer.lowering.tosa.movement import broadcast
+from dinfer.lowering.tosa.movement import broadcast, concat, pad, split
 
 Product = Callable[[Value, Value, Value | None], Value]
 """Of data, weights and a bias."""
@@ -25,10 +25,19 @@ Product = Callable[[Value, Value, Value | None], Value]
 @formula("CONV_2D")
 def conv_2d(builder: TosaBuilder, layer: Layer) -> Value:
     def product(x: Value, weights: Value, bias: Value | None) -> Value:
-        _, height, width, _ = weights.shape
+        _, height, width, depth = weights.shape
+        if x.dtype == INT16 and 1 < depth < x.shape[3]:
+            weights = _ungrouped(weights, x.shape[3] // depth)
         return windows.convolve(x, weights, bias, window_of(layer, x, (height, width)))
 
     return _weighted(builder, layer, product, channel_axis=0)
+
+
+def _ungrouped(weights: Value, groups: int) -> Value:
+    """With zeros for the other groups' channels, since TOSA cannot join the int48 sums of several."""
+    count, depth = weights.shape[0], weights.shape[3]
+    parts = enumerate(split(weights, 0, [count // groups] * groups))
+    return concat([pad(part, [(0, 0)] * 3 + [(n * depth, (groups - 1 - n) * depth)]) for n, part in parts], 0)
 
 
 @formula("DEPTHWISE_CONV_2D")
@@ -60,7 +69,9 @@ def transpose_conv(builder: TosaBuilder, layer: Layer) -> Value:
         # What the forward convolution would pad before its data is cropped from the result.
         forward = window_of(layer, replace(x, shape=(batch, *sizes, channels)), weights.shape[1:3])
         axes = zip(x.shape[1:3], forward.stride, forward.kernel, forward.margins, sizes, strict=True)
-        margins = [(-pad[0], size + pad[0] - (old - 1) * step - taps) for old, step, taps, pad, size in axes]
+        margins = [
+            (-margin[0], size + margin[0] - (old - 1) * step - taps) for old, step, taps, margin, size in axes
+        ]
         return windows.convolve_transposed(x, weights, bias, forward.stride, margins)
 
     return _weighted(builder, layer, product, channel_axis=0, data_place=2, bias_place=3)
