@@ -21,21 +21,35 @@ def infer(
     top: tensor_outputs.Top = None,
     label_file: tensor_outputs.LabelFile = None,
     timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The request's deadline.")] = 60,
+    version: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The model's version. [default: the newest]")
+    ] = None,
+    sequence: Annotated[
+        str | None, typer.Option(metavar="ID", help="Continue this sequence: a number or a name.")
+    ] = None,
+    sequence_start: Annotated[bool, typer.Option("--sequence-start", help="Start it.")] = False,
+    sequence_end: Annotated[bool, typer.Option("--sequence-end", help="End it with this request.")] = False,
+    token_file: flags.TokenFile = None,
+    tls: flags.UseTls = False,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    tls_ca: flags.TlsCa = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Send one request to a server."""
     import numpy as np
 
     from dinfer.cli import console
-    from dinfer.client import Client
     from dinfer.graph import format_shape
     from dinfer.tensorfiles import check_writable, write_tensors
     from dinfer.tensorfiles.json_files import as_json as tensor_as_json
     from dinfer.tensorfiles.labels import read_labels
 
+    if sequence is None and (sequence_start or sequence_end):
+        raise UsageError("--sequence-start and --sequence-end need --sequence.")
     labels = [read_labels(label_file)] if label_file else []
-    with Client(url) as client:
-        metadata = client.metadata(name, timeout=timeout)
+    with flags.connect(url, token_file, tls, tls_cert, tls_key, tls_ca) as client:
+        metadata = client.metadata(name, version=version, timeout=timeout)
         inputs, outputs = (tensor_flags.served_tensors(metadata[side]) for side in ("inputs", "outputs"))
         if inputs and not data:
             raise UsageError("-d needs one file for each input, but has none.")
@@ -47,7 +61,16 @@ def infer(
         )
         if len(sets) > 1 or len(files.paths) > len(outputs):
             raise UsageError("There is one request, so -d takes one set of inputs and -w one of outputs.")
-        results = client.infer(name, sets[0], outputs=[info.name for info in outputs], timeout=timeout)
+        results = client.infer(
+            name,
+            sets[0],
+            version=version,
+            outputs=[info.name for info in outputs],
+            timeout=timeout,
+            sequence=int(sequence) if sequence and sequence.isascii() and sequence.isdigit() else sequence,
+            sequence_start=sequence_start,
+            sequence_end=sequence_end,
+        )
     tops = {}
     if top or labels:
         tops = tensor_outputs.top_classes(results, top or tensor_outputs.DEFAULT_TOP, labels, bool(labels))

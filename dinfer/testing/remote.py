@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
+import grpc
+
 from dinfer.errors import UsageError
 from dinfer.testing.faults import Call, FaultControl, Faults, Rule
 from dinfer.wire import rpc
 from dinfer.wire.address import split_address
 from dinfer.wire.generated import faults_pb2 as pb
-from dinfer.wire.tls import worker_tls
+from dinfer.wire.tls import Tls, channel_credentials, worker_tls
 from dinfer.wire.tokens import control_token, user_token
 from dinfer.wire.version import PROTOCOL_VERSION
 
@@ -21,14 +23,24 @@ class RemoteFaults(FaultControl):
     """The faults of a server's workers, or of a `dinfer worker`. It must allow fault injection.
 
     `backend` or `worker` (an id from its status) picks among a server's workers. Each counts its own calls.
+    For a standalone worker, `tls` defaults to the files in DINFER_WORKER_TLS.
     """
 
     def __init__(
-        self, address: str, *, backend: str = "", worker: str = "", standalone: bool = False
+        self,
+        address: str,
+        *,
+        backend: str = "",
+        worker: str = "",
+        standalone: bool = False,
+        tls: Tls | None = None,
     ) -> None:
         split_address(address)
         self._address, self._backend, self._worker = address, backend, worker
-        self._channel = rpc.worker_channel(address, worker_tls() if standalone else None)
+        if standalone or tls is None:
+            self._channel = rpc.worker_channel(address, (tls or worker_tls()) if standalone else None)
+        else:
+            self._channel = grpc.secure_channel(address, channel_credentials(tls), rpc.WORKER_CLIENT_OPTIONS)
         self._stub = rpc.Stub(self._channel, rpc.WORKLOAD_SERVICE if standalone else rpc.CONTROL_SERVICE)
         self._metadata = rpc.bearer(control_token() or (user_token() if standalone else None))
 

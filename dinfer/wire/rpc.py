@@ -90,14 +90,14 @@ def to_error(failure: grpc.RpcError, address: str) -> Error:
     if code == grpc.StatusCode.UNAVAILABLE and re.search(
         "failed to connect|resolv|socket closed", details, re.I
     ):
-        cause = brief(re.split(r": (?=[A-Z])", details)[-1], 160)
+        cause = brief(re.split(r": (?=[A-Z])|OPENSSL_internal:", details.removesuffix(": OK"))[-1], 160)
+        cause = "it answers without TLS" if cause == "WRONG_VERSION_NUMBER" else cause.rstrip(".")
         if re.search("ssl|tls|handshake|certificate|hostname verif", details, re.I):
             return UnavailableError(
                 f"TLS with {address} failed ({cause}); do both ends use it, and trust each other?"
             )
-        hint = (
-            ", and does it want TLS or a certificate" if re.search("closed|end of|reset", cause, re.I) else ""
-        )
+        hung_up = re.search("closed|end of|reset|broken pipe", cause, re.I)
+        hint = ", and does it want TLS or a certificate" if hung_up else ""
         return UnavailableError(f"Cannot reach {address} ({cause}); is it running there{hint}?")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return TokenError(f"{address} refused the token; set DINFER_TOKEN to the one that it was given.")
@@ -147,6 +147,8 @@ def add_guard(server: grpc.aio.Server, refusal: Callable[[str, str], Error | Non
         return error and _refusing(error)
 
     server.add_generic_rpc_handlers([_Router(guard)])
+    # Generated code adds its handlers both ways, and gRPC would try the registered ones before the guard.
+    server.add_registered_method_handlers = lambda *_: None  # type: ignore[attr-defined,unused-ignore]
 
 
 def add_unimplemented(server: grpc.aio.Server, service: str, sentences: Mapping[str, str]) -> None:
