@@ -85,7 +85,7 @@ class HttpPort:
         return handle
 
 
-async def read_body(request: web.Request, limit: int) -> bytes:
+async def read_body(request: web.Request, limit: int, content: str) -> bytes:
     """Memory is taken only for what has really come. The limit is on the body once it is decompressed."""
     chunks: list[bytes] = []
     size = 0
@@ -97,7 +97,7 @@ async def read_body(request: web.Request, limit: int) -> bytes:
             size += len(chunk)
     except (web.RequestPayloadError, http_exceptions.HttpProcessingError, ConnectionError):
         raise InputError("The body is cut short, or is not encoded as its headers say.") from None
-    raise TooLargeError(f"The body is over this route's limit of {limit} bytes.")
+    raise TooLargeError(f"The body is over this server's limit of {limit} bytes for {content}.")
 
 
 def _authorization(request: web.Request) -> str:

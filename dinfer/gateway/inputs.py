@@ -14,21 +14,26 @@ from dinfer.wire.datatypes import CONTENTS_FIELDS, DATATYPES, DTYPES
 from dinfer.wire.generated import inference_pb2 as pb
 
 MAX_RANK = 64  # NumPy's
+# Each of these is looked at in Python, on the event loop, where every other request waits for it.
+MAX_TENSORS = 4096
+MAX_STRINGS = 1 << 20
 
 
 def decode_inputs(
     request: pb.ModelInferRequest, signature: Signature, regions: Regions, limit: int
 ) -> dict[str, Array]:
     """Names, types, shapes and sizes are checked before any data is touched."""
-    raw = request.raw_input_contents
-    arrays, total, blobs = {}, 0, iter(raw)
-    inline = sum(REGION not in tensor.parameters for tensor in request.inputs)
+    raw, tensors = request.raw_input_contents, request.inputs
+    if len(tensors) > MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
+        raise InputError(f"A request may name at most {MAX_TENSORS} inputs, and as many outputs.")
+    arrays, total, strings, blobs = {}, 0, 0, iter(raw)
+    inline = sum(REGION not in tensor.parameters for tensor in tensors)
     if raw and len(raw) != inline:
         raise InputError(
             f"A raw request has one blob for each input; this has {len(raw)} for {inline} inputs."
         )
-    for tensor in request.inputs:
-        name, datatype, shape = tensor.name, tensor.datatype, tuple(tensor.shape)
+    for tensor in tensors:
+        name, datatype, shape = tensor.name, tensor.datatype, tuple(tensor.shape[: MAX_RANK + 1])
         info = signature.input(name)
         assert info.dtype is not None  # or the model would not be served
         if datatype != DATATYPES[info.dtype]:
@@ -41,8 +46,14 @@ def decode_inputs(
             )
         check_shape(info, shape)
         window = regions.window(name, tensor.parameters) if REGION in tensor.parameters else None
-        # A string takes at least its length prefix.
-        size = math.prod(shape) * (4 if info.dtype == STRING else info.dtype.itemsize)
+        if not (count := math.prod(shape)):
+            _check_empty(name, shape, limit // info.dtype.itemsize)
+        if info.dtype != STRING:
+            size = count * info.dtype.itemsize
+        elif (strings := strings + count) <= MAX_STRINGS:
+            size = count * 4  # a string takes at least its length prefix
+        else:
+            raise TooLargeError(f"A request may hold {MAX_STRINGS} strings; this has {strings} or more.")
         total += max(size, window.size) if window else size
         if total > limit:
             raise TooLargeError(
@@ -60,6 +71,15 @@ def decode_inputs(
         except ValueError as error:
             raise InputError(f"The input {name!r} has the wrong data: {error}.") from None
     return signature.check_inputs(arrays)
+
+
+def _check_empty(name: str, shape: Shape, most: int) -> None:
+    """Its sizes cost nothing to claim, but a sum over the empty axis would be as large as the others."""
+    if math.prod(filter(None, shape)) > most:
+        raise TooLargeError(
+            f"The input {name!r} is empty, but the other sizes in {format_shape(shape)} "
+            f"are over this server's limit of {most} values."
+        )
 
 
 def _typed(tensor: pb.ModelInferRequest.InferInputTensor, datatype: str, shape: Shape) -> Array:

@@ -1,6 +1,6 @@
 """The protocol's REST routes. Each is named after its gRPC twin, which does the work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiohttp import web
@@ -9,7 +9,14 @@ from google.protobuf.message import Message
 from dinfer.errors import InputError, UnimplementedError
 from dinfer.gateway.http import Handler, Route, read_body
 from dinfer.gateway.inference import Inference
-from dinfer.gateway.rest_tensors import decode_request, encode_response, expect, parse_object
+from dinfer.gateway.rest_tensors import (
+    MAX_JSON_BYTES,
+    decode_raw_request,
+    decode_request,
+    encode_response,
+    expect,
+    parse_object,
+)
 from dinfer.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.wire.generated import inference_pb2 as pb
 
@@ -17,6 +24,8 @@ _JSON_LENGTH = "Inference-Header-Content-Length"
 _MODEL = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 _REGIONS = ("/v2/systemsharedmemory", "/v2/systemsharedmemory/region/{name}")
 _MOST_OPTION_BYTES = 1 << 16
+# Only for a client that asks for just one. HTTP libraries offer a list unasked, and tensors compress slowly.
+_CODINGS = {"gzip": web.ContentCoding.gzip, "deflate": web.ContentCoding.deflate}
 
 
 class Rest:
@@ -41,6 +50,8 @@ class Rest:
         for regions in _REGIONS:
             yield Route("GET", f"{regions}/status", "SystemSharedMemoryStatus", self._regions)
             yield Route("POST", f"{regions}/unregister", "SystemSharedMemoryUnregister", self._unregister)
+            cuda_regions = regions.replace("system", "cuda")
+            yield Route("POST", f"{cuda_regions}/unregister", "CudaSharedMemoryUnregister", _do_nothing)
         for path, call in (
             ("/v2/cudasharedmemory/{rest:.*}", "CudaSharedMemoryStatus"),
             ("/v2/trace/setting", "TraceSetting"),
@@ -50,19 +61,31 @@ class Rest:
             yield Route("*", path, call, _unimplemented(UNIMPLEMENTED[call]))
 
     async def _infer(self, http: web.Request) -> web.Response:
-        body = await read_body(http, self._max_body_bytes)
-        length = http.headers.get(_JSON_LENGTH, str(len(body)))
-        if length == "0" and body:
-            raise UnimplementedError("A body of raw bytes is not supported; put the JSON header before them.")
+        request, is_binary = await self._read_request(http)
+        request.model_name, request.model_version = _model(http).values()
+        head, blobs = encode_response(
+            await self._inference.infer(request, None, http.headers.items), is_binary
+        )
+        if blobs:
+            response = web.Response(body=b"".join([head, *blobs]), headers={_JSON_LENGTH: str(len(head))})
+        else:
+            response = web.Response(body=head, content_type="application/json")
+        if coding := _CODINGS.get(http.headers.get("Accept-Encoding", "")):
+            response.enable_compression(coding)
+        return response
+
+    async def _read_request(self, http: web.Request) -> tuple[pb.ModelInferRequest, Callable[[str], bool]]:
+        length = http.headers.get(_JSON_LENGTH)
+        if length is None:
+            body = await read_body(http, min(self._max_body_bytes, MAX_JSON_BYTES), "JSON")
+            return decode_request(body, len(body))
+        body = await read_body(http, self._max_body_bytes, "binary data")
         if not (length.isascii() and length.isdigit() and len(length) < 20 and int(length) <= len(body)):
             raise InputError(f"{_JSON_LENGTH} is {length[:40]!r}, but the body has {len(body)} bytes.")
-        request, is_binary = decode_request(body, int(length))
-        request.model_name, request.model_version = _model(http).values()
-        del body
-        head, blobs = encode_response(await self._inference.infer(request, None), is_binary)
-        if not blobs:
-            return web.Response(body=head, content_type="application/json")
-        return web.Response(body=b"".join([head, *blobs]), headers={_JSON_LENGTH: str(len(head))})
+        if int(length):
+            return decode_request(body, int(length))
+        described = await self._service.model_config(pb.ModelConfigRequest(**_model(http)), None)
+        return decode_raw_request(body, described.config), lambda _output: True
 
     async def _server_live(self, _http: web.Request) -> web.Response:
         return web.json_response({"live": True})
@@ -131,7 +154,11 @@ def _model(http: web.Request) -> dict[str, str]:
 
 
 async def _options(http: web.Request) -> dict[str, Any]:
-    return parse_object(await read_body(http, _MOST_OPTION_BYTES) or b"{}")
+    return parse_object(await read_body(http, _MOST_OPTION_BYTES, "options") or b"{}")
+
+
+async def _do_nothing(_http: web.Request) -> web.Response:
+    return web.json_response({})
 
 
 def _unimplemented(sentence: str) -> Handler:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dinfer.errors import InputError, TooLargeError
-from dinfer.gateway.inputs import MAX_RANK
+from dinfer.gateway.inputs import MAX_RANK, MAX_TENSORS
 from dinfer.gateway.regions import REGION
 from dinfer.graph import STRING, format_shape
 from dinfer.graph.strings import string_array
@@ -21,8 +21,7 @@ Value = TypeVar("Value")
 
 # JSON is parsed and written on the event loop, where every other request waits for it.
 MAX_JSON_BYTES = 64 << 20
-MAX_JSON_VALUES = 4 << 20
-MAX_LIST = 4096
+MAX_JSON_VALUES = 8 << 20
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "a whole number", bool: "true or false"}
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
@@ -34,6 +33,8 @@ def parse_object(text: bytes) -> dict[str, Any]:
         raise TooLargeError(
             f"JSON may take {MAX_JSON_BYTES} bytes, not {len(text)}; send tensors as binary data."
         )
+    if len(text) > MAX_JSON_VALUES and sum(map(text.count, b",[{")) > MAX_JSON_VALUES:
+        raise TooLargeError(f"JSON may hold {MAX_JSON_VALUES} values; send tensors as binary data.")
     try:
         return expect(json.loads(text), dict, "The body")
     except RecursionError:
@@ -45,8 +46,8 @@ def parse_object(text: bytes) -> dict[str, Any]:
 def expect(value: Any, kind: type[Value], what: str) -> Value:
     if type(value) is not kind:
         raise InputError(f"{what} must be {_KINDS[kind]}.")
-    if isinstance(value, list | dict) and len(value) > MAX_LIST:
-        raise InputError(f"{what} may have at most {MAX_LIST} entries.")
+    if isinstance(value, list | dict) and len(value) > MAX_TENSORS:
+        raise InputError(f"{what} may have at most {MAX_TENSORS} entries.")
     if isinstance(value, str) and not value.isascii() and value != value.encode(errors="replace").decode():
         raise InputError(f"{what} is not valid Unicode.")
     return value
@@ -89,6 +90,24 @@ def decode_request(body: bytes, json_length: int) -> tuple[pb.ModelInferRequest,
     return request, lambda output: binary.get(output, all_binary)
 
 
+def decode_raw_request(body: bytes, config: pb.ModelConfig) -> pb.ModelInferRequest:
+    """A body with no JSON is the model's one input: one row of it, if the model takes batches."""
+    if len(config.input) != 1 or (dims := list(config.input[0].dims)).count(-1) > 1:
+        raise InputError(
+            f"A body with no JSON suits only a model that has one input with at most one free size, "
+            f"and {config.name!r} has not."
+        )
+    datatype = pb.DataType.Name(config.input[0].data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
+    if datatype == "BYTES":  # it is one string, such as an image's file
+        body, free = bytes(to_buffer(string_array([body], ()))), 1
+    else:
+        free = len(body) // (abs(math.prod(dims)) * DTYPES[datatype].itemsize or 1)
+    shape = [1] * bool(config.max_batch_size) + [free if dim == -1 else dim for dim in dims]
+    request = pb.ModelInferRequest(raw_input_contents=[body])
+    request.inputs.add(name=config.input[0].name, datatype=datatype, shape=shape)
+    return request
+
+
 def encode_response(
     response: pb.ModelInferResponse, is_binary: Callable[[str], bool]
 ) -> tuple[bytes, list[bytes]]:
@@ -100,9 +119,10 @@ def encode_response(
             "datatype": tensor.datatype,
             "shape": list(tensor.shape),
         }
-        if tensor.parameters:
-            entry["parameters"] = {key: value.ListFields()[0][1] for key, value in tensor.parameters.items()}
-        elif is_binary(tensor.name):
+        outputs.append(entry)
+        if tensor.parameters:  # it is in shared memory. Triton's C++ client takes parameters to mean a blob.
+            continue
+        if is_binary(tensor.name):
             entry["parameters"] = {"binary_data_size": len(data)}
             blobs.append(data)
         elif (values := values + math.prod(tensor.shape)) > MAX_JSON_VALUES:
@@ -111,7 +131,6 @@ def encode_response(
             )
         else:
             entry["data"] = _unpack(tensor, data)
-        outputs.append(entry)
     head = {"model_name": response.model_name, "model_version": response.model_version, "outputs": outputs}
     return json.dumps(
         {"id": response.id, **head} if response.id else head, separators=(",", ":")

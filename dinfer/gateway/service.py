@@ -21,7 +21,7 @@ _EXTENSIONS = (
 
 UNIMPLEMENTED = {
     **dict.fromkeys(
-        ("CudaSharedMemoryStatus", "CudaSharedMemoryRegister", "CudaSharedMemoryUnregister"),
+        ("CudaSharedMemoryStatus", "CudaSharedMemoryRegister"),
         "This server has no CUDA shared memory; use system shared memory, or send the tensors.",
     ),
     "TraceSetting": "Traces are set up with OpenTelemetry's environment variables when the server starts.",
@@ -89,11 +89,11 @@ class InferenceService:
         return pb.ModelConfigResponse(config=model_config(served.wiring, served.offer))
 
     async def model_infer(self, request: pb.ModelInferRequest, context: Any) -> pb.ModelInferResponse:
-        return await self._inference.infer(request, _deadline(context))
+        return await self._inference.infer(request, _deadline(context), context.invocation_metadata)
 
     async def model_stream_infer(self, _requests: Any, context: Any) -> None:
-        deadline = _deadline(context)
-        await self.streams.serve(context, lambda request: self._inference.infer(request, deadline))
+        deadline, headers = _deadline(context), context.invocation_metadata
+        await self.streams.serve(context, lambda request: self._inference.infer(request, deadline, headers))
 
     async def model_statistics(
         self, request: pb.ModelStatisticsRequest, _context: Any
@@ -160,6 +160,11 @@ class InferenceService:
     ) -> pb.SystemSharedMemoryUnregisterResponse:
         self._regions.unregister(request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
+
+    async def cuda_shared_memory_unregister(
+        self, _request: pb.CudaSharedMemoryUnregisterRequest, _context: Any
+    ) -> pb.CudaSharedMemoryUnregisterResponse:
+        return pb.CudaSharedMemoryUnregisterResponse()
 
     def _control(self) -> Outbox:
         if self._coordinator is None:

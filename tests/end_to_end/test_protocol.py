@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+import tritonclient.http
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -17,6 +18,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 import dinfer
 from tests.support.models import floats, onnx_file
 from tests.support.processes import run, wait_until_idle
+from tests.support.triton import refusal, tensors
 
 LIMIT = 80 << 20
 # Each datatype's name in ONNX, its NumPy type, and its field in typed contents.
@@ -152,6 +154,44 @@ def test_every_datatype_with_tritons_client(every_type):
         )
     for name in TYPES:
         np.testing.assert_array_equal(result.as_numpy(f"out{name}"), extremes(name), strict=True)
+
+
+@pytest.mark.parametrize(("binary", "rows"), [(True, 2), (True, 0), (False, 2), (False, 0)])
+def test_every_datatype_over_rest(every_type, binary, rows):
+    """tritonclient writes no 16-bit floats as JSON, and reads no BF16 from it."""
+    inputs, outputs = tensors({"x": floats()}, tritonclient.http, binary_data=binary), []
+    for name in TYPES:
+        inputs.append(tritonclient.http.InferInput(f"in{name}", [rows, 3], name))
+        inputs[-1].set_data_from_numpy(extremes(name, rows), binary or name in ("FP16", "BF16"))
+        outputs.append(tritonclient.http.InferRequestedOutput(f"out{name}", binary or name == "BF16"))
+    with tritonclient.http.InferenceServerClient(every_type.http_address) as client:
+        result = client.infer(
+            "model", inputs, outputs=[*outputs, tritonclient.http.InferRequestedOutput("y")]
+        )
+    assert result.as_numpy("y").tolist() == floats().tolist()
+    for name in TYPES:
+        got = result.as_numpy(f"out{name}")
+        if name == "BYTES" and not binary:
+            got = np.array([text.encode() for text in got.flat], object).reshape(got.shape)
+        np.testing.assert_array_equal(got, extremes(name, rows))
+
+
+def test_16_mib_cross_two_workers_by_rest(server):
+    inputs = {"x": floats(1 << 20, 4), "i": np.int8([0])}
+    with tritonclient.http.InferenceServerClient(server.http_address) as client:
+        result = client.infer("m", tensors(inputs, tritonclient.http))
+    np.testing.assert_array_equal(result.as_numpy("y"), np.abs(inputs["x"]))
+
+
+def test_shared_memory_and_model_control_are_off_and_not_advertised(server):
+    with triton.InferenceServerClient(server.address) as client:
+        assert not {"system_shared_memory", "model_repository"} & set(client.get_server_metadata().extensions)
+        for flag, call, *arguments in [
+            ("--allow-client-shm", client.register_system_shared_memory, "region", "/key", 8),
+            ("--allow-model-control", client.unload_model, "m"),
+        ]:
+            status, text = refusal(call, *arguments)
+            assert (status, flag in text) == ("PERMISSION_DENIED", True)
 
 
 def test_typed_contents_of_every_datatype_that_has_them(every_type):
