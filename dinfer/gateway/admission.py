@@ -29,8 +29,8 @@ class Admission:
         self.in_flight: Counter[str] = Counter()
         self._seconds_per_place: dict[str, deque[float]] = {}
 
-    def enter(self, model: str, size: int, workers: int, deadline: float | None) -> Ticket:
-        """`workers` is how many of the model's requests can make progress at once."""
+    def enter(self, model: str, size: int, at_once: int, deadline: float | None) -> Ticket:
+        """`at_once` is how many of the model's requests can make progress together."""
         now, ahead = time.monotonic(), self.in_flight[model]
         if self.requests >= self._max_requests:
             raise self._refusal(f"it has its limit of {self._max_requests} requests")
@@ -39,7 +39,7 @@ class Admission:
         # Run in order, a long queue would spend all its time on requests that are about to expire.
         if (
             deadline is not None
-            and ahead >= 2 * workers
+            and ahead >= 2 * at_once
             and len(samples := self._seconds_per_place.get(model, ())) == _SAMPLES
         ):
             expected = (ahead + 1) * statistics.median_low(samples)
@@ -48,7 +48,7 @@ class Admission:
         self.requests += 1
         self.bytes += size
         self.in_flight[model] += 1
-        return Ticket(model, size, max(ahead + 1, workers), now)
+        return Ticket(model, size, max(ahead + 1, at_once), now)
 
     def leave(self, ticket: Ticket, typical: bool) -> None:
         """`typical` if it was answered at the first attempt, so that its time tells of the queue."""

@@ -36,10 +36,11 @@ class Scheduler:
     async def run(self, served: Served, job: Job, rows: int, step: Step | None) -> Mapping[str, Array]:
         size = sum(array.nbytes for array in job.inputs.values())
         workers = sum(map(len, self._dispatcher.table.routes(job.model).replicas))
-        # The wait that admission expects is that of the whole queue, which a priority passes.
-        ticket = self.admission.enter(
-            job.model.plan_id, size, workers, None if job.priority else job.deadline
-        )
+        policy = served.offer.policy
+        at_once = workers * (policy.max_batch or 1) if served.batcher else workers
+        # The wait that admission expects is that of the whole queue, which a priority of its own may pass.
+        deadline = job.deadline if job.priority == policy.default_priority else None
+        ticket = self.admission.enter(job.model.plan_id, size, at_once, deadline)
         typical = False
         try:
             if served.batcher is not None:

@@ -95,12 +95,20 @@ class Sequences:
         if earlier := self._find(model.name, model.version, step):
             self._close(model.name, step.id, earlier)
         if self.by_plan[model.plan_id] >= most:
+            self._forget_lost(model.name)
+        if self.by_plan[model.plan_id] >= most:
             raise LimitError(
                 f"{model.name!r} has its limit of {most} sequences; end one, or try again later."
             )
         self.by_plan[model.plan_id] += 1
         sequence = self._open.setdefault((model.name, step.id), {})[model.version] = _Sequence(served)
         return sequence
+
+    def _forget_lost(self, model: str) -> None:
+        """Their clients may well have gone on under new ids, for which there must be room."""
+        for name, key, sequence in list(self._all()):
+            if name == model and sequence.loss:
+                self._close(name, key, sequence)
 
     async def _run_step(self, sequence: _Sequence, job: Job, step: Step) -> Mapping[str, Array]:
         """It has one attempt, since a second might find the state already moved on."""

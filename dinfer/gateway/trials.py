@@ -1,11 +1,12 @@
 """Runs on made-up inputs, before a model takes requests: to warm it, and to see whether it can be batched."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dinfer.errors import BackendError, Error, InputError, TransientError, UnavailableError
+from dinfer.errors import BackendError, Error, InputError, LimitError, TransientError, UnavailableError
 from dinfer.gateway.dispatch import Dispatcher
 from dinfer.gateway.metadata import lacks_batch_dimension
 from dinfer.graph import STRING, Array, Shape, TensorInfo
@@ -19,6 +20,13 @@ Tensors = Mapping[str, Array]
 # For a free dimension with no typical size. The first that the model takes is used.
 _FREE_SIZES = (16, 128, 224, 1)
 _LOST_WORKERS = 2
+# Rows of unlike size and sign bring out whatever a model computes over the whole batch.
+_SCALES = (8, -4, 1, 0.25)
+# For each, the share of ones in what may be a mask or an index: only 0 and 1 are sure to be valid there.
+_SHARES_OF_ONES = dict(zip(_SCALES, (1, 0, 0.75, 0.5), strict=True))
+# An engine may report inputs that do not suit it as any of these.
+_REFUSALS = (InputError, BackendError, LimitError)
+_UNCHECKED = "it refuses made-up inputs, so its rows could not be checked (typical shapes may help)"
 
 
 class Trials:
@@ -29,7 +37,7 @@ class Trials:
 
     async def warm(self) -> None:
         """Runs every replica once. It raises if a backend fails, but the model may refuse the inputs."""
-        if (found := await self._find_shapes(self._typical)) is not None:
+        if (found := await self._find_shapes(self._typical, InputError)) is not None:
             replicas = self._dispatcher.table.routes(self._model).replicas
             for turn in range(max(map(len, replicas), default=0)):
                 await self._run(self._made_up(found, 1), turn)
@@ -40,15 +48,25 @@ class Trials:
             return "it keeps state"
         if problem := lacks_batch_dimension(self._model.signature):
             return problem
-        shapes = await self._find_shapes({name: (1, *shape[1:]) for name, shape in self._typical.items()})
-        if shapes is None:
-            return "it refuses made-up inputs, so its rows could not be checked (typical shapes may help)"
-        # Rows of unlike size bring out whatever a model computes over the whole batch.
-        rows = [self._made_up(shapes, scale) for scale in (1, 8, 0.25)[:most]]
+        typical = {name: (1, *shape[1:]) for name, shape in self._typical.items()}
+        if (shapes := await self._find_shapes(typical, *_REFUSALS)) is None:
+            return _UNCHECKED
+        rows, alone = [], []
+        for row in (self._made_up(shapes, scale) for scale in _SCALES):
+            with contextlib.suppress(*_REFUSALS):
+                alone.append(await self._run(row))
+                rows.append(row)
+        if len(rows) < 2:
+            return _UNCHECKED
+        for start in range(0, len(rows) - 1, most):
+            if problem := await self._compare(rows[start : start + most], alone[start : start + most]):
+                return problem
+        return ""
+
+    async def _compare(self, rows: Sequence[Tensors], alone: Sequence[Tensors]) -> str:
         try:
-            alone = [await self._run(row) for row in rows]
-            joined = await self._run({name: np.concatenate([row[name] for row in rows]) for name in shapes})
-        except InputError as error:
+            joined = await self._run({name: np.concatenate([row[name] for row in rows]) for name in rows[0]})
+        except _REFUSALS as error:
             return f"a batch of {len(rows)} fails: {error}"
         for name, batch in joined.items():
             for index, answers in enumerate(alone):
@@ -58,7 +76,9 @@ class Trials:
                     return f"a row of its output {name!r} changes when other rows are in the batch"
         return ""
 
-    async def _find_shapes(self, typical: Mapping[str, Shape]) -> Mapping[str, Shape] | None:
+    async def _find_shapes(
+        self, typical: Mapping[str, Shape], *refusals: type[Error]
+    ) -> Mapping[str, Shape] | None:
         inputs = self._model.signature.inputs
         guesses = (
             tuple(typical.get(info.name, _guess(info, size)) for info in inputs) for size in _FREE_SIZES
@@ -67,7 +87,7 @@ class Trials:
             shapes = {info.name: shape for info, shape in zip(inputs, guess, strict=True)}
             try:
                 await self._run(self._made_up(shapes, 1))
-            except InputError:
+            except refusals:
                 continue
             return shapes
         return None
@@ -83,11 +103,9 @@ class Trials:
         if info.dtype == STRING:
             return string_array([b"%d" % (100 * value) for value in uniform.flat], shape)
         if info.dtype.kind in "iu" and info.dtype.itemsize <= 2:  # pixels, samples or quantized values
-            return np.asarray(uniform * min(15 * scale, 127), info.dtype)
-        if (
-            info.dtype.kind in "iub"
-        ):  # perhaps a mask or an index, for which only 0 and 1 are sure to be valid
-            return np.asarray(uniform < {1: 0.75, 8: 1}.get(int(scale), 0.5), info.dtype)
+            return np.asarray(uniform * 15 * (scale if info.dtype.kind == "i" else abs(scale)), info.dtype)
+        if info.dtype.kind in "iub":
+            return np.asarray(uniform < _SHARES_OF_ONES[scale], info.dtype)
         return np.asarray(uniform * scale, info.dtype)
 
     async def _run(self, inputs: Tensors, turn: int = 0) -> Tensors:

@@ -1,0 +1,265 @@
+"""Dynamic batching. A worker is held up, so that what waits behind it is known."""
+
+import contextlib
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+import dinfer
+from dinfer.dialects.hub import download
+from dinfer.testing import RemoteFaults
+from tests.support.engines import assert_close, onnxruntime_session
+from tests.support.models import MINILM, floats, minilm, minilm_inputs
+from tests.support.processes import wait_until, wait_until_idle
+from tests.support.triton import add_model
+
+TABLE = floats(10, 2)
+ROWS = """(float[n, m] x, int64[n] i) => (float[n, m] y, float[n, 2] z) {
+    y = Neg(x) z = Gather(table, i) }"""
+UNARY = "(float[n, 4] x) => (float[?, ?] y) {{ {} }}"
+CHANGES = "a row of its output 'y' changes when other rows are in the batch"
+DEPENDENT = {
+    "softmax": (UNARY.format("y = Softmax<axis = 0>(x)"), CHANGES),
+    "centred": (UNARY.format("m = ReduceMean(x, zero) y = Sub(x, m)"), CHANGES),
+    "mean": (UNARY.format("y = ReduceMean(x, zero)"), "'y' "),
+    "negatives": (UNARY.format("a = Neg(x) b = Relu(a) y = CumSum(b, axis)"), CHANGES),
+    "quantized": (UNARY.format("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)"), CHANGES),
+    "whole": ("(int64[n] x) => (int64[n] y) { m = ReduceMax(x) y = Sub(x, m) }", CHANGES),
+    "pairs": (UNARY.format("t = Transpose(x) y = MatMul(x, t)"), "does not have one row for each row"),
+    "single": (UNARY.format("r = Reshape(x, one_row) y = Add(r, x)"), "a batch of 4 fails"),
+    "fixed": ("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }", "no free first dimension"),
+}
+CONSTANTS = {"zero": np.int64([0]), "axis": np.int64(0), "one_row": np.int64([1, 4])}
+
+
+@pytest.fixture(scope="module")
+def server(ray_address, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    for name, scheduling in {
+        "rows": "",
+        "delayed": "max_queue_delay_microseconds: 100000000 preferred_batch_size: 3",
+        "brief": "max_queue_delay_microseconds: 20000",
+        "impatient": "default_queue_policy { default_timeout_microseconds: 50000 }",
+    }.items():
+        add_model(folder, name, ROWS, f"max_batch_size: 5 dynamic_batching {{ {scheduling} }}", table=TABLE)
+    add_model(folder, "wide", "(float[n, m] x) => (float[n, m] y) { y = Neg(x) }", "max_batch_size: 64")
+    for name, (text, _) in DEPENDENT.items():
+        add_model(folder, name, text, **{key: value for key, value in CONSTANTS.items() if key in text})
+    with dinfer.serve(folder, replicas=1, max_batch=8, allow_fault_injection=True) as running:
+        yield running
+
+
+class Caller:
+    """It sends each request at once, and knows what the answer must be."""
+
+    def __init__(self, server, stub, client):
+        self.server, self.stub, self.client = server, stub, client
+        self._seeds = iter(range(1_000_000))
+
+    def send(self, rows=1, width=3, index=None, outputs=("y", "z"), typed=False, model="rows", **parameters):
+        seed, deadline = next(self._seeds), parameters.pop("deadline", 60)
+        x, i = floats(rows, width, seed=seed), np.full(rows, seed % 10 if index is None else index)
+        request = service_pb2.ModelInferRequest(
+            model_name=model,
+            id="same",
+            outputs=[{"name": name} for name in outputs],
+            parameters={key: {"int64_param": value} for key, value in parameters.items()},
+            raw_input_contents=[] if typed else [x.tobytes(), i.tobytes()],
+        )
+        contents = [{"fp32_contents": x.flat}, {"int64_contents": i}] if typed else [None, None]
+        request.inputs.add(name="x", datatype="FP32", shape=x.shape, contents=contents[0])
+        request.inputs.add(name="i", datatype="INT64", shape=i.shape, contents=contents[1])
+        call = self.stub.ModelInfer.future(request, timeout=deadline)
+        call.expected = lambda: {name: -x if name == "y" else TABLE[i] for name in outputs}
+        return call
+
+    def queue(self, **request):
+        """Sends one, and waits until the gateway has it."""
+        before = self.in_flight()
+        call = self.send(**request)
+        wait_until(lambda: self.in_flight() > before)
+        return call
+
+    def in_flight(self):
+        return self.client.status()["gateway"]["requests_in_flight"]
+
+    @contextlib.contextmanager
+    def held_up(self, model="rows"):
+        with RemoteFaults(self.server.address) as faults:
+            faults.add("execute", hang=True)
+            first = self.send(model=model)
+            wait_until(lambda: any(call.stage == "execute" for call in faults.calls))
+            yield
+        check(first)
+
+    @contextlib.contextmanager
+    def expecting_runs(self, sizes, model="rows"):
+        def runs():
+            request = service_pb2.ModelStatisticsRequest(name=model)
+            batches = self.stub.ModelStatistics(request).model_stats[0].batch_stats
+            return Counter({batch.batch_size: batch.compute_infer.count for batch in batches})
+
+        before = runs()
+        yield
+        assert runs() - before == Counter(sizes)
+
+
+def check(*calls):
+    for call in calls:
+        result, expected = triton.InferResult(call.result()), call.expected()
+        assert [output.name for output in call.result().outputs] == list(expected)
+        for name, array in expected.items():
+            np.testing.assert_array_equal(result.as_numpy(name), array, strict=True)
+
+
+@pytest.fixture
+def caller(server):
+    with grpc.insecure_channel(server.address) as channel, dinfer.Client(server.address) as client:
+        yield Caller(server, service_pb2_grpc.GRPCInferenceServiceStub(channel), client)
+        wait_until_idle(client)
+
+
+def test_what_waits_is_joined_by_shape_and_each_gets_its_own_rows_and_outputs(caller):
+    with caller.expecting_runs([1, 5, 3, 1]):
+        with caller.held_up():
+            calls = [
+                caller.queue(rows=2, outputs=["z"]),
+                caller.queue(width=7, typed=True),
+                caller.queue(outputs=["y"], typed=True),
+                caller.queue(rows=2, width=7, outputs=["z", "y"]),
+                caller.queue(rows=2),
+                caller.queue(),
+            ]
+        check(*calls)
+
+
+def test_an_oversized_request_is_split(caller):
+    with caller.expecting_runs([5, 5, 2, 5, 5, 5, 5, 1]):
+        for rows in (10, 2, 10, 11):
+            check(caller.send(rows))
+
+
+def test_empty_tensors_are_not_split(caller):
+    check(caller.send(rows=0))
+    with caller.expecting_runs([1], "wide"):
+        assert caller.client.infer("wide", {"x": floats(1 << 24, 0)}, timeout=30)["y"].shape == (1 << 24, 0)
+
+
+def test_one_bad_index_fails_alone(caller):
+    with caller.held_up():
+        calls = [caller.queue(index=index) for index in (1, 2, 99, 3)]
+    bad = calls.pop(2).exception()
+    assert (bad.code().name, "idx=99" in bad.details()) == ("INVALID_ARGUMENT", True)
+    check(*calls)
+
+
+def test_a_higher_priority_goes_first(caller):
+    """Unlike shapes run one at a time."""
+    order = []
+    with caller.held_up():
+        for level in (0, 3, 1, 2):
+            caller.queue(width=level + 1, priority=level).add_done_callback(
+                lambda call: order.append(call.result().outputs[0].shape[1] - 1)
+            )
+    wait_until(lambda: len(order) == 4)
+    assert order == [1, 2, 3, 0]
+
+
+def test_a_request_that_times_out_or_is_cancelled_leaves_the_queue(caller):
+    with caller.expecting_runs([1, 2]):
+        with caller.held_up():
+            kept, cancelled = [caller.queue(), caller.queue()], caller.queue()
+            cancelled.cancel()
+            assert "timeout of 0.02 s expired" in caller.send(timeout=20_000).exception().details()
+            assert caller.send(deadline=0.02).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            wait_until(lambda: caller.in_flight() == 3)
+        check(*kept)
+
+
+def test_the_queues_timeout_spares_a_long_run(caller):
+    with caller.held_up("impatient"):
+        late = caller.send(model="impatient").exception()
+        assert (late.code().name, "queue's timeout" in late.details()) == ("DEADLINE_EXCEEDED", True)
+
+
+def test_a_delay_ends_by_itself_or_at_a_preferred_size(caller):
+    check(caller.send(model="brief"))
+    with caller.expecting_runs([3], "delayed"):
+        check(caller.queue(model="delayed"), caller.queue(model="delayed"), caller.send(model="delayed"))
+
+
+def test_a_burst_that_batches_can_answer_in_time_is_admitted(server, caller):
+    """One by one, they would take 4 s."""
+    with RemoteFaults(server.address) as faults:
+        faults.add("execute", delay=0.04)
+        for _ in range(16):  # from which it learns how long a request takes
+            caller.client.infer("wide", {"x": floats(1, 1)})
+        request = service_pb2.ModelInferRequest(model_name="wide", raw_input_contents=[bytes(4)])
+        request.inputs.add(name="x", datatype="FP32", shape=[1, 1])
+        calls = [caller.stub.ModelInfer.future(request, timeout=4) for _ in range(100)]
+        assert {call.code().name for call in calls} == {"OK"}
+
+
+def test_deadlines_near_the_latency_and_cancellations_leave_nothing_behind(server, caller):
+    def call(number):
+        sent = caller.send(
+            rows=rng.choice([1, 1, 2, 7]), deadline=rng.uniform(0.002, 0.06) if number % 2 else 60
+        )
+        if number % 4 == 2:
+            sent.cancel()
+        elif sent.code() == grpc.StatusCode.OK or number % 4 == 0:
+            check(sent)
+        return sent.code().name
+
+    rng = random.Random(0)
+    with RemoteFaults(server.address) as faults, ThreadPoolExecutor(16) as pool:
+        faults.add("execute", delay=0.002)
+        codes = set(pool.map(call, range(2000)))
+    assert {"OK", "CANCELLED", "DEADLINE_EXCEEDED"} == codes - {"RESOURCE_EXHAUSTED"}
+
+
+@pytest.mark.parametrize("name", DEPENDENT)
+def test_rows_that_depend_on_each_other_are_never_joined_or_split(caller, name):
+    model = next(model for model in caller.client.status()["models"] if model["name"] == name)
+    (note,) = model["notes"]
+    assert (model["max_batch"], note.startswith("Batching is off, since ")) == (0, True)
+    assert DEPENDENT[name][1] in note
+    if name == "softmax":
+        x = floats(20, 4)
+        assert_close(caller.client.infer(name, {"x": x}), [np.exp(x) / np.exp(x).sum(axis=0)])
+
+
+def test_a_batch_whose_worker_is_killed_fails_no_request(caller):
+    with caller.held_up():
+        calls = [caller.queue() for _ in range(3)]
+        (worker,) = caller.client.status()["workers"]
+        psutil.Process(worker["pid"]).kill()
+    check(*calls)
+
+
+def test_minilm_is_batched_unless_it_is_dynamically_quantized(ray_address, tmp_path):
+    (tmp_path / "plain.onnx").symlink_to(minilm())
+    (tmp_path / "quantized.onnx").symlink_to(download(MINILM.replace("model.", "model_quantized.")))
+    rows = minilm_inputs(6, 12)
+    rows["attention_mask"][::2, 7:] = 0
+    requests = [{name: array[row : row + 1] for name, array in rows.items()} for row in range(6)]
+    with (
+        dinfer.serve(tmp_path, replicas=1, max_batch=6, batch_delay=100) as server,
+        dinfer.Client(server.address) as client,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        plain, quantized = client.status()["models"]
+        assert (plain["max_batch"], quantized["max_batch"]) == (6, 0)
+        assert "changes when other rows are in the batch" in quantized["notes"][0]
+        judge = onnxruntime_session(minilm())
+        for inputs, answer in zip(
+            requests, pool.map(lambda r: client.infer("plain", r), requests), strict=True
+        ):
+            assert_close(answer, judge.run(None, inputs))
