@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dinfer.dialects import write_model
 from dinfer.errors import BackendError, InputError, ModelError
 from dinfer.graph import Quantization, TensorInfo
 from dinfer.lowering import CannotLower, Lowering
@@ -110,11 +111,28 @@ def test_what_would_be_invalid_is_refused(formula, reason):
         build(formula, np.zeros(4, INT8))
 
 
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        (lambda x: movement.concat([x, x], 0), [-300, 7, -300, 7]),
+        (lambda x: movement.pad(x, [(1, 1)], movement.crop(x, [1], [1])), [7, -300, 7, 7]),
+    ],
+    ids=["joining int16", "padding with a computed value"],
+)
+def test_what_only_arm_s_model_would_allow_is_built_otherwise(tmp_path, formula, expected):
+    graph = build(formula, x := np.int16([-300, 7]))
+    write_model(graph, path := tmp_path / "model.tosa")
+    tosa.validate(path)
+    assert run(graph, x).tolist() == expected
+
+
 def test_a_fault_in_a_run_is_an_error_and_not_junk():
     graph = build(lambda x: x + x, np.int32([0]))
-    with pytest.raises(BackendError, match=r"TOSA_UNPREDICTABLE: .*overflow"):
-        run(graph, np.int32([2**30]))
-    assert run(graph, np.int32([4])).tolist() == [8]
+    for _ in range(2):  # each error has only its own run's message
+        with pytest.raises(BackendError, match=r"TOSA_UNPREDICTABLE: REQUIRE[ -~]*overflow") as raised:
+            run(graph, np.int32([2**30]))
+        assert str(raised.value).count("overflow") == 1
+        assert run(graph, np.int32([4])).tolist() == [8]
 
 
 def test_an_index_out_of_range_is_the_request_s_fault():

@@ -8,7 +8,7 @@ import numpy as np
 from dinfer.graph import Array, Shape
 from dinfer.lowering.tosa.arithmetic import cast, select
 from dinfer.lowering.tosa.operators import MAX_LIST
-from dinfer.lowering.tosa.value import BOOL, INT8, INT32, Value
+from dinfer.lowering.tosa.value import BOOL, INT8, INT16, INT32, Value
 
 Margins = Sequence[Sequence[int]]
 """Before and after each axis."""
@@ -92,6 +92,8 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return concat([concat(parts[n : n + MAX_LIST], axis) for n in range(0, len(parts), MAX_LIST)], axis)
     if len(parts) == 1:
         return first
+    if first.dtype == INT16:  # Arm's validator allows a CONCAT of these only from TOSA 1.1 on
+        return cast(concat([cast(part, INT32) for part in parts], axis), INT16).quantized(first.quantization)
     sources, order = first.builder.untransposed_together(parts)
     shape = _with(sources[0].shape, order[axis], sum(part.shape[axis] for part in parts))
     return _moved(first, "CONCAT", sources, shape, order, axis=order[axis])

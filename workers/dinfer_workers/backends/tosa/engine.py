@@ -48,10 +48,13 @@ class ReferenceModel:
         with self._lock:
             # It is put back only after a reply, so an interrupted job's cannot be taken for the next one's.
             runner, self._runner = self._runner, None
-            if runner is None or runner.process.poll() is not None:
+            reply = None
+            with contextlib.suppress(BackendError):  # it may have been killed while it was idle
+                reply = runner.ask(job) if runner else None
+            if runner is None or reply is None:
                 runner = _Runner(self._python, self._threads)
-            status, outputs = runner.ask(job)
-            self._runner = runner
+                reply = runner.ask(job)
+            self._runner, (status, outputs) = runner, reply
             if status != "TOSA_VALID":  # the outputs are junk
                 said = runner.said()
                 is_bad_index = status == "TOSA_UNPREDICTABLE" and "OpGather" in said
@@ -77,7 +80,7 @@ class _Runner:
 
     def __init__(self, python: str, threads: int) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self._log = ours.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            self._log = ours.enter_context(tempfile.TemporaryFile(buffering=0))
             replies, lifeline = os.pipe(), os.pipe()
             self._replies = ours.enter_context(open(replies[0], "rb"))
             ours.callback(os.close, lifeline[1])
@@ -104,7 +107,7 @@ class _Runner:
     def ask(self, job: tuple[bytes, Sequence[bytes]]) -> tuple[str, Sequence[bytes]]:
         requests: IO[bytes] | None = self.process.stdin
         assert requests is not None
-        self._log.truncate(0)
+        self._log.truncate(self._log.seek(0))  # the child writes at this same offset
         try:
             pickle.dump(job, requests)
             requests.flush()
@@ -116,10 +119,12 @@ class _Runner:
         return status, outputs
 
     def said(self) -> str:
-        """Since the last job began, less the warning that it gives for every file that it did not write."""
+        """Since the last job began, less the warnings about versions that it gives for every file."""
         self._log.seek(0)
         lines = _NOISE.sub("", self._log.read().decode(errors="replace")).splitlines()
-        return brief(" ".join(line for line in lines if "SerLib" not in line) or "no message", 600)
+        return brief(
+            " ".join(line for line in lines if "backward compatible" not in line) or "no message", 600
+        )
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
