@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from dinfer.client import AsyncClient, Client
     from dinfer.coordinator.server import Server, serve
     from dinfer.errors import Error
+    from dinfer.loading import load
     from dinfer.network import Network
-    from dinfer.runtime.model import Model, load
+    from dinfer.runtime.model import Model
     from dinfer.wire.tls import Tls
 
 __all__ = ["AsyncClient", "Client", "Error", "Model", "Network", "Server", "Tls", "load", "serve"]
@@ -22,7 +23,7 @@ _HOMES = {
     "Network": "dinfer.network",
     "Server": "dinfer.coordinator.server",
     "Tls": "dinfer.wire.tls",
-    "load": "dinfer.runtime.model",
+    "load": "dinfer.loading",
     "serve": "dinfer.coordinator.server",
 }
 

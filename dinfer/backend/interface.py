@@ -16,6 +16,9 @@ class Device:
     name: str
     feature_level: int | None = None
     memory_bytes: int | None = None
+    """A model that needs more is cut into stages. With None, a worker reports its machine's."""
+    relative_speed: float = 1.0
+    """Roughly, against a tuned engine on one core. The planner weighs small partitions by it."""
 
 
 @dataclass(frozen=True)

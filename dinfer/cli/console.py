@@ -46,7 +46,7 @@ def format_bytes(count: float) -> str:
 
 
 @contextlib.contextmanager
-def showing_progress() -> Iterator[None]:
+def showing_progress(of: str = "dinfer") -> Iterator[None]:
     """Shows dinfer's log on stderr: as a spinner on a terminal, and otherwise line by line."""
     console = Console(stderr=True)
     spinner = console.status("")
@@ -61,7 +61,7 @@ def showing_progress() -> Iterator[None]:
             else:
                 print(text, file=sys.stderr, flush=True)
 
-    logger, handler = logging.getLogger("dinfer"), Handler()
+    logger, handler = logging.getLogger(of), Handler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

@@ -1,10 +1,11 @@
-from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dinfer.cli import options as flags
+from dinfer.cli import planning_flags as planning
+from dinfer.cli import tensor_flags
 from dinfer.errors import UsageError
 
 
@@ -17,6 +18,21 @@ def plan(
     option: flags.BackendOptions = None,
     no_optimize: flags.NoOptimize = False,
     fp16: flags.Fp16 = False,
+    pin: planning.Pins = None,
+    keep_slivers: planning.KeepSlivers = False,
+    max_partitions: planning.MaxPartitions = None,
+    goal: planning.Goal = None,
+    tune_seconds: planning.TuneSeconds = 20,
+    sample: planning.Samples = None,
+    scale: tensor_flags.Scale = None,
+    mean: tensor_flags.Mean = None,
+    std: tensor_flags.Std = None,
+    tolerance: planning.Tolerance = None,
+    worker_memory: planning.WorkerMemory = None,
+    plan_file: planning.PlanFile = None,
+    replicas: planning.Replicas = None,
+    threads: flags.Threads = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the plan, for --plan.")] = None,
     remote: flags.Remote = None,
     token_file: flags.TokenFile = None,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
@@ -31,24 +47,63 @@ def plan(
     no_fallback: flags.NoFallback = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Show where each layer of a model goes, and why."""
+    """Show where each layer of a model goes and why, and how fast it should be served."""
     from dinfer.cli import console, views
-    from dinfer.coordinator.backends import open_backends
-    from dinfer.dialects.files import read_model
+    from dinfer.cli.finding_views import print_findings
+    from dinfer.coordinator.runner import open_planner
+    from dinfer.dialects.files import read_signatures
+    from dinfer.loading import pick_graph
     from dinfer.passes import Optimization
     from dinfer.pictures import plan_to_dot, plan_to_html
-    from dinfer.planner import make_plan
     from dinfer.planner.explain import explain
-    from dinfer.runtime.advisors import Advisors
+    from dinfer.planner.saved import SavedPlan, model_sha256
+    from dinfer.planner.settings import Constraints, Tuning
+    from dinfer.runtime.load_settings import LoadSettings, replica_range
+    from dinfer.tensorfiles import check_writable
 
-    shapes, options = flags.parse_shapes(shape), flags.parse_options(option)
-    optimization = Optimization(not no_optimize, fp16)
-    graph = read_model(model, signature)
-    with open_backends(graph, compute, options, remote or (), token_file) as backends:
-        advisors = Advisors(cache(backends.advisor), not no_fallback)
-        planned = make_plan(graph, backends.choices.values(), advisors, stages, shapes, optimization)
     if visualize and dot is None:
         dot = Path(f"{Path(model).stem}.dot")
+    written = [path for path in (html, dot, out) if path is not None]
+    if models := [path for path in written if path.suffix.lower() in (".onnx", ".tflite")]:
+        raise UsageError(f"That would overwrite a model at {models[0]}; name an .html, .dot or .json file.")
+    check_writable(written)
+    settings = LoadSettings(
+        backends=compute,
+        options=flags.parse_options(option),
+        stages=stages,
+        threads=threads,
+        **replica_range(planning.parse_replicas(replicas)),
+        shapes=flags.parse_shapes(shape),
+        optimization=Optimization(not no_optimize, fp16),
+        fallback=not no_fallback,
+        constraints=Constraints(
+            pins=planning.parse_pins(pin),
+            keep_slivers=keep_slivers,
+            max_partitions=max_partitions,
+            worker_memory=None if worker_memory is None else flags.parse_size(worker_memory),
+        ),
+        tuning=Tuning(
+            goal=goal,
+            seconds=tune_seconds,
+            samples=planning.read_samples(model, signature, sample, shape, scale, mean, std),
+            tolerance=tolerance,
+        ),
+    )
+    graphs = read_signatures(model)
+    graph, settings = pick_graph(model, graphs, signature, settings, plan_file)
+    with console.showing_progress("dinfer.tuning"), open_planner(remote, token_file) as planner:
+        planner.check_remotes_are_used(settings.backends)
+        planned = planner.plan_to_serve(graph, settings)
+    if out is not None:
+        saved = SavedPlan.of(
+            planned,
+            model_sha256=model_sha256(model, graphs.values()),
+            signature=settings.saved.signature if settings.saved else signature,
+            optimize=settings.optimization.enabled,
+            fp16=settings.optimization.fp16,
+            shapes=settings.shapes,
+        )
+        _write(out, saved.to_json())
     if html is not None:
         _write(html, plan_to_html(planned, Path(model).name))
     if dot is not None:
@@ -56,15 +111,14 @@ def plan(
     if as_json:
         console.print_json(explain(planned))
         return
-    views.print_plan(explain(planned), layers)
-    if written := [str(path) for path in (html, dot) if path is not None]:
+    views.print_plan(explained := explain(planned), layers)
+    print_findings(explained)
+    if written:
         console.print_line()
-        console.print_line(f"Wrote {' and '.join(written)}.")
+        console.print_line(f"Wrote {' and '.join(map(str, written))}.")
 
 
 def _write(path: Path, text: str) -> None:
     from dinfer.tensorfiles import replace_files
 
-    if path.suffix.lower() in (".onnx", ".tflite"):
-        raise UsageError(f"A picture would overwrite a model at {path}; name an .html or .dot file.")
     replace_files({path: lambda file: file.write(text.encode())})

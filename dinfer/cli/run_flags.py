@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from dinfer.cli import options as flags
+from dinfer.cli import planning_flags as planning
 from dinfer.cli import tensor_flags, tensor_outputs
 
 
@@ -125,6 +126,14 @@ class RunFlags:
         typer.Option("--fp16", "--fp16-turbo-mode", help="Reduce float32 to float16, which changes answers."),
     ] = False
     no_fallback: flags.NoFallback = False
+    pin: planning.Pins = None
+    keep_slivers: planning.KeepSlivers = False
+    max_partitions: planning.MaxPartitions = None
+    goal: planning.Goal = None
+    tune_seconds: planning.TuneSeconds = 20
+    sample: planning.Samples = None
+    worker_memory: planning.WorkerMemory = None
+    plan_file: planning.PlanFile = None
     remote: flags.Remote = None
     token_file: flags.TokenFile = None
     ray: Annotated[

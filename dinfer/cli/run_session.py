@@ -8,21 +8,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from dinfer.cli import tensor_flags, tensor_outputs
-from dinfer.cli.options import parse_options, parse_shapes
+from dinfer.cli.console import showing_progress
+from dinfer.cli.options import parse_options, parse_shapes, parse_size
+from dinfer.cli.planning_flags import parse_pins, read_samples
 from dinfer.cli.run_flags import RunFlags
 from dinfer.cli.run_report import JsonReport, TextReport, notice
 from dinfer.coordinator.runner import Runner, open_runner
 from dinfer.dialects import hub
-from dinfer.dialects.files import read_model, read_subgraph
+from dinfer.dialects.files import read_model, read_signatures, read_subgraph
 from dinfer.errors import Error, UsageError, listing
 from dinfer.graph import Graph
+from dinfer.loading import pick_graph
 from dinfer.passes import Optimization
-from dinfer.planner.place import available_cores
+from dinfer.planner.machine import available_cores
+from dinfer.planner.settings import Constraints, Tuning
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model
 from dinfer.telemetry.counters import check_period
@@ -33,6 +37,8 @@ from dinfer.trial.backends import Selection, select_backends
 from dinfer.trial.comparisons import Comparison, Expected, ExpectedFiles, by_input_set
 from dinfer.trial.iterations import Iteration, Timings, iterate
 from dinfer.verify.bounds import Bounds, result_info
+
+_MOST_SAMPLES = 8  # of the inputs of -d, for tuning
 
 
 class Session:
@@ -46,7 +52,15 @@ class Session:
         self._diagnosis_writers: dict[Path, Writer] = {}
 
         start = time.perf_counter()
-        self._graph = graph = _read_graph(self._source, flags)
+        self._asked = _settings_of(flags)
+        if flags.plan_file is None:
+            self._graph = _read_graph(self._source, flags)
+        else:
+            graphs = read_signatures(self._source)
+            self._graph, self._asked = pick_graph(
+                self._source, graphs, flags.signature, self._asked, flags.plan_file
+            )
+        graph = self._graph
         self._read_seconds = time.perf_counter() - start
         inputs, outputs = (
             [graph.tensors[name] for name in dict.fromkeys(names)] for names in (graph.inputs, graph.outputs)
@@ -111,12 +125,12 @@ class Session:
     def _select_backends(self, runner: Runner) -> list[Selection]:
         """Those of -c, then those of -B if it is given."""
         flags = self._flags
-        lists = [
-            flags.compute or runner.default_backends(self._graph),
+        lists: list[Any] = [
+            self._asked.backends or runner.default_backends(self._graph),
             *filter(None, [flags.compare_backends]),
         ]
         selections = select_backends(
-            self._graph, lists, parse_options(flags.option), runner.remote_backends, flags.ray is None
+            self._graph, lists, self._asked.options or {}, runner.remote_backends, flags.ray is None
         )
         runner.check_remotes_are_used(list(dict.fromkeys(name for s in selections for name in s.backends)))
         return selections
@@ -127,14 +141,17 @@ class Session:
         free = {
             name: shape for name, shape in given.items() if self._graph.tensors[name].static_shape is None
         }
-        return LoadSettings(
+        samples = self._sets[:_MOST_SAMPLES] if flags.data else []
+        if flags.sample:
+            images = flags.scale, flags.mean, flags.std
+            samples = read_samples(self._source, flags.signature, flags.sample, flags.shape, *images)
+        return replace(
+            self._asked,
             backends=selection.backends,
             options=selection.options,
-            stages=flags.stages,
-            threads=flags.threads or max(1, available_cores() // self._lanes),
-            shapes=parse_shapes(flags.shape) or free,
-            optimization=Optimization(not flags.no_optimize, flags.fp16),
-            fallback=not flags.no_fallback,
+            threads=flags.threads or (max(1, available_cores() // self._lanes) if self._lanes > 1 else None),
+            shapes=self._asked.shapes or free,
+            tuning=replace(self._asked.tuning, samples=samples, tolerance=flags.tolerance),
         )
 
     @property
@@ -145,7 +162,8 @@ class Session:
         flags, timings = self._flags, Timings()
         with contextlib.ExitStack() as cleanup:
             start = time.perf_counter()
-            model = cleanup.enter_context(runner.load(self._graph, self._name, settings))
+            with showing_progress("dinfer.tuning"):
+                model = cleanup.enter_context(runner.load(self._graph, self._name, settings))
             load_ms = (self._read_seconds + time.perf_counter() - start) * 1000
             self._report.loaded(self._source, _backends_of(model), load_ms)
             for note in model.plan.notes:
@@ -207,6 +225,9 @@ class Session:
             options=selection.options,
             stages=None,
             optimization=Optimization(enabled=False),
+            constraints=Constraints(keep_slivers=True),
+            tuning=Tuning(),
+            saved=None,
         )
         with runner.load(self._graph, f"{self._name}.compared", plain) as model:
             backends, names = _backends_of(model), [info.name for info in self._outputs]
@@ -301,6 +322,26 @@ def _check_usage(flags: RunFlags) -> None:
     for name, entries in (("-d", flags.data), ("-w", flags.write), ("-C", flags.compare_files)):
         if entries and not tensor_flags.split_list(entries):
             raise UsageError(f"{name} names no file.")
+
+
+def _settings_of(flags: RunFlags) -> LoadSettings:
+    memory = None if flags.worker_memory is None else parse_size(flags.worker_memory)
+    return LoadSettings(
+        backends=flags.compute,
+        options=parse_options(flags.option),
+        stages=flags.stages,
+        threads=flags.threads,
+        shapes=parse_shapes(flags.shape),
+        optimization=Optimization(not flags.no_optimize, flags.fp16),
+        fallback=not flags.no_fallback,
+        constraints=Constraints(
+            pins=parse_pins(flags.pin),
+            keep_slivers=flags.keep_slivers,
+            max_partitions=flags.max_partitions,
+            worker_memory=memory,
+        ),
+        tuning=Tuning(goal=flags.goal, seconds=flags.tune_seconds),
+    )
 
 
 def _read_graph(source: str, flags: RunFlags) -> Graph:

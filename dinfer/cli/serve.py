@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dinfer.cli import options as flags
+from dinfer.cli import planning_flags as planning
+from dinfer.cli import tensor_flags
 from dinfer.cli.lifetime import stopping_on_signals
 from dinfer.errors import UnavailableError
 
@@ -29,18 +31,26 @@ def serve(
     ] = None,
     compute: flags.Compute = None,
     stages: flags.Stages = None,
-    replicas: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="Workers for each stage. [default: fill an embedded Ray's cores]"
-        ),
-    ] = None,
+    replicas: planning.Replicas = None,
     threads: flags.Threads = None,
     shape: flags.Shapes = None,
     signature: flags.SignatureName = None,
     option: flags.BackendOptions = None,
     no_optimize: flags.NoOptimize = False,
     fp16: flags.Fp16 = False,
+    pin: planning.Pins = None,
+    keep_slivers: planning.KeepSlivers = False,
+    max_partitions: planning.MaxPartitions = None,
+    goal: planning.Goal = None,
+    tune_seconds: planning.TuneSeconds = 20,
+    sample: planning.Samples = None,
+    scale: tensor_flags.Scale = None,
+    mean: tensor_flags.Mean = None,
+    std: tensor_flags.Std = None,
+    tolerance: planning.Tolerance = None,
+    worker_memory: planning.WorkerMemory = None,
+    plan_file: planning.PlanFile = None,
+    resource: planning.Resources = None,
     max_batch: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Join waiting requests, up to this many rows.")
     ] = None,
@@ -109,13 +119,23 @@ def serve(
                 name=name,
                 backends=compute,
                 stages=stages,
-                replicas=replicas,
+                replicas=planning.parse_replicas(replicas),
                 threads=threads,
                 signature=signature,
                 shapes=flags.parse_shapes(shape),
                 options=flags.parse_options(option),
                 optimize=not no_optimize,
                 fp16=fp16,
+                pins=planning.parse_pins(pin),
+                keep_slivers=keep_slivers,
+                max_partitions=max_partitions,
+                goal=goal,
+                tune_seconds=tune_seconds,
+                samples=planning.read_samples(model, signature, sample, shape, scale, mean, std),
+                tolerance=tolerance,
+                plan=plan_file,
+                worker_memory=None if worker_memory is None else flags.parse_size(worker_memory),
+                resources=planning.parse_resources(resource),
                 host=host,
                 grpc_port=grpc_port,
                 ray=ray,
@@ -166,6 +186,7 @@ def _port(given: int | None, usual: int, host: str, grpc_port: int) -> int:
 
 def _announce(server: "Server", as_json: bool) -> None:
     from dinfer.cli import console, views
+    from dinfer.cli.finding_views import print_findings
     from dinfer.errors import listing
     from dinfer.planner.explain import explain
 
@@ -175,7 +196,8 @@ def _announce(server: "Server", as_json: bool) -> None:
         console.print_json({**addresses, "models": list(plans)}, one_line=True)
         return
     for plan in plans.values() if len(plans) <= _MOST_PLANS_SHOWN else ():
-        views.print_plan(explain(plan))
+        views.print_plan(explained := explain(plan))
+        print_findings(explained)
         console.print_line()
     names = (
         ", ".join(plans) if 0 < len(plans) <= _MOST_PLANS_SHOWN else f"{len(plans)} models ({listing(plans)})"

@@ -91,7 +91,12 @@ def verify(
     with open_runner(remote, ray, token_file) as runner, verify_views.progress_bar() as progress:
         compute, against = compute or runner.default_backends(graph), against or [_REFERENCE]
         settings = LoadSettings(
-            compute, options, stages, threads, shapes=shapes, optimization=Optimization(not no_optimize)
+            backends=compute,
+            options=options,
+            stages=stages,
+            threads=threads,
+            shapes=shapes,
+            optimization=Optimization(not no_optimize),
         )
         tested, trusted = make_sides(graph, Path(model).stem, runner.load, settings, against)
         runner.check_remotes_are_used(tested.settings.backends)

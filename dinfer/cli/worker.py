@@ -28,7 +28,7 @@ def worker(
     with stopping_on_signals():
         from dinfer.backend.registry import parse_choices
         from dinfer.cli import console
-        from dinfer.planner.place import available_cores
+        from dinfer.planner.machine import available_cores
         from dinfer.runtime.settings import DRAIN_SECONDS, WorkerSettings
         from dinfer.wire.address import is_loopback, split_address
         from dinfer.wire.tls import worker_tls as read_tls

@@ -3,17 +3,15 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from dinfer.backend.registry import BackendChoice, check_installed, parse_choices
+from dinfer.backend.registry import parse_choices
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import UsageError, listing
 from dinfer.graph import Graph
-from dinfer.planner.place import default_backends
-from dinfer.runtime.advisors import Discoverable
-from dinfer.wire.tls import Tls, worker_tls
-from dinfer.wire.tokens import control_token, new_token, user_token
+from dinfer.planner.lineup import AUTO, Lineup
+from dinfer.runtime.load_settings import LoadSettings
+from dinfer.wire.tls import Tls
+from dinfer.wire.tokens import new_token, user_token
 
 
 @dataclass(frozen=True)
@@ -25,22 +23,15 @@ class Remotes:
     token: str = field(repr=False)
     tls: Tls | None
 
-    def choose(
-        self, graph: Graph, names: str | Sequence[str] | None, options: Mapping[str, Any] | None
-    ) -> list[BackendChoice]:
-        """With no `names`, the standalone workers' backends come first, then the default ones."""
-        choices = parse_choices(self.default_backends(graph) if names is None else names, options)
-        for choice in choices:
+    def line_up(self, graph: Graph, settings: LoadSettings) -> Lineup:
+        lineup = settings.line_up(graph, self.workers)
+        for choice in lineup.choices:
             if choice.options and choice.name in self.workers:
                 raise UsageError(
                     f"The options of {choice.name!r} belong to its `dinfer worker` command, "
                     f"at {self.workers[choice.name][0].address}."
                 )
-        check_installed(choice.kind for choice in choices if choice.name not in self.workers)
-        return choices
-
-    def default_backends(self, graph: Graph) -> list[str]:
-        return list(dict.fromkeys([*self.workers, *default_backends(graph)]))
+        return lineup
 
     def check_all_used(self, names: str | Iterable[str] | None) -> None:
         """`names` is as for `-c`."""
@@ -48,7 +39,7 @@ class Remotes:
             return
         chosen = [choice.name for choice in parse_choices(names if isinstance(names, str) else list(names))]
         for name, (client, *_) in self.workers.items():
-            if name not in chosen:
+            if name not in chosen and chosen != [AUTO]:
                 raise UsageError(
                     f"The worker at {client.address} hosts {name!r}, but the backends are {listing(chosen)}."
                 )
@@ -68,29 +59,3 @@ def open_remotes(remote: str | Sequence[str], token: str | None, tls: Tls | None
         for client in {client.info.id: client for client in clients}.values():
             workers.setdefault(client.info.backend, []).append(client)
         yield Remotes(workers, token, tls)
-
-
-@dataclass(frozen=True)
-class Backends:
-    """For planning with no Ray."""
-
-    choices: Mapping[str, BackendChoice]
-    """By name, in order of preference."""
-    remotes: Remotes
-
-    def advisor(self, name: str) -> Discoverable:
-        """A standalone worker, or else the backend in this process."""
-        return self.remotes.workers[name][0] if name in self.remotes.workers else self.choices[name].create()
-
-
-@contextlib.contextmanager
-def open_backends(
-    graph: Graph,
-    names: str | Sequence[str] | None,
-    options: Mapping[str, Any] | None,
-    remote: str | Sequence[str],
-    token_file: Path | None,
-) -> Iterator[Backends]:
-    with open_remotes(remote, control_token(token_file), worker_tls()) as remotes:
-        remotes.check_all_used(names)
-        yield Backends({choice.name: choice for choice in remotes.choose(graph, names, options)}, remotes)

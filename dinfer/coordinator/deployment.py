@@ -1,5 +1,6 @@
 """Puts plans on workers, and publishes the routes to them."""
 
+import contextlib
 import itertools
 import logging
 import threading
@@ -16,7 +17,7 @@ from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import Error, UnavailableError
 from dinfer.gateway.table import Routes, RoutingTable
 from dinfer.planner import Plan
-from dinfer.planner.place import Sizing, share_out
+from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring
 
 logger = logging.getLogger(__name__)
@@ -73,24 +74,36 @@ class Deployment:
                     return seat.worker
         return seats[0].worker
 
-    def add(
-        self,
-        plan: Plan,
-        wiring: Wiring,
-        specs: Sequence[PartitionSpec],
-        choices: Mapping[str, BackendChoice],
-        sizing: Sizing,
-        hand_back: bool,
-    ) -> None:
+    def worker_at(self, address: str) -> WorkerClient:
+        return next(seat.worker for seat in self._seats if seat.worker.address == address)
+
+    def start_one_of_each(self, choices: Sequence[BackendChoice]) -> None:
+        """Side by side. One that cannot start is left to fail again when it is asked for."""
+
+        def start(choice: BackendChoice) -> None:
+            with contextlib.suppress(Error):
+                self._grow([(choice, 1)])
+
+        with ThreadPoolExecutor(_LOADS_AT_ONCE) as executor:
+            list(executor.map(start, choices))
+
+    def add(self, plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec], settings: LoadSettings) -> None:
         """It is routed once this returns. A failure leaves nothing of it."""
-        stages = self._choose_seats(plan, wiring.name, choices, sizing.replicas)
+        stages = self._choose_seats(plan, wiring.name)
+        threads = {
+            seat: stage.threads or 1
+            for stage, seats in zip(plan.stages, stages, strict=True)
+            for seat in seats
+        }
         shares: dict[Seat, list[PartitionSpec]] = {}
         for partition, spec in zip(plan.partitions, specs, strict=True):
             for seat in stages[partition.stage]:
                 shares.setdefault(seat, []).append(spec)
         try:
             self._load(
-                {seat: Share(tuple(own), sizing.threads) for seat, own in shares.items()}, stages, hand_back
+                {seat: Share(tuple(own), threads[seat]) for seat, own in shares.items()},
+                stages,
+                settings.fallback,
             )
             for partition, spec in zip(plan.partitions, specs, strict=True):
                 for seat, destination in itertools.product(stages[partition.stage], spec.destinations):
@@ -148,25 +161,27 @@ class Deployment:
         if lacking:
             logger.info("Starting %d %s", len(lacking), "worker" if len(lacking) == 1 else "workers")
             for choice, worker in zip(lacking, self._pool.start(lacking), strict=True):
-                self._seats = [*self._seats, Seat(choice, worker, self._pool, self._repaired)]
+                seat = Seat(choice, worker, self._pool, self._repaired)
+                with self._lock:
+                    self._seats = [*self._seats, seat]
 
-    def _choose_seats(
-        self, plan: Plan, model: str, choices: Mapping[str, BackendChoice], replicas: int
-    ) -> list[Sequence[Seat]]:
-        counts = Counter(stage.backend for stage in plan.stages)
-        self._grow([(choices[backend], stages * replicas) for backend, stages in counts.items()])
-        shared_out = {}
-        for backend, stages in counts.items():
+    def _choose_seats(self, plan: Plan, model: str) -> list[Sequence[Seat]]:
+        choices = {choice.name: choice for choice in plan.backends}
+        counts = Counter(s.backend for s in plan.stages if not s.workers for _ in range(s.replicas or 1))
+        self._grow([(choices[backend], count) for backend, count in counts.items()])
+        free = {}
+        for backend, count in counts.items():
             seats = self._seats_of(choices[backend])
-            if backend not in self.remotes.workers:
-                # Those with another version come first, and in the same order, as they may have the weights.
-                best = sorted(
-                    seats,
-                    key=lambda s: (all(x.model != model for x in list(s.shares.values())), len(s.shares)),
-                )
-                seats = [seat for seat in seats if seat in best[: stages * replicas]]
-            shared_out[backend] = iter(share_out(seats, stages))
-        return [next(shared_out[stage.backend]) for stage in plan.stages]
+            # Those with another version come first, and in the same order, as they may have the weights.
+            best = sorted(
+                seats, key=lambda s: (all(x.model != model for x in list(s.shares.values())), len(s.shares))
+            )
+            free[backend] = iter([seat for seat in seats if seat in best[:count]])
+        return [
+            [seat for seat in self._seats if seat.worker.address in stage.workers]
+            or list(itertools.islice(free[stage.backend], stage.replicas or 1))
+            for stage in plan.stages
+        ]
 
     def _load(self, shares: Mapping[Seat, Share], stages: Sequence[Sequence[Seat]], hand_back: bool) -> None:
         up = [s for s in shares if s.wait_until_up(0 if s.worker.standalone else _REPLACEMENT_SECONDS)]

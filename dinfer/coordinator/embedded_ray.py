@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from dinfer.errors import UnavailableError, brief
-from dinfer.planner.place import available_cores
+from dinfer.planner.machine import available_cores
 from dinfer.wire.tokens import new_token
 
 _LOOPBACK_ONLY = {

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dinfer.graph import Graph
-from dinfer.planner.place import Sizing, available_cores, default_backends
+from dinfer.loading import load_graph
+from dinfer.planner import Plan
+from dinfer.planner.lineup import default_backends
+from dinfer.planner.machine import available_cores
 from dinfer.runtime.load_settings import LoadSettings
-from dinfer.runtime.model import Model, load_graph
+from dinfer.runtime.model import Model
 
 
 class Runner:
@@ -17,7 +20,7 @@ class Runner:
     """Those that standalone workers host."""
 
     def default_backends(self, graph: Graph) -> list[str]:
-        return list(dict.fromkeys([*self.remote_backends, *default_backends(graph)]))
+        return default_backends(graph, self.remote_backends)
 
     def check_remotes_are_used(self, backends: str | Sequence[str] | None) -> None:
         """Raises if a standalone worker's backend is not among those given to `-c`."""
@@ -55,13 +58,28 @@ class _WorkerRunner(Runner):
     def check_remotes_are_used(self, backends: str | Sequence[str] | None) -> None:
         self._deployment.remotes.check_all_used(backends)
 
+    def plan_to_serve(self, graph: Graph, settings: LoadSettings) -> Plan:
+        """As on this machine, with a prediction."""
+        from dinfer.coordinator.install import Planning
+
+        with contextlib.closing(
+            Planning(self._deployment, graph, settings, available_cores(), True)
+        ) as planning:
+            return planning.plan(predict=True)
+
     def load(self, graph: Graph, name: str, settings: LoadSettings) -> Model:
         from dinfer.coordinator.install import install
         from dinfer.coordinator.remote_hosts import RemoteHosts
 
-        sizing = Sizing(1, settings.threads or available_cores())
-        plan, wiring = install(self._deployment, graph, name, "1", settings, lambda _plan: sizing)
+        plan, wiring = install(self._deployment, graph, name, "1", settings, None, None)
         return Model(plan, RemoteHosts(wiring, self._deployment, self._remote))
+
+
+@contextlib.contextmanager
+def open_planner(remote: Sequence[str] | None, token_file: Path | None) -> Iterator["_WorkerRunner"]:
+    """It starts no Ray: the workers that it asks and times are threads of this process, or standalone."""
+    with contextlib.ExitStack() as cleanup:
+        yield _WorkerRunner(remote or (), None, token_file, cleanup)
 
 
 @contextlib.contextmanager

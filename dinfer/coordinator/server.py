@@ -19,18 +19,19 @@ from dinfer.coordinator.pool import WorkerPool
 from dinfer.coordinator.ray_session import ray_session
 from dinfer.coordinator.upkeep import Upkeep
 from dinfer.coordinator.versions import Defaults
-from dinfer.dialects.files import pick_signature
 from dinfer.errors import ModelError, UnavailableError, UsageError
 from dinfer.gateway.access import Access
 from dinfer.gateway.catalogue import Policy
 from dinfer.gateway.settings import GatewaySettings
+from dinfer.loading import pick_graph
 from dinfer.network import ModelSource, default_name, label_of
 from dinfer.passes import Optimization
 from dinfer.planner import Plan
-from dinfer.planner.place import check_counts
+from dinfer.planner.lineup import AUTO
 from dinfer.planner.planning import check_shapes
+from dinfer.planner.settings import DEFAULT_TUNE_SECONDS, Constraints, Tuning, check_counts
 from dinfer.repository import Folder, Repository, SingleModel
-from dinfer.runtime.load_settings import LoadSettings
+from dinfer.runtime.load_settings import LoadSettings, replica_range
 from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, WorkerSettings
 from dinfer.wire import tls as wire_tls
 from dinfer.wire.tls import File, Tls
@@ -83,7 +84,7 @@ def serve(
     name: str | None = None,
     backends: str | Sequence[str] | None = None,
     stages: int | None = None,
-    replicas: int | None = None,
+    replicas: int | tuple[int, int] | None = None,
     threads: int | None = None,
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -91,6 +92,16 @@ def serve(
     optimize: bool = True,
     fp16: bool = False,
     fallback: bool = True,
+    pins: Mapping[str, str] | None = None,
+    keep_slivers: bool = False,
+    max_partitions: int | None = None,
+    goal: str | None = None,
+    tune_seconds: float = DEFAULT_TUNE_SECONDS,
+    samples: Sequence[Mapping[str, Any]] = (),
+    tolerance: float | None = None,
+    plan: File = None,
+    worker_memory: int | None = None,
+    resources: Mapping[str, float] | None = None,
     max_batch: int | None = None,
     batch_delay: float = 0.0,
     sequence_timeout: float = 60.0,
@@ -123,8 +134,11 @@ def serve(
     Args:
         name: What clients call the model. The default is the file's stem, or the Network's name.
         replicas: Workers for each stage. By default they fill an embedded Ray's cores, and elsewhere it is 1.
+            A pair is the least and the most, between which each stage scales with its load.
         threads: For each worker's engine. By default an embedded Ray's cores are divided among them.
         signature: Serve only this one. By default each after the first is the model `NAME.SIGNATURE`.
+        worker_memory: Cut the model so that no worker needs more bytes. The default is what workers report.
+        resources: What each worker of a backend asks Ray for, as in `{"mock.npu": 1}`.
         max_batch: Join waiting requests into batches of up to this many rows.
         batch_delay: The seconds that a request may wait for others, even while a worker is idle.
         sequence_timeout, max_sequences: When an idle sequence ends, and how many a model may have.
@@ -146,7 +160,22 @@ def serve(
         allow_fault_injection: Take rules from `dinfer.testing.RemoteFaults`. Only for tests.
     """
     load = LoadSettings(
-        backends, options, stages, threads, replicas, shapes, Optimization(optimize, fp16), fallback
+        backends=backends,
+        options=options,
+        stages=stages,
+        threads=threads,
+        **replica_range(replicas),
+        resources=resources,
+        shapes=shapes,
+        optimization=Optimization(optimize, fp16),
+        fallback=fallback,
+        constraints=Constraints(
+            pins=pins or {},
+            keep_slivers=keep_slivers,
+            max_partitions=max_partitions,
+            worker_memory=worker_memory,
+        ),
+        tuning=Tuning(goal=goal, seconds=tune_seconds, samples=samples, tolerance=tolerance),
     )
     policy = Policy(
         max_batch=max_batch,
@@ -180,11 +209,10 @@ def serve(
         remotes = cleanup.enter_context(
             open_remotes(remote, access.control_token or access.token, workers.tls)
         )
-        repository = _open_repository(model, name, signature, load, remotes, changes)
+        repository = _open_repository(model, name, signature, plan, load, remotes, changes)
         embedded = cleanup.enter_context(ray_session(ray))
-        from dinfer.coordinator.front import (
-            Front,
-        )  # left until now, Ray is imported while an embedded one starts
+        # Left until now, Ray is imported while an embedded one starts.
+        from dinfer.coordinator.front import Front
 
         pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, RayLauncher(workers))))
         repairs = cleanup.enter_context(contextlib.ExitStack())  # they go on while the gateway drains
@@ -192,7 +220,9 @@ def serve(
             contextlib.closing(Front(replace(settings, worker_token=remotes.token)))
         )
         deployment = repairs.enter_context(contextlib.closing(Deployment(pool, front.publish)))
-        manager = ModelManager(repository, deployment, front, Defaults(load, policy, signature, embedded))
+        manager = ModelManager(
+            repository, deployment, front, Defaults(load, policy, signature, plan, embedded)
+        )
         manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
         cleanup.enter_context(contextlib.closing(Upkeep(manager, front, watch)))
         return Server(front, manager, cleanup.pop_all())
@@ -206,6 +236,7 @@ def _open_repository(
     source: ModelSource,
     name: str | None,
     signature: str | None,
+    plan: File,
     load: LoadSettings,
     remotes: Remotes,
     changes: bool,
@@ -214,16 +245,17 @@ def _open_repository(
     if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
         logger.info("Reading %s", label_of(source))
         model = SingleModel(source, name or default_name(source), changes)
-        graph = pick_signature(model.graphs, signature, label_of(source))
+        graph, load = pick_graph(source, model.graphs, signature, load, plan)
         check_shapes(graph, load.shapes or {})
         remotes.check_all_used(load.backends)
-        remotes.choose(graph, load.backends, load.options)
+        remotes.line_up(graph, load)
         return model
-    if name or signature or load.shapes:
+    if name or signature or plan or load.shapes or load.tuning.samples or load.constraints.pins:
         raise UsageError(
-            "A name, a signature and shapes are for one model. In a folder, use its dinfer.yaml."
+            "A name, signature, shapes, samples, pins or plan is for one model. "
+            "In a folder, use its dinfer.yaml."
         )
-    named = parse_choices(load.backends) if load.backends else []
+    named = [choice for choice in parse_choices(load.backends or AUTO) if choice.name != AUTO]
     check_installed(choice.kind for choice in named if choice.name not in remotes.workers)
     parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
     folder = Folder(Path(source))

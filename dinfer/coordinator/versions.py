@@ -1,23 +1,22 @@
 """Brings one version of a model to where it can take requests."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from dinfer.backend.registry import parse_choices
 from dinfer.coordinator.deployment import Deployment
 from dinfer.coordinator.install import install
-from dinfer.dialects.files import pick_signature
 from dinfer.errors import Error, listing
 from dinfer.gateway.catalogue import Offer, Policy
 from dinfer.gateway.metadata import check_servable
 from dinfer.graph import Graph
-from dinfer.network import label_of
+from dinfer.loading import pick_graph
 from dinfer.passes import Optimization
 from dinfer.planner import Plan
-from dinfer.planner.place import Sizing, available_cores, size_for_one_machine
+from dinfer.planner.lineup import line_up
+from dinfer.planner.machine import available_cores
 from dinfer.repository import Configuration, Entry, Repository, Stamp, Version
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.signature import Signature
@@ -35,6 +34,7 @@ class Defaults:
     load: LoadSettings
     policy: Policy
     signature: str | None
+    plan: str | os.PathLike[str] | None
     fill_cores: bool
 
 
@@ -61,26 +61,36 @@ class VersionLoader:
     def load(self, entry: Entry, version: Version, warm: bool) -> LoadedVersion:
         """A failure leaves nothing of it."""
         own = dict(entry.configuration.load)
-        signature = own.pop("signature", self._defaults.signature)
+        signature, plan_file = (
+            own.pop("signature", self._defaults.signature),
+            own.pop("plan", self._defaults.plan),
+        )
         graphs = self._repository.read(version)
-        models = {entry.name: pick_signature(graphs, signature, label_of(version.source))}
-        if signature is None:
+        settings = self._settings(next(iter(graphs.values())), own)
+        first, settings = pick_graph(version.source, graphs, signature, settings, plan_file)
+        models = {entry.name: first}
+        if signature is None and plan_file is None:
             models.update((f"{entry.name}.{key}", graph) for key, graph in list(graphs.items())[1:])
-        settings = self._settings(models[entry.name], own)
+        cores = available_cores() if self._defaults.fill_cores else None
         policy = replace(self._defaults.policy, **entry.configuration.policy)
         notes = [*entry.configuration.notes, *_unknown_tensors(models[entry.name], entry.configuration)]
         plans, plan_ids, offers = {}, [], []
         try:
             for name, graph in models.items():
                 plan, wiring = install(
-                    self._deployment, graph, name, version.number, settings, partial(self._size, settings)
+                    self._deployment, graph, name, version.number, settings, cores, _check_servable
                 )
                 plans[name] = plan
                 plan_ids.append(wiring.plan_id)
                 offers.append(self._offer(wiring.plan_id, policy, settings, notes, warm))
                 for note in offers[-1].notes:
                     logger.warning("%s: %s", name, note)
-                settings, notes = replace(settings, shapes=None), []  # those were the first signature's
+                # These were for the first signature.
+                tuning, constraints = (
+                    replace(settings.tuning, samples=()),
+                    replace(settings.constraints, pins={}),
+                )
+                settings, notes = replace(settings, shapes=None, tuning=tuning, constraints=constraints), []
         except Error:
             for plan_id in plan_ids:
                 self._deployment.remove(plan_id)
@@ -92,19 +102,19 @@ class VersionLoader:
         optimization = Optimization(
             own.pop("optimize", usual.optimization.enabled), own.pop("fp16", usual.optimization.fp16)
         )
-        backends = own.get("backends", usual.backends) or self._deployment.remotes.default_backends(graph)
-        # The server's options may be meant for the backends of other models.
-        prefixes = {name for choice in parse_choices(backends) for name in (choice.name, choice.kind)}
-        options = {k: v for k, v in (usual.options or {}).items() if k.partition(".")[0] in prefixes}
-        own["options"] = options | own.get("options", {})
-        return replace(usual, optimization=optimization, **own)
-
-    def _size(self, settings: LoadSettings, plan: Plan) -> Sizing:
-        check_servable(Signature(plan.graph))
-        if not self._defaults.fill_cores:
-            return Sizing(settings.replicas or 1, settings.threads or 1)
-        on_ray = sum(stage.backend not in self._deployment.remotes.workers for stage in plan.stages)
-        return size_for_one_machine(on_ray, available_cores(), settings.replicas, settings.threads)
+        constraints = replace(
+            usual.constraints, **{k: own.pop(k) for k in vars(usual.constraints) if k in own}
+        )
+        tuning = replace(usual.tuning, **own.pop("tuning", {}))
+        backends, remote = own.get("backends", usual.backends), self._deployment.remotes.workers
+        # The server's options and resources may be meant for the backends of other models.
+        choices = line_up(graph, backends, None, remote, constraints.pins.values()).choices
+        prefixes = {name for choice in choices for name in (choice.name, choice.kind)}
+        for key, shared in (("options", usual.options), ("resources", usual.resources)):
+            own[key] = {k: v for k, v in (shared or {}).items() if k.partition(".")[0] in prefixes} | own.get(
+                key, {}
+            )
+        return replace(usual, optimization=optimization, constraints=constraints, tuning=tuning, **own)
 
     def _offer(
         self, plan_id: str, policy: Policy, settings: LoadSettings, notes: list[str], warm: bool
@@ -117,6 +127,10 @@ class VersionLoader:
         if problem := self._front.batching_problem(plan_id, shapes, most):
             return Offer(plan_id, policy, False, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
         return Offer(plan_id, policy, True, tuple(notes))
+
+
+def _check_servable(plan: Plan) -> None:
+    check_servable(Signature(plan.graph))
 
 
 def _unknown_tensors(graph: Graph, configuration: Configuration) -> list[str]:

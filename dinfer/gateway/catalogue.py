@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dinfer.errors import UsageError
-from dinfer.planner.place import check_counts
+from dinfer.planner.settings import check_counts
 
 
 class Labels(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dinfer.errors import UsageError
 from dinfer.gateway.access import Access
-from dinfer.planner.place import check_counts
+from dinfer.planner.settings import check_counts
 from dinfer.wire.address import check_port_is_free, is_loopback
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
 from dinfer.wire.tls import Tls, server_context

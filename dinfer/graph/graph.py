@@ -107,6 +107,10 @@ class Graph:
         return found
 
     @cached_property
+    def positions(self) -> Mapping[Layer, int]:
+        return {layer: index for index, layer in enumerate(self.layers)}
+
+    @cached_property
     def results(self) -> frozenset[str]:
         """The tensors that must outlive a run: outputs and state."""
         return frozenset(self.outputs) | {state.after for state in self.state}

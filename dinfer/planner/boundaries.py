@@ -7,37 +7,40 @@ from dinfer.graph import BOUNDARY_INPUTS, Graph, Layer
 from dinfer.planner.carried import CarriedLayers
 from dinfer.planner.plan import MEM_COPY, Partition
 from dinfer.planner.stages import Piece
+from dinfer.planner.units import Unit
 
 
 def build_partitions(graph: Graph, pieces: Sequence[Piece], carried: CarriedLayers) -> tuple[Partition, ...]:
-    position = {layer: index for index, layer in enumerate(graph.layers)}
     home = {
         layer: index for index, piece in enumerate(pieces) for unit in piece.units for layer in unit.layers
     }
-    wanted = set(graph.outputs)
     partitions = []
     for index, piece in enumerate(pieces):
-        own = [layer for unit in piece.units for layer in unit.layers]
-        extra, constants = carried.needed_by(own, piece.backend)
-        outputs = [
-            name
-            for layer in own
-            for name in layer.writes
-            if name in wanted or any(home[reader] != index for reader in graph.consumers.get(name, ()))
-        ]
-        layers = sorted(own + extra, key=position.__getitem__)
-        subgraph = graph.subgraph(layers, outputs, f"partition {index}")
-        subgraph = replace(
-            subgraph,
-            inputs=tuple(name for name in subgraph.inputs if name not in constants),
-            outputs=(*outputs, *(state.before for state in subgraph.state if state.before in wanted)),
-            constants={**subgraph.constants, **constants},
-        )
-        crossing = tuple(name for name in subgraph.inputs if name in graph.producers)
-        subgraph = replace(subgraph, details={**subgraph.details, BOUNDARY_INPUTS: crossing})
+        subgraph = cut_out(graph, piece.units, piece.backend, carried, f"partition {index}")
         copies = tuple(
             Layer(name, MEM_COPY, (name,), (name,), {"source": home[graph.producers[name]]})
-            for name in crossing
+            for name in subgraph.details[BOUNDARY_INPUTS]
         )
         partitions.append(Partition(index, piece.backend, piece.stage, subgraph, copies))
     return tuple(partitions)
+
+
+def cut_out(graph: Graph, units: Sequence[Unit], backend: str, carried: CarriedLayers, name: str) -> Graph:
+    own = [layer for unit in units for layer in unit.layers]
+    inside, wanted = set(own), set(graph.outputs)
+    extra, constants = carried.needed_by(own, backend)
+    outputs = [
+        tensor
+        for layer in own
+        for tensor in layer.writes
+        if tensor in wanted or not inside.issuperset(graph.consumers.get(tensor, ()))
+    ]
+    subgraph = graph.subgraph(sorted(own + extra, key=graph.positions.__getitem__), outputs, name)
+    inputs = tuple(tensor for tensor in subgraph.inputs if tensor not in constants)
+    return replace(
+        subgraph,
+        inputs=inputs,
+        outputs=(*outputs, *(state.before for state in subgraph.state if state.before in wanted)),
+        constants={**subgraph.constants, **constants},
+        details={**subgraph.details, BOUNDARY_INPUTS: tuple(t for t in inputs if t in graph.producers)},
+    )

@@ -48,6 +48,10 @@ class CarriedLayers:
         }
         return [layer for layer in reached if layer in self], constants
 
+    def with_sources(self, layers: Iterable[Layer]) -> list[Layer]:
+        """These, and the carried layers that they need."""
+        return post_order(layers, self._sources)
+
     def _sources(self, layer: Layer) -> list[Layer]:
         return [self._producers[name] for name in layer.reads if name in self._producers]
 

@@ -11,6 +11,8 @@ from dinfer.planner.units import Unit
 # Work is counted in multiply-accumulates. These are what other things cost on a CPU, roughly.
 _PER_ELEMENT_WRITTEN = 8
 _PER_LAYER = 20_000
+WORK_PER_SECOND = 2e10
+"""Roughly, for a tuned engine on one core."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 from dinfer.backend.evaluator import Evaluator
 from dinfer.graph import Graph, Layer, TensorInfo
 from dinfer.planner.carried import CarriedLayers
-from dinfer.planner.plan import MEM_COPY, Plan
+from dinfer.planner.plan import MEM_COPY, Findings, Plan, Prediction, Stage
 from dinfer.planner.units import find_bonds
 
 
@@ -29,10 +29,7 @@ def explain(plan: Plan) -> dict[str, Any]:
         "format": plan.graph.dialect,
         "inputs": [_tensor(plan.graph.tensors[name]) for name in plan.graph.inputs],
         "outputs": [_tensor(plan.graph.tensors[name]) for name in plan.graph.outputs],
-        "stages": [
-            {"backend": stage.backend, "partitions": list(stage.partitions), "cost_share": stage.cost_share}
-            for stage in plan.stages
-        ],
+        "stages": list(map(_stage, plan.stages)),
         "partitions": [
             {
                 "backend": partition.backend,
@@ -44,7 +41,51 @@ def explain(plan: Plan) -> dict[str, Any]:
         ],
         "rewrites": [{"rewrite": name, "layers": list(layers)} for name, layers in plan.rewrites.items()],
         "notes": list(plan.notes),
+        **_findings(plan.findings or Findings(None, 0)),
     }
+
+
+def _stage(stage: Stage) -> dict[str, Any]:
+    return {
+        "backend": stage.backend,
+        "partitions": list(stage.partitions),
+        "cost_share": stage.cost_share,
+        "replicas": stage.replicas,
+        "threads": stage.threads,
+        "workers": list(stage.workers),
+        "memory_bytes": stage.memory_bytes,
+        "measured_ms": _milliseconds(stage.seconds),
+    }
+
+
+def _findings(findings: Findings) -> dict[str, Any]:
+    def prediction(found: Prediction | None) -> dict[str, Any] | None:
+        return (
+            None
+            if found is None
+            else {"latency_ms": 1000 * found.latency_seconds, "throughput": found.requests_per_second}
+        )
+
+    candidates = [
+        {
+            "backends": each.backends,
+            "layers": each.layers,
+            "measured_ms": _milliseconds(each.seconds),
+            "chosen": each.chosen,
+            "verdict": each.verdict,
+        }
+        for each in findings.candidates
+    ]
+    tuning = {"goal": findings.goal, "seconds": findings.tuning_seconds, "cached": findings.cached}
+    return {
+        "tuning": {**tuning, "candidates": candidates} if findings.goal else None,
+        "predicted": prediction(findings.predicted),
+        "plain_replication": prediction(findings.replicated),
+    }
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else 1000 * seconds
 
 
 def _tensor(info: TensorInfo) -> dict[str, Any]:

@@ -1,17 +1,20 @@
-"""How many workers a plan gets, and how many threads each."""
+"""How many workers each stage gets, and how many threads each of them."""
 
 import math
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from dinfer.dialects import get_dialect
-from dinfer.errors import UsageError
-from dinfer.graph import Graph
+from dinfer.planner.machine import available_cores, available_memory
+from dinfer.planner.plan import Plan, Stage
 
 Worker = TypeVar("Worker")
+
+# A stage that keeps less of a core busy than this waits for a device.
+_BUSY_ON_A_DEVICE = 0.5
+_MOST_REPLICAS_OF_A_SLOW_STAGE = 4
+# A stage that needs just over a whole number of cores is not given another worker for the noise in that.
+_SLACK = 0.15
 
 
 @dataclass(frozen=True)
@@ -27,24 +30,63 @@ def size_for_one_machine(stages: int, cores: int, replicas: int | None, threads:
     return Sizing(replicas, threads or max(1, cores // (stages * replicas)))
 
 
-def available_cores() -> int:
-    """What this process may use, which in a container can be far less than the machine has."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no such controller, or the quota is "max"
-        return cores
+def place(
+    plan: Plan,
+    sites: Callable[[str], Sequence[str]],
+    cores: int | None,
+    replicas: int | None,
+    threads: int | None,
+    goal: str | None,
+    served: bool,
+) -> Plan:
+    """Gives each stage its replicas and threads. What the user gave comes first, then what the stage has.
+
+    `sites` are a backend's standalone workers. `cores` are those that the others share, or None on a cluster.
+    With a `goal`, the stages have their measured times.
+    """
+    if not served:
+        sized = (
+            replace(s, replicas=1, threads=threads or s.threads or available_cores()) for s in plan.stages
+        )
+        return replace(plan, stages=tuple(_on_sites(list(sized), sites)))
+    started = [stage for stage in plan.stages if not sites(stage.backend)]
+    most = (
+        max(1, available_memory() // max(sum(stage.memory_bytes for stage in started), 1))
+        if cores
+        else math.inf
+    )
+    filling = size_for_one_machine(len(started), cores or 1, None, threads).replicas
+    even = size_for_one_machine(len(started), cores or 1, replicas or int(min(filling, most)), threads)
+    stages = []
+    for stage in plan.stages:
+        own = threads or stage.threads or even.threads
+        measured = _replicas_for(stage, started, cores, own) if goal and stage in started else even.replicas
+        stages.append(
+            replace(stage, replicas=replicas or stage.replicas or int(min(measured, most)), threads=own)
+        )
+    return replace(plan, stages=tuple(_on_sites(stages, sites)))
 
 
-def default_backends(graph: Graph) -> list[str]:
-    return [get_dialect(graph.dialect).engine, "reference"]
+def _replicas_for(stage: Stage, stages: Sequence[Stage], cores: int | None, threads: int) -> int:
+    """A share of the cores as of the time. Where cores are no limit, as many as keep it level."""
+    times, seconds = [each.seconds or 0 for each in stages], stage.seconds or 0
+    level = round(seconds / max(min(times), max(times) / _MOST_REPLICAS_OF_A_SLOW_STAGE))
+    share = math.ceil(cores / threads * seconds / sum(times) - _SLACK) if cores else 1
+    return max(1, share, level if cores is None or (stage.busy or 0) < _BUSY_ON_A_DEVICE else 1)
 
 
-def check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise UsageError(f"{name} must be a whole number of 1 or more, not {count!r}.")
+def _on_sites(stages: list[Stage], sites: Callable[[str], Sequence[str]]) -> list[Stage]:
+    """A backend's standalone workers are shared out, unless its stages have chosen among these very ones."""
+    for backend in {stage.backend for stage in stages}:
+        own, present = [i for i, stage in enumerate(stages) if stage.backend == backend], sites(backend)
+        shares: Sequence[Sequence[str]] = [stages[index].workers for index in own]
+        if not all(shares) or {site for share in shares for site in share} - set(present):
+            shares = share_out(present, len(own)) if present else [()] * len(own)
+        for index, share in zip(own, shares, strict=True):
+            stages[index] = replace(
+                stages[index], workers=tuple(share), replicas=len(share) or stages[index].replicas
+            )
+    return stages
 
 
 def share_out(workers: Sequence[Worker], stages: int) -> list[Sequence[Worker]]:

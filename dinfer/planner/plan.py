@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from dinfer.backend.registry import BackendChoice
 from dinfer.graph import Graph, Layer
 
 MEM_COPY = "dinfer.MemCopy"
@@ -32,6 +33,50 @@ class Stage:
     backend: str
     partitions: tuple[int, ...]
     cost_share: float
+    memory_bytes: int = 0
+    """What a worker needs for it, as estimated."""
+    memory_limit: int | None = None
+    """What a worker has for all its models."""
+    replicas: int | None = None
+    threads: int | None = None
+    workers: tuple[str, ...] = ()
+    """The addresses of its standalone workers."""
+    near_previous: bool = False
+    """Whether it pays to have it on the host of the stage before."""
+    seconds: float | None = None
+    """For a request, if it was measured."""
+    busy: float | None = None
+    """The cores that it keeps busy meanwhile."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Something that `auto` tried."""
+
+    backends: str
+    layers: str
+    seconds: float | None
+    verdict: str
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Prediction:
+    latency_seconds: float
+    requests_per_second: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What measuring showed."""
+
+    goal: str | None
+    tuning_seconds: float
+    candidates: tuple[Candidate, ...] = ()
+    predicted: Prediction | None = None
+    replicated: Prediction | None = None
+    """For the uncut model on its usual backends, with as many workers. None if it does not fit one."""
+    cached: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,3 +93,6 @@ class Plan:
     notes: tuple[str, ...] = ()
     rewrites: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
     """For each of the optimizer's rewrites that did something: the layers that it changed or removed."""
+    backends: tuple[BackendChoice, ...] = field(default=(), repr=False)
+    """A partition may fall back to those that come after its own."""
+    findings: Findings | None = field(default=None, repr=False)

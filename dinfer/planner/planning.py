@@ -1,29 +1,40 @@
 """The planner's steps, in order."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, Protocol
 
 import numpy as np
 
+from dinfer.backend import Device
 from dinfer.backend.evaluator import Evaluator
 from dinfer.backend.registry import BackendChoice
 from dinfer.dialects import get_dialect
-from dinfer.errors import UsageError, listing
+from dinfer.errors import ModelError, UsageError, listing
 from dinfer.graph import Graph, Shape, format_shape
 from dinfer.passes import Optimization, optimize
 from dinfer.planner.assign import Refusals, assign
-from dinfer.planner.boundaries import build_partitions
+from dinfer.planner.boundaries import build_partitions, cut_out
 from dinfer.planner.carried import CarriedLayers
-from dinfer.planner.costs import Costs, estimate_costs
-from dinfer.planner.partition import group_by_backend
+from dinfer.planner.costs import WORK_PER_SECOND, Costs, estimate_costs
+from dinfer.planner.layout import pieces_as_saved
+from dinfer.planner.memory import Room
+from dinfer.planner.partition import Run, group_by_backend
+from dinfer.planner.pins import apply_pins, check_pins
 from dinfer.planner.plan import Partition, Plan, Stage
-from dinfer.planner.stages import cut_into_stages
+from dinfer.planner.saved import SavedPlan
+from dinfer.planner.settings import Constraints
+from dinfer.planner.slivers import merge_slivers
+from dinfer.planner.stages import Piece, cut_into_stages
+from dinfer.planner.units import Unit
 
 
 class Advisor(Protocol):
     """The questions that the planner puts to a backend, be it in this process or behind gRPC."""
+
+    def device(self) -> Device: ...
 
     def support(self, subgraph: Graph) -> Mapping[str, str]: ...
 
@@ -35,48 +46,172 @@ def make_plan(
     choices: Iterable[BackendChoice],
     advisor: Callable[[str], Advisor],
     stages: int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
     optimization: Optimization | None = None,
 ) -> Plan:
-    """`choices` is in order of preference. `advisor` is called by name, for those that may be needed."""
-    backends = []
-    for choice in choices:
-        backends.append(choice.name)
-        if choice.options:
-            advisor(choice.name)  # a wrong option is an error, be its backend used or not
-    input_shapes = check_shapes(graph, shapes or {})
-    evaluator = Evaluator()
-    graph = get_dialect(graph.dialect).expose_state(graph)
-    graph = _complete_types(graph, backends, advisor)
-    graph, rewrites = optimize(graph, evaluator, optimization or Optimization())
+    """Strictly by the order of `choices`."""
+    planner = Planner(graph, choices, advisor, None, optimization, Constraints(keep_slivers=True))
+    return planner.plan(planner.pieces(stages), stages)
 
-    refusals = _ask_support(graph, backends, advisor)
-    carried = CarriedLayers(graph, refusals, evaluator)
-    assignment = assign(graph, [layer for layer in graph.layers if layer not in carried], refusals)
-    runs = group_by_backend(assignment.units, assignment.backends)
-    wanted = stages or 1
-    costs = estimate_costs(graph, input_shapes) if wanted > 1 or len(runs) > 1 else Costs.uniform(graph)
-    pieces = cut_into_stages(graph, runs, costs, wanted)
-    partitions = build_partitions(graph, pieces, carried)
 
-    members: dict[int, list[int]] = {}
-    for partition in partitions:
-        members.setdefault(partition.stage, []).append(partition.index)
-    work = [sum(map(costs.of_unit, piece.units)) for piece in pieces]
-    total = sum(work)
-    return Plan(
-        graph=graph,
-        partitions=partitions,
-        stages=tuple(
-            Stage(partitions[indices[0]].backend, tuple(indices), sum(work[i] for i in indices) / total)
-            for indices in members.values()
-        ),
-        refusals=assignment.refusals,
-        rewrites=rewrites,
-        typical_bytes={c.name: costs.bytes[c.name] for partition in partitions for c in partition.copies},
-        notes=_notes(stages, len(members), len({run.backend for run in runs}), assignment.bonds)
-        + _precision_notes(graph, partitions),
-    )
+class Planner:
+    """One model, optimized and with the backends' answers, from which any number of plans can be made."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        choices: Iterable[BackendChoice],
+        advisor: Callable[[str], Advisor],
+        shapes: Mapping[str, Sequence[int]] | None,
+        optimization: Optimization | None,
+        constraints: Constraints,
+        also_ask: Collection[str] = (),
+        on_workers: bool = False,
+    ) -> None:
+        """`choices` is in order of preference. `advisor` is called by name, for those that may be needed."""
+        self._choices, self._advisor, self.constraints = tuple(choices), advisor, constraints
+        backends = [choice.name for choice in self._choices]
+        for choice in self._choices:
+            if choice.options:
+                advisor(choice.name)  # a wrong option is an error, be its backend used or not
+        self.shapes = check_shapes(graph, shapes or {})
+        evaluator = Evaluator()
+        graph = _complete_types(get_dialect(graph.dialect).expose_state(graph), backends, advisor)
+        graph, self._rewrites = optimize(graph, evaluator, optimization or Optimization())
+        self.graph = graph = apply_pins(graph, constraints.pins)
+
+        self.refusals = _ask_support(graph, backends, advisor, also_ask)
+        self._carried = CarriedLayers(graph, self.refusals, evaluator)
+        self._layers = [layer for layer in graph.layers if layer not in self._carried]
+        self._assignment = assign(graph, self._layers, self.refusals)
+        check_pins(self._assignment, constraints.pins)
+
+        def memory_of(backend: str) -> int | None:
+            reported = advisor(backend).device().memory_bytes if on_workers else None
+            return min(filter(None, (constraints.worker_memory, reported)), default=None)
+
+        self.room = Room(graph, self._carried, lambda: self.costs, memory_of)
+        self._runs, self._merged = self._without_slivers()
+
+    @cached_property
+    def costs(self) -> Costs:
+        return estimate_costs(self.graph, self.shapes)
+
+    def supports(self, units: Iterable[Unit], backend: str) -> bool:
+        return not any(layer.name in self.refusals[backend] for unit in units for layer in unit.layers)
+
+    def can_hold(self, units: Sequence[Unit], backend: str) -> bool:
+        """Whether one worker of that backend may have them all."""
+        hints = {layer.hint for unit in units for layer in unit.layers} & self.refusals.keys()
+        return hints <= {backend} and self.supports(units, backend) and self.room.fits(units, backend)
+
+    def estimated_seconds(self, backend: str, work: float) -> float:
+        return work / (WORK_PER_SECOND * self._advisor(backend).device().relative_speed)
+
+    def subgraph(self, units: Sequence[Unit], backend: str) -> Graph:
+        return cut_out(self.graph, units, backend, self._carried, self.graph.name)
+
+    def pieces(self, stages: int | None, runs: Sequence[Run | Piece] | None = None) -> list[Piece]:
+        """Those runs, or else the ones that the order gives, cut into stages by estimated cost and memory."""
+        runs = self._runs if runs is None else runs
+        is_whole = (stages or 1) == 1 and all(self.room.is_roomy(run.backend) for run in runs)
+        costs = Costs.uniform(self.graph) if is_whole else self.costs
+        return cut_into_stages(self.graph, runs, costs, stages or 1, self.room.reaches)
+
+    def segments(self, count: int) -> list[Piece]:
+        """To be timed. A device's time may go by the number of layers, so that counts as their work does."""
+        mean = sum(self.costs.work.values()) / len(self.costs.work)
+        even = replace(self.costs, work={layer: work + mean for layer, work in self.costs.work.items()})
+        return cut_into_stages(self.graph, self._runs, even, count, self.room.reaches)
+
+    def plan(self, pieces: Sequence[Piece], wanted: int | None = None, why_moved: str = "") -> Plan:
+        """`why_moved` is said of the layers that are not where the order would have put them."""
+        if len(pieces) > (most := self.constraints.max_partitions or len(pieces)):
+            raise ModelError(
+                f"The model's stages need {len(pieces)} partitions, but the most allowed is {most}."
+            )
+        partitions = build_partitions(self.graph, pieces, self._carried)
+        costs = self.costs if len(pieces) > 1 else Costs.uniform(self.graph)
+        members: dict[int, list[int]] = {}
+        for partition in partitions:
+            members.setdefault(partition.stage, []).append(partition.index)
+        work = [sum(map(costs.of_unit, piece.units)) for piece in pieces]
+        stages = []
+        for _, indices in sorted(members.items()):
+            backend, units = pieces[indices[0]].backend, [unit for i in indices for unit in pieces[i].units]
+            share = sum(work[index] for index in indices) / sum(work)
+            need, limit = self.room.need(units, costs), self.room.usable(backend)
+            stages.append(Stage(backend, tuple(indices), share, need, limit))
+        return Plan(
+            graph=self.graph,
+            partitions=partitions,
+            stages=tuple(stages),
+            refusals=self._reasons(pieces, why_moved),
+            rewrites=self._rewrites,
+            typical_bytes={c.name: costs.bytes[c.name] for partition in partitions for c in partition.copies},
+            notes=self._notes(pieces, stages, wanted) + _precision_notes(self.graph, partitions),
+            backends=self._choices,
+        )
+
+    def plan_as_saved(self, saved: SavedPlan) -> Plan:
+        pieces = pieces_as_saved(self.graph, self._layers, self.refusals, saved)
+        plan = self.plan(pieces, None, "the plan that was made earlier has it elsewhere")
+        stages = (
+            replace(
+                then, partitions=now.partitions, memory_bytes=now.memory_bytes, memory_limit=now.memory_limit
+            )
+            for then, now in zip(saved.stages, plan.stages, strict=True)
+        )
+        by_name = {choice.name: choice for choice in self._choices}
+        backends = tuple(by_name[each.name] for each in saved.backends)
+        return replace(
+            plan, stages=tuple(stages), notes=saved.notes, findings=saved.findings, backends=backends
+        )
+
+    def _without_slivers(self) -> tuple[Sequence[Run], Mapping[Unit, str]]:
+        runs = group_by_backend(self._assignment.units, self._assignment.backends)
+        keep, most = self.constraints.keep_slivers, self.constraints.max_partitions
+        if len(runs) < 2 or (keep and most is None):
+            return runs, {}
+        return merge_slivers(self.graph, runs, self.refusals, self.costs, self.estimated_seconds, keep, most)
+
+    def _reasons(self, pieces: Sequence[Piece], why_moved: str) -> Refusals:
+        reasons, assigned = dict(self._assignment.refusals), self._assignment.backends
+        now = {layer: piece.backend for piece in pieces for unit in piece.units for layer in unit.layers}
+        for run in self._runs:
+            for unit in run.units:
+                for layer in unit.layers:
+                    passed_over = {assigned[unit]: self._merged.get(unit, ""), run.backend: why_moved}
+                    if more := {name: why for name, why in passed_over.items() if name != now[layer]}:
+                        reasons[layer.name] = {**reasons.get(layer.name, {}), **more}
+        return reasons
+
+    def _notes(self, pieces: Sequence[Piece], stages: Sequence[Stage], wanted: int | None) -> tuple[str, ...]:
+        notes = []
+        now = {unit: piece.backend for piece in pieces for unit in piece.units}
+        if moved := [unit for unit in self._merged if now.get(unit) != self._assignment.backends[unit]]:
+            names = [layer.name for unit in moved for layer in unit.layers]
+            way = (
+                "--max-partitions allows no more"
+                if self.constraints.max_partitions
+                else "--keep-slivers keeps them"
+            )
+            notes.append(
+                f"Slivers were merged away, so {len(names)} of the layers ({listing(names, 3)}) are not on "
+                f"the first backend that supports them; {way}."
+            )
+        made, in_use, bonds = len(stages), len({stage.backend for stage in stages}), self._assignment.bonds
+        if made > max(wanted or 1, in_use) and any(stage.memory_limit for stage in stages):
+            notes.append(f"Made {made} stages, so that each fits in a worker's memory.")
+        elif wanted is not None and made > wanted:
+            notes.append(f"Made {made} stages, not {wanted}: each of the {in_use} backends in use needs one.")
+        elif wanted is not None and made < wanted:
+            why = (
+                f"a cut would go through {' or '.join(bonds)}"
+                if bonds
+                else "the model has no more layers to run"
+            )
+            notes.append(f"Made {made} of the {wanted} stages asked for: {why}.")
+        return tuple(notes)
 
 
 def check_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
@@ -112,27 +247,16 @@ def _complete_types(graph: Graph, backends: Sequence[str], advisor: Callable[[st
     return graph
 
 
-def _ask_support(graph: Graph, backends: Sequence[str], advisor: Callable[[str], Advisor]) -> Refusals:
+def _ask_support(
+    graph: Graph, backends: Sequence[str], advisor: Callable[[str], Advisor], also: Collection[str]
+) -> Refusals:
     refusals: dict[str, Mapping[str, str]] = {}
-    hinted = {layer.hint for layer in graph.layers}
+    hinted = {*also, *(layer.hint for layer in graph.layers)}
     for backend in backends:
-        # Past a backend that takes every layer, only a hint can lead.
+        # Past a backend that takes every layer, only a hint or a measurement can lead.
         if backend in hinted or all(refusals.values()):
             refusals[backend] = advisor(backend).support(graph)
     return refusals
-
-
-def _notes(wanted: int | None, made: int, backends_in_use: int, bonds: Sequence[str]) -> tuple[str, ...]:
-    if wanted is None or made == wanted:
-        return ()
-    if made > wanted:
-        return (
-            f"Made {made} stages, not {wanted}: each of the {backends_in_use} backends in use needs one.",
-        )
-    reason = (
-        f"a cut would go through {' or '.join(bonds)}" if bonds else "the model has no more layers to run"
-    )
-    return (f"Made {made} of the {wanted} stages asked for: {reason}.",)
 
 
 def _precision_notes(graph: Graph, partitions: Sequence[Partition]) -> tuple[str, ...]:

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dinfer.graph import Graph
 from dinfer.planner.costs import Costs
+from dinfer.planner.memory import parts_from
 from dinfer.planner.partition import Run
 from dinfer.planner.units import Unit
 
@@ -29,14 +30,23 @@ class Piece:
     units: Sequence[Unit]
 
 
-def cut_into_stages(graph: Graph, runs: Sequence[Run], costs: Costs, wanted: int) -> list[Piece]:
-    """Each backend gets one stage, and the costliest get more until there are `wanted` or no cut is left."""
-    work: dict[str, list[float]] = {}
+def cut_into_stages(
+    graph: Graph,
+    runs: Sequence[Run | Piece],
+    costs: Costs,
+    wanted: int,
+    find_reaches: Callable[[Sequence[Unit], str], Sequence[int]],
+) -> list[Piece]:
+    """Each backend gets the stages that its memory needs, and the costliest get more until there are `wanted`
+    or no cut is left."""
+    rows: dict[str, list[Unit]] = {}
     for run in runs:
-        work.setdefault(run.backend, []).extend(map(costs.of_unit, run.units))
+        rows.setdefault(run.backend, []).extend(run.units)
+    work = {backend: list(map(costs.of_unit, row)) for backend, row in rows.items()}
+    reaches = {backend: find_reaches(row, backend) for backend, row in rows.items()}
     totals = {backend: sum(values) for backend, values in work.items()}
-    counts = dict.fromkeys(work, 1)
-    for _ in range(min(wanted, sum(map(len, work.values()))) - len(work)):
+    counts = {backend: parts_from(reaches[backend])[0] for backend in rows}
+    for _ in range(min(wanted, sum(map(len, work.values()))) - sum(counts.values())):
         divisible = (backend for backend in work if counts[backend] < len(work[backend]))
         counts[max(divisible, key=lambda backend: totals[backend] / counts[backend])] += 1
 
@@ -44,9 +54,9 @@ def cut_into_stages(graph: Graph, runs: Sequence[Run], costs: Costs, wanted: int
     for backend, count in counts.items():
         own = [run for run in runs if run.backend == backend]
         penalties = [p for run in own for p in _penalties(graph, run.units, costs)] if count > 1 else []
-        cuts = set(_choose_cuts(work[backend], penalties, count))
+        cuts = set(_choose_cuts(work[backend], penalties, count, reaches[backend]))
         part = 0
-        for index, unit in enumerate(unit for run in own for unit in run.units):
+        for index, unit in enumerate(rows[backend]):
             part += index in cuts
             part_of[unit] = part
 
@@ -84,15 +94,19 @@ def _has_heavy(unit: Unit, costs: Costs) -> bool:
     return len(unit.layers) > 1 or unit.layers[0] in costs.heavy
 
 
-def _choose_cuts(work: Sequence[float], penalties: Sequence[float], count: int) -> list[int]:
+def _choose_cuts(
+    work: Sequence[float], penalties: Sequence[float], count: int, reaches: Sequence[int]
+) -> list[int]:
     """The index at which each part after the first begins. Each cut aims to split what is left evenly."""
     before = [0.0, *itertools.accumulate(work)]
-    cuts = [0]
+    cuts, least_parts = [0], parts_from(reaches)
     for remaining in range(count, 1, -1):
         start = cuts[-1]
         share = (before[-1] - before[start]) / remaining
         errors = {}
-        for index in range(start + 1, len(work) - remaining + 2):
+        for index in range(start + 1, min(reaches[start], len(work) - remaining + 1) + 1):
+            if least_parts[index] >= remaining:  # the rest would not fit
+                continue
             error = (before[index] - before[start]) / share - 1
             errors[index] = abs(error)
             if error > _REACH:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from dinfer.errors import ModelError, brief
+from dinfer.planner.settings import GOALS
 from dinfer.repository.entries import Configuration
 from dinfer.repository.text_files import read_text
+from dinfer.runtime.load_settings import replica_range
 
 OWN_CONFIG = "dinfer.yaml"
 FORMAT_VERSION = 1
@@ -32,6 +34,10 @@ def _is_option(value: Any) -> bool:
     return isinstance(value, str | int | float) or _list_of(str, value)
 
 
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 1e9
+
+
 _COUNT = _Kind("a whole number of 1 or more", lambda value: type(value) is int and 0 < value < 2**31)
 _SWITCH = _Kind("true or false", lambda value: type(value) is bool)
 _LOAD = {
@@ -41,7 +47,10 @@ _LOAD = {
         lambda value: _mapping_of(lambda item: _is_option(item) or _mapping_of(_is_option, item), value),
     ),
     "stages": _COUNT,
-    "replicas": _COUNT,
+    "replicas": _Kind(
+        "a number, or the least and the most as in [1, 4]",
+        lambda value: _COUNT.admits(value) or (_list_of(int, value) and len(value) == 2),
+    ),
     "threads": _COUNT,
     "shapes": _Kind(
         "a mapping such as {input: [1, 128]}",
@@ -51,6 +60,21 @@ _LOAD = {
     "optimize": _SWITCH,
     "fp16": _SWITCH,
     "fallback": _SWITCH,
+    "pins": _Kind(
+        "a mapping such as {'conv*': mock}", lambda value: _mapping_of(lambda item: type(item) is str, value)
+    ),
+    "keep_slivers": _SWITCH,
+    "max_partitions": _COUNT,
+    "worker_memory": _Kind("a number of bytes", lambda value: type(value) is int and value > 0),
+    "resources": _Kind("a mapping such as {mock.npu: 1}", lambda value: _mapping_of(_is_amount, value)),
+    "plan": _Kind(
+        "the name of a file beside it", lambda value: type(value) is str and Path(value).name == value
+    ),
+}
+_TUNING = {
+    "goal": _Kind("latency or throughput", lambda value: value in GOALS),
+    "tune_seconds": _Kind("seconds, 0 or more", _is_amount),
+    "tolerance": _Kind("a share of an output's peak", _is_amount),
 }
 _POLICY = {
     "max_batch": _COUNT,
@@ -65,6 +89,7 @@ _POLICY = {
 _KEYS = {
     "format_version": _Kind(f"{FORMAT_VERSION}, in this release", lambda value: value == FORMAT_VERSION),
     **_LOAD,
+    **_TUNING,
     **_POLICY,
 }
 
@@ -89,6 +114,12 @@ def read_own_config(path: Path, into: Configuration) -> None:
     if "options" in settings:
         settings["options"] = _flat(settings["options"])
     into.load.update((key, value) for key, value in settings.items() if key in _LOAD)
+    if "replicas" in settings:
+        into.load.update(replica_range(settings["replicas"]))
+    if "plan" in settings:
+        into.load["plan"] = path.with_name(settings["plan"])
+    if tuning := {key.removeprefix("tune_"): value for key, value in settings.items() if key in _TUNING}:
+        into.load["tuning"] = tuning
     into.policy.update((key, value) for key, value in settings.items() if key in _POLICY)
 
 

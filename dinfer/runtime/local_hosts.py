@@ -25,7 +25,6 @@ class LocalHosts:
         name: str,
         plan: Plan,
         backends: Sequence[Backend],
-        threads: int,
         fallbacks: Sequence[BackendChoice] = (),
     ) -> None:
         self.wiring, specs = wire(plan, name, fallbacks)
@@ -38,6 +37,7 @@ class LocalHosts:
             self._hosts.append(PartitionHost(peer, stage.backend, backend, self._links))
             self._links[peer] = self._hosts[-1]
         for partition, spec in zip(plan.partitions, specs, strict=True):
+            threads = plan.stages[partition.stage].threads or 1
             self._hosts[partition.stage].load(spec, threads, hand_back=bool(fallbacks))
         signature = self.wiring.signature
         ends = [(len(spec.subgraph.inputs), len(spec.results)) for spec in specs]

@@ -1,25 +1,16 @@
-"""A loaded model, and `dinfer.load`."""
+"""A loaded model."""
 
 import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from numbers import Integral
 from typing import Any, Protocol, Self
 
-from dinfer.backend.registry import check_installed, parse_choices
-from dinfer.dialects.files import pick_signature
-from dinfer.errors import LayersFailed, ModelError, UsageError
-from dinfer.graph import Array, Graph, TensorInfo
-from dinfer.network import ModelSource, default_name, label_of, read_graphs
-from dinfer.passes import Optimization
-from dinfer.planner import Plan, make_plan
-from dinfer.planner.place import available_cores, default_backends
-from dinfer.runtime.advisors import Advisors
+from dinfer.errors import ModelError, UsageError
+from dinfer.graph import Array, TensorInfo
+from dinfer.planner import Plan
 from dinfer.runtime.fallback import Degradation
-from dinfer.runtime.load_settings import LoadSettings
-from dinfer.runtime.local_hosts import LocalHosts
 from dinfer.runtime.profiling import Probe, recording
 from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import Wiring
@@ -156,52 +147,3 @@ def _sequence_key(sequence: int | str) -> str:
     if not isinstance(sequence, Integral | str):
         raise UsageError(f"A sequence's id is an integer or a string, not {type(sequence).__name__}.")
     return f"text {sequence}" if isinstance(sequence, str) else f"number {sequence}"
-
-
-def load(
-    model: ModelSource,
-    *,
-    backends: str | Sequence[str] | None = None,
-    stages: int | None = None,
-    threads: int | None = None,
-    signature: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    options: Mapping[str, Any] | None = None,
-    optimize: bool = True,
-    fp16: bool = False,
-    fallback: bool = True,
-) -> Model:
-    """Loads an .onnx or .tflite file, `hf://owner/repo/file` or a Network, to run in this process.
-
-    Args:
-        backends: By preference. The default is the format's own engine, then `reference`.
-        stages: Cut the model into this many stages of similar cost.
-        threads: For each engine. The default is all cores.
-        signature: One of a TFLite file's signatures. The default is its first.
-        shapes: Typical shapes of inputs that have free dimensions, to estimate costs by.
-        options: For backends, as in `{"mock.layer_ms": 5}`.
-        optimize: False turns every rewrite off, so the layers run as the model has them.
-        fp16: Reduce float32 to float16, which changes answers. Inputs and outputs keep their types.
-        fallback: False makes a backend's failure an error, where its layers would move to the next backend.
-    """
-    settings = LoadSettings(
-        backends, options, stages, threads, None, shapes, Optimization(optimize, fp16), fallback
-    )
-    graph = pick_signature(read_graphs(model), signature, label_of(model))
-    return load_graph(graph, default_name(model), settings)
-
-
-def load_graph(graph: Graph, name: str, settings: LoadSettings) -> Model:
-    names = default_backends(graph) if settings.backends is None else settings.backends
-    listed = parse_choices(names, settings.options)
-    check_installed(choice.kind for choice in listed)
-    choices = {choice.name: choice for choice in listed}
-    advisors = Advisors(cache(lambda backend: choices[backend].create()), settings.fallback)
-    threads, fallbacks = settings.threads or available_cores(), listed if settings.fallback else ()
-    while True:  # each round rules some layers out for a backend
-        plan = make_plan(graph, listed, advisors, settings.stages, settings.shapes, settings.optimization)
-        instances = [choices[stage.backend].create() for stage in plan.stages]
-        try:
-            return Model(plan, LocalHosts(name, plan, instances, threads, fallbacks))
-        except LayersFailed as failure:
-            advisors.hand_back(failure)

@@ -106,5 +106,13 @@ def wire(
     return wiring, specs
 
 
+def wire_alone(subgraph: Graph, name: str) -> tuple[Wiring, PartitionSpec]:
+    """A subgraph as a model of one partition."""
+    key = PartitionKey(name, "1", secrets.token_hex(8), 0)
+    feeds = (Destination(0, 0, subgraph.inputs),)
+    wiring = Wiring(name, key.version, key.plan_id, "", Signature(subgraph), feeds, 1, {}, (), stateful=False)
+    return wiring, PartitionSpec(key, subgraph, (), subgraph.outputs)
+
+
 def _own_copy(array: Array) -> Array:
     return map_to_bytes(array) if array.dtype == STRING else np.array(array)

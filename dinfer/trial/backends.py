@@ -8,6 +8,7 @@ from dinfer.backend.registry import BackendChoice, check_installed, installed, p
 from dinfer.dialects import get_dialect
 from dinfer.errors import BackendError, UsageError, brief, listing
 from dinfer.graph import Graph
+from dinfer.planner.lineup import AUTO
 
 _ARM_NN_NAMES = {"CpuRef": "reference", "GpuAcc": "cuda", "TosaRef": "tosa"}
 _OWN_ENGINE = "CpuAcc"
@@ -34,7 +35,7 @@ def select_backends(
     """For each list of names, as -c and -B give them. An option goes to each list that has its backend."""
     names = _ARM_NN_NAMES | {_OWN_ENGINE: get_dialect(graph.dialect).engine}
     options = {_renamed(key, ".", names): value for key, value in options.items()}
-    known = {*names.values(), *remote}
+    known = {*names.values(), *remote, AUTO}
     wanted = [parse_choices(_entries(entries, names)) for entries in lists]
     everything = [choice for choices in wanted for choice in choices]
     check_installed(dict.fromkeys(c.kind for c in everything if c.kind not in known and c.name not in remote))
@@ -46,7 +47,7 @@ def select_backends(
     for choices in wanted:
         absent = {
             choice.name: reason
-            for choice in parse_choices(list(map(_entry, choices)), _options_for(choices, options))
+            for choice in _with_options(choices, options)
             if choice.name not in remote and (reason := _absence(choice, devices_are_here))
         }
         said = {name: f"{_with_arm_nn_name(name)} is absent: {reason}" for name, reason in absent.items()}
@@ -74,9 +75,14 @@ def _renamed(text: str, separator: str, names: Mapping[str, str]) -> str:
     return names.get(first, first) + found + rest
 
 
+def _with_options(choices: Sequence[BackendChoice], options: Mapping[str, str]) -> list[BackendChoice]:
+    named = [choice for choice in choices if choice.name != AUTO]
+    return parse_choices(list(map(_entry, named)), _options_for(named, options)) if named else []
+
+
 def _options_for(choices: Sequence[BackendChoice], options: Mapping[str, str]) -> dict[str, str]:
     prefixes = {name for choice in choices for name in (choice.name, choice.kind)}
-    return {key: value for key, value in options.items() if key.partition(".")[0] in prefixes}
+    return {key: value for key, value in options.items() if prefixes & {key.partition(".")[0], AUTO}}
 
 
 def _absence(choice: BackendChoice, devices_are_here: bool) -> str | None:

@@ -12,7 +12,8 @@ from dinfer.errors import BackendError, InputError, LimitError, ModelError
 from dinfer.graph import Array, Graph
 from dinfer.passes import Optimization
 from dinfer.planner import Plan
-from dinfer.planner.place import default_backends
+from dinfer.planner.lineup import default_backends
+from dinfer.planner.settings import Constraints
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model
 from dinfer.verify.difference import EXACT, difference
@@ -20,6 +21,7 @@ from dinfer.verify.difference import EXACT, difference
 Load: TypeAlias = Callable[[Graph, str, LoadSettings], Model]
 """From a graph, a name for it and settings, to a model in this process or on workers."""
 
+_AS_ORDERED = Constraints(keep_slivers=True)
 FAILURES = (BackendError, InputError, LimitError, ModelError)
 """The errors that are about what was run. Any other, such as a lost worker, ends the comparison."""
 
@@ -71,7 +73,12 @@ def make_sides(
     def side(own: Mapping[str, str], other: Mapping[str, str]) -> Side:
         entries = list(dict.fromkeys([*own.values(), *other.values()]))
         entries += [backend for backend in default_backends(graph) if backend not in {*own, *other}]
-        return Side(tuple(own), replace(settings, backends=entries, fallback=False), name, load)
+        return Side(
+            tuple(own),
+            replace(settings, backends=entries, fallback=False, constraints=_AS_ORDERED),
+            name,
+            load,
+        )
 
     return side(tested, trusted), side(trusted, tested).plain()
 

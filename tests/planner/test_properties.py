@@ -95,7 +95,7 @@ def test_partitions_are_acyclic_and_the_answer_is_the_unsplit_one(tmp_path_facto
         BackendChoice(stage.backend, kinds.get(stage.backend, kinds["0"])).create() for stage in plan.stages
     ]
     inputs = {"x": floats(3), "z": floats(3, seed=1)}
-    with Model(plan, LocalHosts("random", plan, backends, threads=1)) as model:
+    with Model(plan, LocalHosts("random", plan, backends)) as model:
         assert_close(model.run(inputs), own_engine(path, inputs))
 
 

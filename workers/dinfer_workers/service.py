@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import grpc
@@ -13,6 +13,7 @@ from dinfer.backend import Backend
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import ForbiddenError, InputError, LayersFailed
 from dinfer.graph import Weight
+from dinfer.planner.machine import available_memory, fingerprint
 from dinfer.runtime.encoding import decode_partition, encode_key
 from dinfer.runtime.fallback import LoadedPartition
 from dinfer.runtime.host import PartitionHost
@@ -53,7 +54,8 @@ class WorkloadService:
         return self._faults.handle(request)
 
     async def discover(self, _request: pb.DescribeRequest, _context: Any) -> Device:
-        return Device(**asdict(await asyncio.to_thread(self._backend.device)))
+        device = await asyncio.to_thread(self._backend.device)
+        return Device(**asdict(replace(device, memory_bytes=device.memory_bytes or available_memory())))
 
     async def describe(self, _request: pb.DescribeRequest, _context: Any) -> pb.WorkerInfo:
         older = self._faults.older if self._faults else None
@@ -63,6 +65,8 @@ class WorkloadService:
             kind=self._choice.kind,
             host=socket.gethostname(),
             pid=os.getpid(),
+            fingerprint=fingerprint(),
+            cpu_seconds=time.process_time(),
             partitions=map(_describe_partition, self.host.partitions),
             live_handles=self._mesh.store.live(),
             queued=self.host.queued,

@@ -88,28 +88,36 @@ class Device(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     FEATURE_LEVEL_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    RELATIVE_SPEED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     feature_level: _builtins.int
     memory_bytes: _builtins.int
+    relative_speed: _builtins.float
+    """Against a tuned engine on one core."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         feature_level: _builtins.int | None = ...,
         memory_bytes: _builtins.int | None = ...,
+        relative_speed: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level", "_memory_bytes", b"_memory_bytes", "feature_level", b"feature_level", "memory_bytes", b"memory_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level", "_memory_bytes", b"_memory_bytes", "_relative_speed", b"_relative_speed", "feature_level", b"feature_level", "memory_bytes", b"memory_bytes", "relative_speed", b"relative_speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level", "_memory_bytes", b"_memory_bytes", "feature_level", b"feature_level", "memory_bytes", b"memory_bytes", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level", "_memory_bytes", b"_memory_bytes", "_relative_speed", b"_relative_speed", "feature_level", b"feature_level", "memory_bytes", b"memory_bytes", "name", b"name", "relative_speed", b"relative_speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__feature_level: _TypeAlias = _typing.Literal["feature_level"]  # noqa: Y015
     _WhichOneofArgType__feature_level: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level"]  # noqa: Y015
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__relative_speed: _TypeAlias = _typing.Literal["relative_speed"]  # noqa: Y015
+    _WhichOneofArgType__relative_speed: _TypeAlias = _typing.Literal["_relative_speed", b"_relative_speed"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__feature_level) -> _WhichOneofReturnType__feature_level | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__relative_speed) -> _WhichOneofReturnType__relative_speed | None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
 

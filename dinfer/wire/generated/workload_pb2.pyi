@@ -75,6 +75,8 @@ class WorkerInfo(_message.Message):
     COUNTERS_FIELD_NUMBER: _builtins.int
     LIVE_SEQUENCES_FIELD_NUMBER: _builtins.int
     CAPTURES_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start, so that nothing from an earlier incarnation is taken for this one's."""
     backend: _builtins.str
@@ -93,6 +95,10 @@ class WorkerInfo(_message.Message):
     """The sequences whose state it holds."""
     captures: _builtins.int
     """The Capture calls that are open."""
+    fingerprint: _builtins.str
+    """It changes with the worker's hardware and packages."""
+    cpu_seconds: _builtins.float
+    """What its process has used."""
     @_builtins.property
     def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadedPartition]: ...
     @_builtins.property
@@ -119,10 +125,12 @@ class WorkerInfo(_message.Message):
         counters: _abc.Iterable[Global___CounterValue] | None = ...,
         live_sequences: _builtins.int = ...,
         captures: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
+        cpu_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "oldest_protocol_version", b"oldest_protocol_version", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "oldest_protocol_version", b"oldest_protocol_version", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

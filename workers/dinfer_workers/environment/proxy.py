@@ -19,8 +19,7 @@ from dinfer.errors import Error, UnavailableError
 from dinfer.runtime.caller import Caller
 from dinfer.runtime.driver import Job
 from dinfer.runtime.settings import WorkerSettings
-from dinfer.runtime.signature import Signature
-from dinfer.runtime.wiring import Destination, PartitionKey, PartitionSpec, Wiring
+from dinfer.runtime.wiring import wire_alone
 from dinfer.wire.loop import run_on_loop
 from dinfer.wire.tokens import new_token
 from dinfer_workers.environment.process import WorkerProcess
@@ -127,20 +126,7 @@ class _ProxyWorkload(Workload):
 
     def __init__(self, child: Callable[[], _Child], subgraph: Graph, threads: int) -> None:
         self._current_child, self._threads = child, threads
-        key = PartitionKey(subgraph.name, "1", secrets.token_hex(8), 0)
-        self._spec = PartitionSpec(key, subgraph, (), subgraph.outputs)
-        self._wiring = Wiring(
-            name=key.model,
-            version=key.version,
-            plan_id=key.plan_id,
-            platform="",
-            signature=Signature(subgraph),
-            feeds=(Destination(0, 0, subgraph.inputs),),
-            reports=1,
-            constant_outputs={},
-            stage_backends=(),
-            stateful=False,
-        )
+        self._wiring, self._spec = wire_alone(subgraph, subgraph.name)
         self._lock = threading.Lock()
         self._loaded_in: _Child | None = None
         self._loaded()

@@ -50,7 +50,7 @@ class MockBackend(Backend):
         self._next_core = itertools.cycle(range(_CORES))
 
     def device(self) -> Device:
-        return Device("mock")
+        return Device("mock", relative_speed=self.kernels.device().relative_speed)
 
     def counters(self) -> Mapping[Counter, tuple[float, ...]]:
         return {

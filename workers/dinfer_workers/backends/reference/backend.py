@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.backend import Backend, BackendError, Graph, InputError, LayerTime, TensorInfo, Workload
+from dinfer.backend import Backend, BackendError, Device, Graph, InputError, LayerTime, TensorInfo, Workload
 from dinfer.errors import listing
 from dinfer.graph import Array
 from dinfer.graph.strings import map_to_bytes, map_to_text
@@ -21,6 +21,9 @@ from dinfer_workers.backends.reference.program import MEMORY, plain_booleans, re
 
 class ReferenceBackend(Backend):
     summary = "Plain NumPy kernels for ONNX and TFLite: slow, exact, and the last fallback"
+
+    def device(self) -> Device:
+        return Device("cpu", relative_speed=0.05)
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         scope = Scope(subgraph, subgraph.tensors, planning=True)

@@ -22,7 +22,9 @@ class TosaBackend(Backend):
     requires = ("tosa_tools",)
 
     def device(self) -> Device:
-        return Device(f"Arm's TOSA reference model {importlib.metadata.version('tosa-tools')}")
+        return Device(
+            f"Arm's TOSA reference model {importlib.metadata.version('tosa-tools')}", relative_speed=0.03
+        )
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         lowering = find_lowering(subgraph.dialect, "tosa")

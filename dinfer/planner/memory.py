@@ -1,0 +1,120 @@
+"""What a worker needs to hold some layers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+from dinfer.errors import ModelError
+from dinfer.graph import Graph, Weight
+from dinfer.planner.carried import CarriedLayers
+from dinfer.planner.costs import Costs
+from dinfer.planner.units import Unit
+
+# An engine packs its weights anew, and for a moment has some of them twice.
+_PER_WEIGHT_BYTE = 1.15
+# A layer's input and output, and a copy of each on its way between workers.
+_LARGEST_TENSORS = 4
+# For the process itself. A limit too small to have meant that gives it only a share.
+_PROCESS_BYTES, _PROCESS_SHARE = 256 << 20, 0.1
+# With this much to spare, a model's tensors are taken to fit without working out their shapes.
+_AMPLE_BYTES = 1 << 30
+
+
+class Room:
+    def __init__(
+        self,
+        graph: Graph,
+        carried: CarriedLayers,
+        costs: Callable[[], Costs],
+        limit: Callable[[str], int | None],
+    ) -> None:
+        """`limit` is the memory of one of a backend's workers, if that is known."""
+        self._graph, self._carried, self._costs, self._limit = graph, carried, costs, cache(limit)
+        self._weights_of = cache(self._find_weights)
+        self._whole = _need(graph.weights(), 0)
+
+    def usable(self, backend: str) -> int | None:
+        """What a worker has for models."""
+        limit = self._limit(backend)
+        return limit and limit - min(_PROCESS_BYTES, int(_PROCESS_SHARE * limit))
+
+    def is_roomy(self, backend: str, copies: int = 1) -> bool:
+        """Whether a worker surely holds the whole model this many times."""
+        usable = self.usable(backend)
+        return usable is None or copies * self._whole + _AMPLE_BYTES <= usable
+
+    def need(self, units: Sequence[Unit], costs: Costs) -> int:
+        return _need(
+            (weight for unit in units for weight in self._weights_of(unit)), _largest_tensor(costs, units)
+        )
+
+    def fits(self, units: Sequence[Unit], backend: str) -> bool:
+        return self.is_roomy(backend) or self.need(units, self._costs()) <= (self.usable(backend) or 0)
+
+    def least_stages(self, units: Sequence[Unit], backend: str) -> int:
+        return parts_from(self.reaches(units, backend))[0]
+
+    def reaches(self, units: Sequence[Unit], backend: str) -> list[int]:
+        """For each unit: the end of the longest row from it that one worker can hold."""
+        if self.fits(units, backend):
+            return [len(units)] * len(units)
+        weights = list(map(self._weights_of, units))
+        room = (
+            (self.usable(backend) or 0) - _need((), _largest_tensor(self._costs(), units))
+        ) / _PER_WEIGHT_BYTE
+        held: Counter[Weight] = Counter()
+        ends, end, size = [], 0, 0
+        for start, own in enumerate(weights):
+            while (
+                end < len(units)
+                and size + (more := sum(w.length for w in weights[end] if not held[w])) <= room
+            ):
+                held.update(weights[end])
+                size, end = size + more, end + 1
+            if end == start:
+                raise self._too_large(units, backend)
+            ends.append(end)
+            held.subtract(own)
+            size -= sum(weight.length for weight in own if not held[weight])
+        return ends
+
+    def _find_weights(self, unit: Unit) -> set[Weight]:
+        layers, constants = self._carried.with_sources(unit.layers), self._graph.constants
+        read = (constants[name] for layer in layers for name in layer.reads if name in constants)
+        return {*read, *(weight for layer in layers for body in layer.bodies for weight in body.weights())}
+
+    def _too_large(self, units: Sequence[Unit], backend: str) -> ModelError:
+        costs = self._costs()
+        unit = max(units, key=lambda each: self.need([each], costs))
+        layer = max(unit.layers, key=lambda each: self.need([Unit([each])], costs))
+        most = max(_need(self._weights_of(each), 0) for each in units) + _need(
+            (), _largest_tensor(costs, units)
+        )
+        needed = min(most + _PROCESS_BYTES, int(most / (1 - _PROCESS_SHARE))) + 2
+        bonded = f", with the {len(unit.layers) - 1} that must stay with it," if len(unit.layers) > 1 else ""
+        return ModelError(
+            f"The model cannot be cut to fit: the layer {layer.name!r} ({layer.op}){bonded} needs a worker "
+            f"with {needed:,} bytes ({needed / 2**20:,.1f} MiB), "
+            f"but one for {backend} has {self._limit(backend):,}."
+        )
+
+
+def parts_from(reaches: Sequence[int]) -> list[int]:
+    """For each unit, and for the end: the fewest workers that hold all from there on."""
+    parts = [0] * (len(reaches) + 1)
+    for index in reversed(range(len(reaches))):
+        parts[index] = 1 + parts[reaches[index]]
+    return parts
+
+
+def _need(weights: Iterable[Weight], largest_tensor: int) -> int:
+    return (
+        int(_PER_WEIGHT_BYTE * sum(weight.length for weight in set(weights)))
+        + _LARGEST_TENSORS * largest_tensor
+    )
+
+
+def _largest_tensor(costs: Costs, units: Iterable[Unit]) -> int:
+    return max(
+        (costs.bytes.get(n, 0) for unit in units for layer in unit.layers for n in layer.writes), default=0
+    )

@@ -1,0 +1,46 @@
+"""What a user may ask of the planner, beyond an order of backends."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dinfer.errors import UsageError
+
+GOALS = ("latency", "throughput")
+DEFAULT_TUNE_SECONDS = 20.0
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise UsageError(f"{name} must be a whole number of 1 or more, not {count!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraints:
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """From a pattern for layers' names or operators, to a backend. The first that matches counts."""
+    keep_slivers: bool = False
+    max_partitions: int | None = None
+    worker_memory: int | None = None
+
+    def __post_init__(self) -> None:
+        check_counts(max_partitions=self.max_partitions, worker_memory=self.worker_memory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    goal: str | None = None
+    seconds: float = DEFAULT_TUNE_SECONDS
+    samples: Sequence[Mapping[str, Any]] = ()
+    tolerance: float | None = None
+    """As a share of an output's peak."""
+
+    def __post_init__(self) -> None:
+        if self.goal not in (None, *GOALS):
+            raise UsageError(f"The goal is latency or throughput, not {self.goal!r}.")
+        for name, value in (("The time for tuning", self.seconds), ("The tolerance", self.tolerance or 0)):
+            if not isinstance(value, int | float) or not 0 <= value < float("inf"):
+                raise UsageError(f"{name} must be a finite number of 0 or more, not {value!r}.")
+        if isinstance(self.samples, Mapping):
+            object.__setattr__(self, "samples", [self.samples])

@@ -1,0 +1,81 @@
+"""Where candidates are timed."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from dinfer.backend import Backend
+from dinfer.graph import Array, Graph
+from dinfer.planner.machine import fingerprint
+from dinfer.planner.predict import Link
+
+Tensors = Mapping[str, Array]
+
+
+class Ran(NamedTuple):
+    outputs: Tensors
+    seconds: float
+    """In the engine alone."""
+
+
+class Trial(NamedTuple):
+    """A compiled subgraph."""
+
+    run: Callable[[Tensors], Ran]
+    cpu_seconds: Callable[[], float]
+    """What its process has used so far."""
+
+
+class Bench(Protocol):
+    cores: int | None
+    """Those that its workers share, or None if they are on a cluster."""
+    served: bool
+
+    def sites(self, backend: str) -> Sequence[str]:
+        """The addresses of its standalone workers, which may be unlike. None, if they are started at need."""
+
+    def get_ready(self, backends: Sequence[str]) -> None:
+        """Lets them start side by side."""
+
+    def open(
+        self, backend: str, site: str, subgraph: Graph, threads: int
+    ) -> contextlib.AbstractContextManager[Trial]: ...
+
+    def link(self) -> Link:
+        """As the trials so far have shown it."""
+
+    def fingerprint(self, backend: str) -> str:
+        """Of the hardware and software that it runs on."""
+
+
+class LocalBench:
+    cores: int | None = None
+    served = False
+
+    def __init__(self, backend: Callable[[str], Backend]) -> None:
+        self._backend = backend
+
+    def sites(self, backend: str) -> Sequence[str]:
+        return ()
+
+    def get_ready(self, backends: Sequence[str]) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def open(self, backend: str, site: str, subgraph: Graph, threads: int) -> Iterator[Trial]:
+        self._backend(backend).threads = threads
+        workload = self._backend(backend).compile(subgraph)
+
+        def run(inputs: Tensors) -> Ran:
+            start = time.perf_counter()
+            return Ran(workload.run(inputs), time.perf_counter() - start)
+
+        yield Trial(run, time.process_time)
+
+    def link(self) -> Link:
+        """An array is handed on as it is, so a boundary is only the driver's bookkeeping."""
+        return Link(2e-5, 0.0)
+
+    def fingerprint(self, backend: str) -> str:
+        return f"{fingerprint()} {self._backend(backend).device()}"

@@ -1,0 +1,50 @@
+"""Tuned plans on disk. One that is damaged, or cannot be written, only costs a tuning."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from dinfer.errors import Error
+from dinfer.graph import Graph
+from dinfer.planner.saved import SavedPlan, read_plan
+from dinfer.tensorfiles import replace_files
+from dinfer.tuning.bench import Tensors
+from dinfer.wire.arrays import to_buffer
+from dinfer.wire.graphs import GraphEncoder
+
+_MOST_KEPT = 512
+
+
+class CachedPlan:
+    def __init__(self, graph: Graph, samples: Sequence[Tensors], facts: Iterable[object]) -> None:
+        """`facts` are all else that the result depends on. They count by their `repr`."""
+        key = hashlib.sha256(GraphEncoder(digests=True).graph(graph).SerializeToString(deterministic=True))
+        key.update(repr(list(facts)).encode(errors="replace"))
+        for name, array in (entry for sample in samples for entry in sample.items()):
+            key.update(repr((name, array.shape)).encode(errors="replace"))
+            key.update(to_buffer(array))
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self._path = root / "dinfer" / "plans" / f"{key.hexdigest()}.json"
+
+    def read(self) -> SavedPlan | None:
+        with contextlib.suppress(Error, OSError):
+            checksum = hashlib.sha256(self._path.read_bytes()).hexdigest()
+            if self._path.with_suffix(".sha256").read_bytes() == checksum.encode():
+                return read_plan(self._path)
+        return None
+
+    def write(self, saved: SavedPlan) -> None:
+        text = saved.to_json().encode()
+        checksum = hashlib.sha256(text).hexdigest().encode()
+        with contextlib.suppress(Error, OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            replace_files(
+                {
+                    self._path: lambda f: f.write(text),
+                    self._path.with_suffix(".sha256"): lambda f: f.write(checksum),
+                }
+            )
+            for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[: -2 * _MOST_KEPT]:
+                old.unlink()

@@ -1,0 +1,142 @@
+"""A model as a chain of segments between narrow cuts, and what has been measured of each."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from dinfer.errors import InputError
+from dinfer.graph import Array, Graph
+from dinfer.planner.planning import Planner
+from dinfer.planner.settings import Tuning
+from dinfer.planner.stages import Piece
+from dinfer.planner.units import Unit
+from dinfer.runtime.signature import Signature
+from dinfer.tuning.bench import Bench, Tensors
+from dinfer.tuning.budget import Budget
+from dinfer.tuning.race import Outcome, Part, one_by_one, race
+from dinfer.verify.random_inputs import random_inputs
+
+Site = tuple[str, str]
+"""A backend, and the address of a standalone worker or else nothing."""
+
+_RANDOM_SAMPLES = 2
+_SECONDS_FOR_A_SEGMENT = 0.08
+
+
+class Unmeasurable(Exception):
+    """Its text says why."""
+
+
+@dataclass(eq=False)
+class Segment:
+    backend: str
+    """The one that the order of preference gives it to."""
+    units: Sequence[Unit]
+    outcomes: dict[Site, Outcome] = field(default_factory=dict)
+    """All on the same inputs, which are what the preferred backends computed before it."""
+
+    def on(self, backend: str) -> Outcome | None:
+        found = (outcome for (name, _), outcome in self.outcomes.items() if name == backend)
+        return min(found, key=lambda outcome: math.inf if outcome.error else outcome.seconds, default=None)
+
+
+class Course:
+    def __init__(self, planner: Planner, bench: Bench, budget: Budget, tuning: Tuning, threads: int) -> None:
+        self.planner, self.bench, self.budget, self.threads = planner, bench, budget, threads
+        self.segments: Sequence[Segment] = ()
+        self._answer: Tensors = {}
+        self.has_real_samples = bool(tuning.samples)
+        self.samples: Sequence[Tensors] = [Signature(planner.graph).check_inputs(s) for s in tuning.samples]
+        self.known: list[dict[str, Array]] = []
+        """For each sample: its inputs, and what crosses between the segments."""
+
+    @property
+    def graph(self) -> Graph:
+        return self.planner.graph
+
+    def part(self, backend: str, units: Iterable[Unit], site: str = "") -> Part:
+        sites = self.bench.sites(backend)
+        return Part(
+            backend, self.planner.subgraph(list(units), backend), self.threads, site or next(iter(sites), "")
+        )
+
+    def parts(self, pieces: Sequence[Piece]) -> list[Part]:
+        return [self.part(piece.backend, piece.units) for piece in self.planner.pieces(None, pieces)]
+
+    def run(self, entries: Sequence[Sequence[Part]], seconds: float) -> list[Outcome]:
+        """Whole models. Side by side, if there is surely room."""
+        if all(self.planner.room.is_roomy(part.backend, len(entries)) for parts in entries for part in parts):
+            return race(self.bench, self.budget, entries, self.samples, seconds)
+        return [
+            one_by_one(self.bench, self.budget, each, self.samples, seconds / len(entries))
+            for each in entries
+        ]
+
+    def first_run(
+        self, entries: Sequence[Sequence[Part]], seconds: float, samples: int = _RANDOM_SAMPLES
+    ) -> list[Outcome]:
+        """It also finds made-up samples that the first entry takes, if the user gave none."""
+        made_up = zip(
+            *(random_inputs(self.graph, self.planner.shapes, seed) for seed in range(samples)), strict=True
+        )
+        for self.samples in [self.samples] if self.samples else made_up:  # noqa: B020
+            outcomes = self.run(entries, seconds)
+            if (error := outcomes[0].error) is None:
+                self._answer = outcomes[0].values[0]
+                return outcomes
+            if not isinstance(error, InputError):
+                raise Unmeasurable(f"it failed: {outcomes[0].problem}")
+            if self.has_real_samples:
+                raise InputError(f"The model refuses a sample: {error}")
+        raise Unmeasurable(f"it refuses made-up inputs, so give a sample ({outcomes[0].problem})")
+
+    def time_segments(self, count: int, rivals: Callable[[Segment], Iterable[str]]) -> None:
+        """Each on its own backend and on its rivals, at every site of theirs."""
+        self.known = [dict(sample) for sample in self.samples]
+        segments = [Segment(piece.backend, piece.units) for piece in self.planner.segments(count)]
+        for index, segment in enumerate(segments):
+            self.budget.show(
+                0.2 + 0.5 * index / len(segments), f"timing segment {index + 1} of {len(segments)}"
+            )
+            backends = dict.fromkeys([segment.backend, *rivals(segment)])
+            sites = [(backend, site) for backend in backends for site in self.bench.sites(backend) or [""]]
+            seconds = min(_SECONDS_FOR_A_SEGMENT * len(sites), self.budget.left / (len(segments) - index) / 2)
+            entries = [[self.part(backend, segment.units, site)] for backend, site in sites]
+            outcomes = race(self.bench, self.budget, entries, self.known, max(seconds, 1e-9))
+            if outcomes[0].error is not None:
+                raise Unmeasurable(f"a segment failed: {outcomes[0].problem}")
+            segment.outcomes = dict(zip(sites, outcomes, strict=True))
+            for known, values in zip(self.known, outcomes[0].values, strict=True):
+                known.update(values)
+        self.segments = segments
+
+    def sizes_at_the_ends(self) -> tuple[int, int]:
+        """The bytes of a request and of its answer."""
+        ends = self.samples[0].values(), (self._answer.get(name) for name in self.graph.outputs)
+        request, answer = (sum(getattr(array, "nbytes", 0) for array in arrays) for arrays in ends)
+        return request, answer
+
+    def bytes_before(self) -> list[int]:
+        """What a cut before each segment would have to carry."""
+        sizes = [0] * (len(self.segments) + 1)
+        place = {
+            layer: i for i, each in enumerate(self.segments) for unit in each.units for layer in unit.layers
+        }
+        for name, array in self.known[0].items():
+            if name in self.graph.producers and (readers := self.graph.consumers.get(name)):
+                sizes[place[self.graph.producers[name]] + 1] += getattr(array, "nbytes", 0)
+                sizes[max(map(place.__getitem__, readers)) + 1] -= getattr(array, "nbytes", 0)
+        return list(itertools.accumulate(sizes[:-1]))
+
+    def pieces(self, keys: Sequence[tuple[str, int]]) -> list[Piece]:
+        """From each segment's backend, and its place among that backend's stages."""
+        stages: dict[tuple[str, int], int] = {}
+        pieces: list[Piece] = []
+        for key, segment in zip(keys, self.segments, strict=True):
+            stage = stages.setdefault(key, len(stages))
+            if pieces and pieces[-1].stage == stage:
+                pieces[-1] = replace(pieces[-1], units=[*pieces[-1].units, *segment.units])
+            else:
+                pieces.append(Piece(key[0], stage, segment.units))
+        return pieces
