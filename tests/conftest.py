@@ -24,8 +24,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_config(tmp_path_factory):
-    """So that no test reads or makes the user's own token."""
+    """So that no test reads or makes the user's own token, or their cache of plans."""
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+    os.environ["DINFER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

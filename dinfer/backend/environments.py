@@ -16,10 +16,9 @@ inhabited: set[str] = set()
 
 def interpreter_for(backend: type[Backend]) -> str | None:
     """The Python that has to run this backend, or None if it runs in this process."""
-    name: str = getattr(backend, "environment", "")
+    name, requires = backend.environment, backend.requires
     if not name:
         return None
-    requires: tuple[str, ...] = getattr(backend, "requires", ())
     missing = ", ".join(module for module in requires if not _is_installed(module))
     if name in inhabited:
         if missing:

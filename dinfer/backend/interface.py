@@ -86,6 +86,10 @@ class Backend(ABC):
     """How many runs one worker may have under way at once."""
     resources: ClassVar[Mapping[str, float]] = {}
     """The Ray resources that each of its workers asks for, such as `{"GPU": 1}`."""
+    environment: ClassVar[str] = ""
+    """The name of the Python environment that its workers run in, if they need their own."""
+    requires: ClassVar[tuple[str, ...]] = ()
+    """The modules that it needs from there. Where all are installed, it runs in the current process."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options: Mapping[str, Any] = {**self.defaults, **(options or {})}

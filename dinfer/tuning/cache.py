@@ -26,7 +26,9 @@ class CachedPlan:
             key.update(repr((name, array.shape)).encode(errors="replace"))
             key.update(to_buffer(array))
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._path = root / "dinfer" / "plans" / f"{key.hexdigest()}.json"
+        self._path = (
+            Path(os.environ.get("DINFER_CACHE") or root / "dinfer") / "plans" / f"{key.hexdigest()}.json"
+        )
 
     def read(self) -> SavedPlan | None:
         with contextlib.suppress(Error, OSError):

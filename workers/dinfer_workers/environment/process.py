@@ -35,7 +35,7 @@ class WorkerProcess:
         except OSError as error:
             raise BackendError(f"{self._label} cannot be started: {error.strerror}.") from None
         try:
-            environment = getattr(load_class(choice.kind), "environment", "")
+            environment = load_class(choice.kind).environment
             self.address = self._start(pickle.dumps((environment, (choice, host, port, token, settings))))
         except BaseException:
             self.close()
