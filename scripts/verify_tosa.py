@@ -18,9 +18,10 @@ from tests.support.command import command
 
 
 def worst(outputs: list[dict[str, Any]]) -> str:
-    steps = max(((output["difference"] or {}).get("steps") or 0 for output in outputs), default=0)
-    used = max((output["tolerance_used"] or 0 for output in outputs), default=0)
-    return f"{steps:g} steps, {used:4.0%} of the tolerance"
+    differences = [output["difference"] for output in outputs if output["difference"]]
+    steps = max((found["steps"] or 0 for found in differences), default=0)
+    shares = ((found["largest"] or 0) / (found["peak"] or 1) for found in differences if not found["steps"])
+    return f"{steps:g} steps, {max(shares, default=0):.1e} of a float's peak"
 
 
 def conversion_problem(source: Path, shapes: str) -> str | None:
