@@ -45,7 +45,9 @@ def differences(wanted: list[str]) -> Iterator[Row]:
             if get_dialect(graph.dialect).keeps_state(graph):
                 continue
             expected = model.run(inputs)
-        with dinfer.load(path, backends="tosa,reference", threads=1, fallback=False) as model:
+        with dinfer.load(
+            path, backends="tosa,reference", threads=1, fallback=False, keep_slivers=True
+        ) as model:
             model.run(inputs)
             start = time.perf_counter()
             actual = model.run(inputs)

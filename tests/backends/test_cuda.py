@@ -33,7 +33,7 @@ def path(request, tmp_path):
 
 def load(path, **options):
     options = {f"cuda.{key}": value for key, value in options.items()}
-    return dinfer.load(path, backends=["cuda", "reference"], options=options)
+    return dinfer.load(path, backends=["cuda", "reference"], options=options, keep_slivers=True)
 
 
 def reasons_of(model):

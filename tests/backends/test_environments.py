@@ -145,7 +145,7 @@ def test_errors_keep_their_kind_and_text():
         workload().run({"x": np.float32([np.nan])})
     with pytest.raises(UsageError, match=r"^The level is negative\.$"):
         create(level=-1)
-    with dinfer.load(network("hard"), backends="apart,reference") as model:
+    with dinfer.load(network("hard"), backends="apart,reference", keep_slivers=True) as model:
         assert model.plan.refusals["hard"] == {"apart": "it failed to compile: it is hard"}
 
 

@@ -28,7 +28,7 @@ def test_an_untouched_layer_runs_by_itself_between_substituted_ones(tmp_path):
 
 def test_a_failed_layer_is_assigned_again_and_the_rest_stay(tmp_path):
     path = onnx_file(tmp_path, CHAIN.format("uncompilable"))
-    with dinfer.load(path, backends="mock,onnxruntime") as model:
+    with dinfer.load(path, backends="mock,onnxruntime", keep_slivers=True) as model:
         assert [partition.backend for partition in model.plan.partitions] == ["mock", "onnxruntime", "mock"]
         assert model.plan.refusals == {
             "uncompilable": {"mock": "it failed to compile: the mock fails layers named so"}
@@ -37,14 +37,16 @@ def test_a_failed_layer_is_assigned_again_and_the_rest_stay(tmp_path):
     with pytest.raises(dinfer.Error, match=r"(?s)Failed to assign.*'uncompilable'.*failed to compile"):
         dinfer.load(path, backends="mock")
     with pytest.raises(dinfer.Error, match="mock could not compile partition 0"):
-        dinfer.load(path, backends="mock,onnxruntime", fallback=False)
+        dinfer.load(path, backends="mock,onnxruntime", keep_slivers=True, fallback=False)
 
 
 def test_each_copy_into_and_out_of_the_device_is_counted(tmp_path):
     path = onnx_file(tmp_path, "(float[2] x) => (float[2] y) { a = Add(x, x) n = Sin(a) y = Add(n, a) }")
     with (
         inject("mock") as faults,
-        dinfer.load(path, backends="mock,reference", options={"mock.layer_ms": 1}) as model,
+        dinfer.load(
+            path, backends="mock,reference", keep_slivers=True, options={"mock.layer_ms": 1}
+        ) as model,
     ):
         for _ in range(2):
             model.run({"x": floats(2)})

@@ -74,7 +74,7 @@ def test_signed_products_give_way_only_to_unsigned_ones(save):
     alone = text.replace("TYPE", "uint8[1,2]").replace("SECOND", "Identity(b)")
     assert OnnxRuntimeBackend().support(read_model(save(parse(alone)))) == {}
     mixed = text.replace("TYPE", "int32[1,1]").replace("SECOND", "MatMulInteger(b, w)")
-    with dinfer.load(save(parse(mixed))) as model:
+    with dinfer.load(save(parse(mixed)), keep_slivers=True) as model:
         assert sorted(backends_of(model)) == ["onnxruntime", "reference"]
         results = model.run({"a": np.int8([[2, -3]]), "b": np.uint8([[255, 255]])})
     assert (results["y"].item(), results["z"].item()) == (-127, 2 * 255 * 127)

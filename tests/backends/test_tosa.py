@@ -47,7 +47,7 @@ def runners_under(process):
 @pytest.mark.parametrize("name", WHOLLY_LOWERED + PARTLY_LOWERED)
 def test_published_models_agree_with_onnxruntime(name):
     backends = "tosa" if name in WHOLLY_LOWERED else "tosa,reference"
-    with dinfer.load(corpus.path(name), backends=backends, fallback=False) as model:
+    with dinfer.load(corpus.path(name), backends=backends, fallback=False, keep_slivers=True) as model:
         assert "tosa" in {partition.backend for partition in model.plan.partitions}
         inputs = corpus.random_inputs(name, model.inputs)
         assert_close(model.run(inputs), own_engine(corpus.path(name), inputs))

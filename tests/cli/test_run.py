@@ -190,7 +190,7 @@ def test_b_and_a_really_run_something_else(monkeypatch):
 
 
 def test_an_exceeded_threshold_exits_1():
-    line = "run pair.onnx -c mock,CpuRef -O mock.layer_ms=20 -w out.npz -r"
+    line = "run pair.onnx -c mock,CpuRef --keep-slivers -O mock.layer_ms=20 -w out.npz -r"
     result = command(f"{line} 5")
     assert (result.status, Path("out.npz").exists()) == (1, False)
     assert "1 of 1 runs took longer than the threshold of 5 ms" in result.err
@@ -209,7 +209,7 @@ def test_intermediate_layers():
 
 
 def test_profiles_and_pictures():
-    line = "run pair.onnx -c mock,CpuRef -I 3 -N"
+    line = "run pair.onnx -c mock,CpuRef --keep-slivers -I 3 -N"
     out = command(f"{line} --output-network-details --trace trace.json -v").out
     profile = json.loads(out[out.index("{") :])
     assert [(each["backend"], each["run"]["count"]) for each in profile["partitions"]] == [
@@ -273,7 +273,7 @@ def test_a_mistake_is_explained_and_changes_no_file(folder, arguments, status, e
 def test_on_a_standalone_worker():
     with running("worker", "-c", "mock", "--listen", "127.0.0.1:0") as worker:
         line = f"run pair.onnx -d x.txt,z.txt --remote {worker.address} -B CpuRef -I 4 -P 2 -p -e --json"
-        result = command(line).json
+        result = command(f"{line} --keep-slivers").json
     assert result["backends"] == ["onnxruntime", "mock"]
     assert [each["data"] for each in result["outputs"]] == [[8, 10], [4, 5]]
     assert worker.pid in [each["pid"] for each in result["profile"]["workers"]]

@@ -70,7 +70,7 @@ def test_one_model_across_mock_reference_and_a_tuned_backend(tmp_path):
     model.graph.node.add(op_type="QuickGelu", domain="com.microsoft", input=["dense"], output=["gated"])
     model.graph.output[0].name = "gated"
     onnx.save(model, path)
-    with dinfer.serve(path, replicas=1, backends="mock,reference,onnxruntime") as server:
+    with dinfer.serve(path, replicas=1, backends="mock,reference,onnxruntime", keep_slivers=True) as server:
         assert {stage.backend for stage in server.plans["m"].stages} == {"mock", "reference", "onnxruntime"}
         inputs = random_inputs(server, name)
         assert_close(infer(server, "m", inputs), own_engine(path, inputs))

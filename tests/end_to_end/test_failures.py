@@ -364,7 +364,7 @@ def test_faults_in_a_remote_worker_while_planning_and_loading(board, model, tmp_
     board.faults.reset()
 
     picky = onnx_file(tmp_path, CHAIN.replace("b = Abs(a)", "uncompilable = Abs(a) b = Relu(uncompilable)"))
-    with serving(picky, remote=board.address, replicas=1) as client:
+    with serving(picky, remote=board.address, replicas=1, keep_slivers=True) as client:
         ask(client, 1)
         assert [len(worker["partitions"]) for worker in client.status()["workers"]] == [2, 1]
 
@@ -372,7 +372,7 @@ def test_faults_in_a_remote_worker_while_planning_and_loading(board, model, tmp_
 def test_an_older_worker_is_used_if_it_can_be_and_named_if_not(board, tmp_path):
     path = onnx_file(tmp_path, "(float[2] x) => (float[2] y) { a = com.microsoft.QuickGelu(x) y = Abs(a) }")
     board.faults.fake_older_worker(without=["Discover", "InferTypes"])
-    shown = run("plan", path, "--remote", board.address)
+    shown = run("plan", path, "--remote", board.address, "--keep-slivers")
     assert (shown.returncode, shown.stderr, " mock " in shown.stdout.splitlines()[3]) == (0, "", True)
     board.faults.fake_older_worker(protocol_version=0)
     refused = run("plan", path, "--remote", board.address)
@@ -388,7 +388,7 @@ def test_a_standalone_worker_is_taken_up_again_after_a_freeze_a_drain_and_a_rest
     with (
         running(*worker, "127.0.0.1:0", env={"DINFER_SHARED_MEMORY": ""}) as first,
         running(*worker, "127.0.0.1:0") as second,
-        serving(model, remote=[first.address, second.address], replicas=1) as client,
+        serving(model, remote=[first.address, second.address], replicas=1, keep_slivers=True) as client,
     ):
         with steady_load(lambda number: ask(client, number)) as load:
             first.send_signal(signal.SIGSTOP)

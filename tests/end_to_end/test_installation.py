@@ -62,7 +62,7 @@ def test_an_installed_copy_serves_a_model(tmp_path, source):
     assert [home.startswith(str(target)) for home in homes.split()] == [True, True]
 
     model = onnx_file(tmp_path, "(float[n] x) => (float[n] y) { a = Add(x, x) y = Abs(a) }")
-    arguments = "serve", model, "-c", "mock,onnxruntime", "--replicas", 1, "--grpc-port", 0
+    arguments = "serve", model, "-c", "mock,onnxruntime", "--keep-slivers", "--replicas", 1, "--grpc-port", 0
     with (
         running(*arguments, command=target / "bin" / "dinfer", cwd=tmp_path) as server,
         dinfer.Client(server.address) as client,

@@ -56,7 +56,7 @@ def every_type(ray_address, tmp_path_factory):
     text = f"({ends[0]}, float x) => ({ends[1]}, float y) {{ {layers} }}"
     path = onnx_file(tmp_path_factory.mktemp("model"), text, axis=np.int64([0]))
     settings = {"backends": "mock,onnxruntime,reference", "options": {"mock.ops": "Unsqueeze"}}
-    with dinfer.serve(path, replicas=1, optimize=False, **settings) as server:
+    with dinfer.serve(path, replicas=1, optimize=False, keep_slivers=True, **settings) as server:
         assert len(server.plans["model"].typical_bytes) >= len(TYPES)
         yield server
 

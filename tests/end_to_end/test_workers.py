@@ -51,7 +51,9 @@ def stub(board):
 def test_tensors_go_inline_by_shared_memory_and_by_stream(ray_address, board, stub, tmp_path):
     text = CHAIN.replace("y = Add(c, x)", "d = Relu(c) y = Add(d, x)")
     with (
-        dinfer.serve(onnx_file(tmp_path, text), remote=[board.address], stages=5, replicas=1) as server,
+        dinfer.serve(
+            onnx_file(tmp_path, text), remote=[board.address], stages=5, replicas=1, keep_slivers=True
+        ) as server,
         dinfer.Client(server.address) as client,
     ):
         for size in (4, 100_000, 4 << 20):
@@ -69,7 +71,9 @@ def test_tensors_go_inline_by_shared_memory_and_by_stream(ray_address, board, st
 
 def test_a_standalone_worker_imports_no_ray_and_takes_part_in_plans(board, tmp_path):
     assert not [mapped.path for mapped in psutil.Process(board.pid).memory_maps() if "/ray/" in mapped.path]
-    plan = json.loads(run("plan", onnx_file(tmp_path, CHAIN), "--remote", board.address, "--json").stdout)
+    plan = json.loads(
+        run("plan", onnx_file(tmp_path, CHAIN), "--remote", board.address, "--keep-slivers", "--json").stdout
+    )
     assert [partition["backend"] for partition in plan["partitions"]] == ["onnxruntime", "npu"] * 2
 
 
@@ -122,7 +126,9 @@ def slow_server(ray_address, tmp_path_factory):
     """A quick stage, then one that takes 100 ms, with two replicas each."""
     options = {"quick.ops": "Neg", "slow.ops": "all", "slow.layer_ms": 100 / 3}
     path = onnx_file(tmp_path_factory.mktemp("model"), CHAIN)
-    with dinfer.serve(path, backends="quick=mock,slow=mock", options=options, replicas=2) as server:
+    with dinfer.serve(
+        path, backends="quick=mock,slow=mock", options=options, replicas=2, keep_slivers=True
+    ) as server:
         yield server
 
 

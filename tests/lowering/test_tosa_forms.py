@@ -156,6 +156,6 @@ def test_the_next_backend_takes_a_uint8_leaky_relu():
     tosa.tosa_python()
     network = dinfer.Network("tflite")
     network.output(network.leaky_relu(network.input("x", [3], "uint8", quantization=(0.5, 128)), 0.25), "y")
-    with dinfer.load(network, backends="tosa,reference") as model:
+    with dinfer.load(network, backends="tosa,reference", keep_slivers=True) as model:
         assert [partition.backend for partition in model.plan.partitions] == ["reference"]
         assert model.run({"x": np.uint8([0, 128, 200])})["y"].tolist() == [96, 128, 200]

@@ -19,7 +19,7 @@ def chain(dialect, **hints):
 
 
 def planned(source, backends, **settings):
-    with dinfer.load(source, backends=backends, **settings) as model:
+    with dinfer.load(source, backends=backends, keep_slivers=True, **settings) as model:
         assert_close(model.run({"x": X}), [np.tanh(abs(2 * X))])
         return homes(model.plan), model.plan.refusals
 
@@ -58,7 +58,7 @@ def test_a_hint_opens_a_group_that_engines_would_fuse(hint):
     net = dinfer.Network()
     real = net.dequantize(net.input("x", [2], "int8", quantization=(0.5, 0)))
     net.output(net.quantize(net.add(real, real, name="total", hint=hint), "int8", (0.25, 0)), "y")
-    with dinfer.load(net, backends="mock,reference") as model:
+    with dinfer.load(net, backends="mock,reference", keep_slivers=True) as model:
         assert homes(model.plan)["total"] == (hint or "reference")
         assert model.run({"x": [1, -3]})["y"].tolist() == [4, -12]
 

@@ -63,7 +63,9 @@ def test_on_a_remote_worker(ray_address, dialect, engine):
     command = "worker", "-c", f"board={engine}", "--listen", "127.0.0.1:0"
     with (
         running(*command, env={"DINFER_SHARED_MEMORY": ""}) as worker,
-        dinfer.serve(net, backends="reference,board", remote=worker.address, replicas=1) as server,
+        dinfer.serve(
+            net, backends="reference,board", remote=worker.address, replicas=1, keep_slivers=True
+        ) as server,
         dinfer.Client(server.address) as client,
     ):
         layers = {part.backend: len(part.subgraph.layers) for part in server.plans["network"].partitions}

@@ -32,7 +32,9 @@ def chain_file(folder, ops, names=None):
 
 def split_plan(path):
     """`mock` takes Sin and Cos."""
-    with dinfer.load(path, backends="mock,reference", options={"mock.ops": "Sin,Cos"}) as model:
+    with dinfer.load(
+        path, backends="mock,reference", keep_slivers=True, options={"mock.ops": "Sin,Cos"}
+    ) as model:
         return model.plan
 
 

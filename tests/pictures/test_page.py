@@ -39,7 +39,9 @@ def reasons_by_name(tab):
 def test_partitions_are_coloured_by_backend_and_boundaries_have_their_bytes(show, tmp_path):
     text = "(float[1, 256] x) => (float[1, 512] y) { a = Sin(x) b = Tanh(a) y = Concat<axis=1>(a, b) }"
     path = onnx_file(tmp_path, text)
-    with dinfer.load(path, backends="mock,reference", options={"mock.ops": "Sin,Concat"}) as model:
+    with dinfer.load(
+        path, backends="mock,reference", keep_slivers=True, options={"mock.ops": "Sin,Concat"}
+    ) as model:
         tab = show(model.plan)
     first, second, third = colours(tab, ".partition rect", "stroke")
     assert first == third != second
@@ -67,7 +69,9 @@ def test_each_layer_says_why_it_is_there(show, tmp_path):
     }"""
     numbers = {"packed": np.ones((2, 2), np.int8), "scale": np.float32(0.5), "zero": np.int8(0)}
     path = onnx_file(tmp_path, text, flat=[4], square=[1, 2, 2], **numbers)
-    with dinfer.load(path, backends="mock,reference", options={"mock.ops": "Sin,MatMul"}) as model:
+    with dinfer.load(
+        path, backends="mock,reference", keep_slivers=True, options={"mock.ops": "Sin,MatMul"}
+    ) as model:
         reasons = reasons_by_name(show(model.plan))
     assert reasons["first"] == "First choice"
     assert reasons["again"] == "Not mockit supports only Sin,MatMulRewrittenmade from 2 layers of the model"

@@ -13,7 +13,7 @@ from tests.support.models import floats, onnx_file, ops_of, tflite_file, tflite_
 def check_at_every_cut(path, *requests, **settings):
     """Gives the plan with the most cuts."""
     for stages in range(1, 9):
-        with dinfer.load(path, stages=stages, **settings) as model:
+        with dinfer.load(path, stages=stages, keep_slivers=True, **settings) as model:
             for inputs in requests:
                 assert_close(model.run(inputs), own_engine(path, inputs))
     return model.plan
@@ -49,7 +49,7 @@ def test_a_scalar_stays_a_scalar(tmp_path, dialect):
         ]
         path = tflite_file(tmp_path, tflite_graph("x", "y", layers, dict.fromkeys("xaby", ())))
     engine = "onnxruntime" if dialect == "onnx" else "litert"
-    with dinfer.load(path, backends=["mock", engine], stages=3) as model:
+    with dinfer.load(path, backends=["mock", engine], stages=3, keep_slivers=True) as model:
         answer = model.run({"x": floats()})["y"]
     assert (type(answer), answer.shape) == (np.ndarray, ())
     assert answer == pytest.approx(-(np.exp(floats()) + floats()))
@@ -62,13 +62,13 @@ def test_convolution_here_resize_there_and_a_skip_edge(tmp_path):
     path = onnx_file(tmp_path, text, w=floats(2, 2, 1, 1), scales=np.float32([1, 1, 2, 2]))
     settings = {"backends": "mock,onnxruntime", "options": {"mock.ops": "Conv,Concat"}}
     check_at_every_cut(path, {"x": floats(1, 2, 8, 8)}, **settings)
-    with dinfer.load(path, **settings) as model:
+    with dinfer.load(path, keep_slivers=True, **settings) as model:
         assert [partition.backend for partition in model.plan.partitions] == ["mock", "onnxruntime", "mock"]
 
 
 def test_convolutions_go_to_a_backend_that_refuses_the_dequantize_of_their_weights():
     name = "mediapipe_blazeface_fp16.tflite"
-    with dinfer.load(corpus.path(name), backends="mock,litert") as model:
+    with dinfer.load(corpus.path(name), backends="mock,litert", keep_slivers=True) as model:
         homes = {
             (x.op_type, partition.backend) for partition in model.plan.partitions for x in partition.layers
         }
@@ -86,7 +86,7 @@ def test_twenty_alternating_layers_side_by_side_make_two_partitions(tmp_path):
     outputs = ", ".join(f"float[2] y{n}" for n in range(10))
     powers = {f"c{n}": np.float32(n + 2) for n in range(10)}
     path = onnx_file(tmp_path, f"(float[2] x) => ({outputs}) {{ {layers} }}", **powers)
-    with dinfer.load(path, backends="mock,onnxruntime") as model:
+    with dinfer.load(path, backends="mock,onnxruntime", keep_slivers=True) as model:
         assert len(model.plan.partitions) == 2
         assert_close(model.run({"x": floats(2)}), own_engine(path, {"x": floats(2)}))
 
@@ -94,7 +94,7 @@ def test_twenty_alternating_layers_side_by_side_make_two_partitions(tmp_path):
 def test_twenty_alternating_layers_in_a_chain_need_only_two_workers(tmp_path):
     layers = " ".join(f"n{n} = Sin(x{n}) x{n + 1} = Add(n{n}, n{n})" for n in range(10))
     path = onnx_file(tmp_path, f"(float[2] x0) => (float[2] x10) {{ {layers} }}")
-    with dinfer.load(path, backends="mock,onnxruntime") as model:
+    with dinfer.load(path, backends="mock,onnxruntime", keep_slivers=True) as model:
         assert len(model.plan.stages) == 2
         assert_close(model.run({"x0": floats(2)}), own_engine(path, {"x0": floats(2)}))
 
@@ -153,7 +153,7 @@ def test_a_grouped_convolution_whose_bias_scale_is_not_the_product(tmp_path, bac
     constants = {"w": rng.integers(-99, 99, (6, 1, 1, 2), np.int8), "b": np.arange(6, dtype=np.int32) * 500}
     graph = tflite_graph("x", "y", layers, {t.name: t for t in tensors}, s=np.int32([54]), **constants)
     path, inputs = tflite_file(tmp_path, graph), {"x": rng.integers(-99, 99, (1, 3, 3, 4), np.int8)}
-    with dinfer.load(path, backends=backends, stages=2) as model:
+    with dinfer.load(path, backends=backends, stages=2, keep_slivers=True) as model:
         assert_identical(model.run(inputs), own_engine(path, inputs, reference_kernels=backends != "litert"))
 
 

@@ -16,7 +16,7 @@ def layers_by_partition(plan):
 def test_layers_fall_back_in_order_and_every_refusal_is_kept(tmp_path):
     path = onnx_file(tmp_path, "(float[2] x) => (float[2] y) { a = Add(x, x) b = Neg(a) y = Abs(b) }")
     with dinfer.load(
-        path, backends="mock,other=mock,litert,reference", options={"other.ops": "Neg"}
+        path, backends="mock,other=mock,litert,reference", options={"other.ops": "Neg"}, keep_slivers=True
     ) as model:
         assert [partition.backend for partition in model.plan.partitions] == ["mock", "other", "reference"]
         assert [layer.op for layer in model.plan.partitions[1].layers] == [MEM_COPY, "onnx.Neg"]
@@ -49,7 +49,7 @@ def test_an_unknown_tflite_custom_operator_is_refused_before_any_run(tmp_path):
 
 def test_what_the_engine_lacks_runs_on_the_reference(tmp_path):
     path = onnx_file(tmp_path, "(double[2] x) => (double[2] y) { a = Neg(x) b = Acosh(a) y = Neg(b) }")
-    with dinfer.load(path) as model:
+    with dinfer.load(path, keep_slivers=True) as model:
         assert [partition.backend for partition in model.plan.partitions] == [
             "onnxruntime",
             "reference",
@@ -97,7 +97,9 @@ def test_no_cut_goes_through_a_quantize_dequantize_group(tmp_path):
 
 def test_a_group_goes_whole_to_a_backend_that_has_all_of_it(tmp_path):
     path = onnx_file(tmp_path, QDQ, **QDQ_CONSTANTS)
-    with dinfer.load(path, backends="mock,onnxruntime", options={"mock.ops": "MatMul"}) as model:
+    with dinfer.load(
+        path, backends="mock,onnxruntime", options={"mock.ops": "MatMul"}, keep_slivers=True
+    ) as model:
         assert [partition.backend for partition in model.plan.partitions] == ["onnxruntime"]
         assert "must stay with 'd'" in model.plan.refusals["m"]["mock"]
 
@@ -105,7 +107,7 @@ def test_a_group_goes_whole_to_a_backend_that_has_all_of_it(tmp_path):
 def test_a_group_gives_way_if_no_backend_has_all_of_it(tmp_path):
     path = onnx_file(tmp_path, QDQ, **QDQ_CONSTANTS)
     options = {"a.ops": "MatMul,Relu", "b.ops": "QuantizeLinear,DequantizeLinear"}
-    with dinfer.load(path, backends="a=mock,b=mock", options=options) as model:
+    with dinfer.load(path, backends="a=mock,b=mock", options=options, keep_slivers=True) as model:
         assert_close(model.run({"x": floats(4, 4)}), own_engine(path, {"x": floats(4, 4)}))
 
 
@@ -142,7 +144,7 @@ def test_no_weight_crosses_a_boundary(name):
 def test_a_deep_model_is_planned_and_run_without_recursion(tmp_path):
     chain = " ".join(f"n{n} = Neg(x{n}) x{n + 1} = Add(n{n}, one)" for n in range(1500))
     path = onnx_file(tmp_path, f"(float[1] x0) => (float[1] x1500) {{ {chain} }}", one=np.float32(1))
-    with dinfer.load(path, backends="mock,reference") as model:
+    with dinfer.load(path, backends="mock,reference", keep_slivers=True) as model:
         assert model.run({"x0": [5]})["x1500"] == 5
 
 

@@ -114,7 +114,10 @@ def test_independent_branches_run_at_once_and_leave_no_thread(tmp_path, monkeypa
     threads = set(threading.enumerate())
     options = {"one.ops": "Neg", "two.ops": "Abs", "mock.layer_ms": 10_000}
     model = dinfer.load(
-        onnx_file(tmp_path, BRANCHES), backends="one=mock,two=mock,reference", options=options
+        onnx_file(tmp_path, BRANCHES),
+        backends="one=mock,two=mock,reference",
+        options=options,
+        keep_slivers=True,
     )
     with monkeypatch.context() as patch:
         meeting = threading.Barrier(2, timeout=20)  # in place of the mocks' sleep

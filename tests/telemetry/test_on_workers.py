@@ -14,6 +14,7 @@ from dinfer.coordinator.runner import open_runner
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.dialects.files import read_model
 from dinfer.errors import LimitError, TokenError, UnimplementedError
+from dinfer.planner.settings import Constraints
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.telemetry_client import TelemetryClient
 from dinfer.testing import RemoteFaults
@@ -34,6 +35,10 @@ X = {"x": np.zeros(4, np.float32)}
 LOADED, UNLOADED, BACKENDS, INFERENCES, ALLOCATIONS, COPIES, BUSY = range(7)
 
 
+def in_order(backends):
+    return LoadSettings(backends=backends, constraints=Constraints(keep_slivers=True))
+
+
 @pytest.fixture(scope="module")
 def address():
     flags = ["-c", "npu=mock", "-O", "npu.ops=Add", "-O", "npu.layer_ms=2", "--allow-fault-injection"]
@@ -52,7 +57,7 @@ def runner(address):
 @pytest.fixture
 def model(runner, tmp_path):
     graph = read_model(onnx_file(tmp_path, CHAIN))
-    with runner.load(graph, "chain", LoadSettings(backends="npu,reference")) as model:
+    with runner.load(graph, "chain", in_order("npu,reference")) as model:
         yield model
 
 
@@ -99,7 +104,7 @@ def test_the_worker_reports_each_partitions_totals(model, describe):
 
 def test_a_sequence_on_a_worker_ends_and_its_id_starts_fresh(runner, tmp_path, describe):
     graph = read_model(tflite_file(tmp_path, accumulator(False)))
-    with runner.load(graph, "sum", LoadSettings(backends="npu,litert")) as model:
+    with runner.load(graph, "sum", in_order("npu,litert")) as model:
         for _ in range(2):
             assert [model.run({"x": [1]}, sequence=7)["y"].item() for _ in range(2)] == [49, 64]
             assert describe().live_sequences == 1
@@ -123,7 +128,7 @@ def test_the_runtime_counts_networks_and_inferences(runner, client, tmp_path):
     two_parts = "(float[N] x) => (float[N] y) { a = Add(x, x) b = Sin(a) y = Add(b, b) }"
     graph, capture = read_model(onnx_file(tmp_path, two_parts)), client.capture()
     capture.select([LOADED, UNLOADED, BACKENDS, INFERENCES], 60)
-    with runner.load(graph, "two", LoadSettings(backends="npu,reference")) as model:
+    with runner.load(graph, "two", in_order("npu,reference")) as model:
         for _ in range(3):
             model.run(X)
     capture.close()

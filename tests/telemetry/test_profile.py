@@ -29,7 +29,7 @@ X = {"x": np.zeros(100, np.float32)}
 @pytest.fixture
 def model(tmp_path):
     with dinfer.load(
-        onnx_file(tmp_path, CHAIN), backends="mock,reference", options={"mock.layer_ms": 2}
+        onnx_file(tmp_path, CHAIN), backends="mock,reference", keep_slivers=True, options={"mock.layer_ms": 2}
     ) as m:
         yield m
 
@@ -147,7 +147,7 @@ def test_a_broken_hook_costs_only_the_layer_times(model, monkeypatch, caplog, at
 def test_a_partition_on_its_fallback_still_has_layer_times(tmp_path):
     with (
         inject("mock") as faults,
-        dinfer.load(onnx_file(tmp_path, CHAIN), backends="mock,reference") as model,
+        dinfer.load(onnx_file(tmp_path, CHAIN), backends="mock,reference", keep_slivers=True) as model,
     ):
         faults.add("execute", error=BackendError("gone"))
         with model.profile(layers=True) as profile:

@@ -39,7 +39,9 @@ class Cluster:
     """A host for each stage, and two drivers."""
 
     def __init__(self, path, store, backends="reference", options=None, stages=None):
-        with dinfer.load(path, backends=backends, options=options, stages=stages, optimize=False) as model:
+        with dinfer.load(
+            path, backends=backends, options=options, stages=stages, optimize=False, keep_slivers=True
+        ) as model:
             plan = model.plan
         self.wiring, specs = wire(plan, "model")
         self.links = {}

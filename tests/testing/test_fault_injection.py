@@ -31,7 +31,7 @@ def faults():
 def load(tmp_path):
     """Partitions 0 and 2 are on the mock."""
     path = onnx_file(tmp_path, MODEL, w=floats(2, seed=1))
-    return lambda **settings: dinfer.load(path, backends="mock,onnxruntime", **settings)
+    return lambda **settings: dinfer.load(path, backends="mock,onnxruntime", keep_slivers=True, **settings)
 
 
 def assert_right(model):

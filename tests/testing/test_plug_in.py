@@ -43,7 +43,15 @@ def test_it_passes_the_layer_tests(project):
 
 def test_it_takes_its_share_of_a_plan(project):
     mixed_network().save(project / "mixed.onnx")
-    result = run("plan", "mixed.onnx", "-c", "elementwise,onnxruntime", "--json", **with_plug_in(project))
+    result = run(
+        "plan",
+        "mixed.onnx",
+        "-c",
+        "elementwise,onnxruntime",
+        "--keep-slivers",
+        "--json",
+        **with_plug_in(project),
+    )
     partitions = json.loads(result.stdout)["partitions"]
     assert [partition["backend"] for partition in partitions] == ["elementwise", "onnxruntime", "elementwise"]
     assert partitions[1]["layers"][-1]["refusals"] == {"elementwise": "it has no kernel for this operator"}
@@ -52,7 +60,7 @@ def test_it_takes_its_share_of_a_plan(project):
 def test_it_serves_from_a_worker_though_it_is_not_installed_here(project, ray_address):
     with (
         running("worker", "-c", "elementwise", "--listen", "127.0.0.1:0", **with_plug_in(project)) as worker,
-        dinfer.serve(mixed_network(), remote=worker.address, replicas=1) as server,
+        dinfer.serve(mixed_network(), remote=worker.address, replicas=1, keep_slivers=True) as server,
         dinfer.Client(server.address) as client,
     ):
         backends = [partition.backend for partition in server.plans["mixed"].partitions]

@@ -45,7 +45,9 @@ def load():
     @cache
     def load(name):
         backends = ["onnxruntime", "litert"]
-        models.append(dinfer.load(corpus.path(name), backends=backends, threads=1, fallback=False))
+        models.append(
+            dinfer.load(corpus.path(name), backends=backends, threads=1, fallback=False, keep_slivers=True)
+        )
         return models[-1]
 
     yield load

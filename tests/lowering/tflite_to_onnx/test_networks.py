@@ -161,7 +161,7 @@ def test_a_boundary_whose_shape_the_file_misstates(tmp_path):
     """With its stated size, the convolution would be padded on the wrong side."""
     layers = [*ops("a = ATAN2 x x"), conv("y = CONV_2D a w bias", SAME, stride=2)]
     path = tflite_case(tmp_path, {"x": (1, None, None, 4)}, layers, declared={"a": (1, 5, 5, 4)}, **CONSTANTS)
-    with dinfer.load(path, backends=["onnxruntime", "reference"], fallback=False) as model:
+    with dinfer.load(path, backends=["onnxruntime", "reference"], fallback=False, keep_slivers=True) as model:
         assert [ops_of(part.layers)[-1] for part in model.plan.partitions] == ["ATAN2", "CONV_2D"]
         for size in (5, 6, 5, 9):
             inputs = inputs_for(path, size)
