@@ -88,9 +88,8 @@ class WorkerClient:
         def requests() -> Iterator[pb.LoadRequest]:
             yield pb.LoadRequest(partition=partition)
             for digest in missing.get():
-                yield from (
-                    pb.LoadRequest(weight_chunk=part) for part in split(encoder.weights[digest].view())
-                )
+                for piece in encoder.weights[digest].pieces():
+                    yield from (pb.LoadRequest(weight_chunk=part) for part in split(piece))
 
         if self._closed:
             raise UnavailableError(f"The worker at {self.address} has been given up.")

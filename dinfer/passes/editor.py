@@ -73,7 +73,7 @@ class Editor:
 
     def store(self, name: str, value: Array, quantization: Quantization | None = None) -> str:
         name = self.declare(TensorInfo(name, value.dtype, value.shape, quantization)).name
-        self._constants[name] = Weight.of(value)
+        self._constants[name] = Weight.computed(value)
         return name
 
     def substitute(self, layer: Layer, *replacements: tuple[Layer, Sequence[Layer]]) -> None:

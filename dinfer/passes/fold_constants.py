@@ -76,4 +76,4 @@ def evaluate_layer(
     as_declared = all(
         (a.dtype, a.shape) == (graph.tensors[n].dtype, graph.tensors[n].shape) for n, a in arrays.items()
     )
-    return {name: Weight.of(array) for name, array in arrays.items()} if as_declared else None
+    return {name: Weight.computed(array) for name, array in arrays.items()} if as_declared else None

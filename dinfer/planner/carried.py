@@ -74,5 +74,5 @@ class CarriedLayers:
                 raise ModelError(
                     f"The constant {name!r} cannot be computed from {listing(x.name for x in layers)}."
                 )
-            self._values[name] = Weight.of(values[name])
+            self._values[name] = Weight.computed(values[name])
         return self._values[name]

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
@@ -11,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from dinfer.errors import InputError
 from dinfer.graph import MappedFile, Weight
+from dinfer.graph.scratch import scratch_file
 
 _ALIGNMENT = 64
 # Each file takes a descriptor.
@@ -40,7 +40,7 @@ class WeightStore:
     ) -> dict[str, Weight]:
         """Reads the weights with these digests, in order. No chunk spans two of them."""
         offsets = {}
-        with tempfile.TemporaryFile(prefix="dinfer-") as file:
+        with scratch_file(sum(lengths.values())) as file:
             for digest, length in lengths.items():
                 offsets[digest] = file.seek(-file.tell() % _ALIGNMENT, 1)
                 if await _copy(next_chunk, length, file) != digest:

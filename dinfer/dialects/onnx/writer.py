@@ -31,7 +31,7 @@ def write(graph: Graph, path: Path) -> None:
 
         def append(_name: str, weight: Weight) -> tuple[str, int]:
             offset = data.seek(-data.tell() % _PAGE_BYTES, 1)
-            data.write(weight.view())
+            weight.write_to(data)
             return data_path.name, offset
 
         path.write_bytes(to_model(graph, append).SerializeToString())

@@ -19,9 +19,9 @@ _ALIGNMENT = 64
 _BUFFER_OFFSET_SLOT = 6
 
 
-def write(graph: Graph, path: Path) -> None:
+def write(graph: Graph, path: Path, append: bool = False) -> None:
     """State that is not updated in place becomes further inputs and outputs, after the graph's own."""
-    writer = _Writer(append=sum(weight.length for weight in graph.weights()) > MAX_EMBEDDED_BYTES)
+    writer = _Writer(append or sum(weight.length for weight in graph.weights()) > MAX_EMBEDDED_BYTES)
     writer.add_subgraph(graph)
     if graph.input_aliases or graph.output_aliases:
         writer.add_signature(graph)
@@ -35,7 +35,7 @@ def write(graph: Graph, path: Path) -> None:
             table = model.Buffers(index)._tab
             offset = file.seek(-file.tell() % _ALIGNMENT, 1)
             struct.pack_into("<Q", head, table.Pos + table.Offset(_BUFFER_OFFSET_SLOT), offset)
-            file.write(weight.view())
+            weight.write_to(file)
         file.write(bytes(_ALIGNMENT if writer.appended else 0))  # vector kernels read a little past the end
         file.seek(0)
         file.write(head)

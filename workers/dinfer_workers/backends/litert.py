@@ -13,16 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, TensorInfo, Workload
 from dinfer.dialects.tflite import facts, tensors, writer
 from dinfer.errors import brief
 from dinfer.graph import BOUNDARY_INPUTS, Array, Shape
 from dinfer.graph.order import post_order
+from dinfer.graph.scratch import scratch_root
 from dinfer_workers.backends.litert_hazards import find_hazard
 from dinfer_workers.backends.probing import kind_of
+from dinfer_workers.backends.shedding import is_large, shed_mappings_of, weight_bytes
 
+_MOST_EMBEDDED_BYTES = 8 << 20  # building a flatbuffer takes four times its size
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ ")
 _ABOUT_THE_REQUEST = re.compile(
     r"out of bounds|indices|index|broadcast|num_input_elements|prepare", re.IGNORECASE
@@ -62,20 +65,29 @@ class _Model:
     """A graph as a file that LiteRT can map. The file has no name, so no crash can leave it behind."""
 
     def __init__(self, graph: Graph) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="dinfer-")
+        size = weight_bytes(graph)
+        descriptor, name = tempfile.mkstemp(prefix="dinfer-", dir=scratch_root(size))
         weakref.finalize(self, os.close, descriptor)
         try:
-            writer.write(graph, Path(name))
+            writer.write(graph, Path(name), append=size > _MOST_EMBEDDED_BYTES)
         finally:
             os.unlink(name)
         self.path = f"/dev/fd/{descriptor}"
+        self._descriptor, self._is_large = descriptor, is_large(graph)
+
+    def shed(self) -> None:
+        """XNNPACK has read the weights, and runs on its own repacked copies."""
+        if self._is_large:
+            shed_mappings_of(self._descriptor)
 
 
 class _Instance:
     """An interpreter, resized as its inputs require."""
 
-    def __init__(self, model: _Model, threads: int) -> None:
-        self.interpreter = Interpreter(model.path, num_threads=threads)
+    def __init__(self, model: _Model, threads: int, xnnpack: bool = True) -> None:
+        kernels = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self.interpreter = Interpreter(model.path, num_threads=threads, experimental_op_resolver_type=kernels)
+        self._model, self._is_new = model, True
         self._shapes: dict[int, Shape] = {
             detail["index"]: tuple(detail["shape"]) for detail in self.interpreter.get_input_details()
         }
@@ -84,6 +96,9 @@ class _Instance:
     def allocate(self) -> None:
         self.interpreter.allocate_tensors()
         self._allocated = True
+        if self._is_new:
+            self._model.shed()
+            self._is_new = False
 
     def invoke(self, inputs: Mapping[int, Array]) -> None:
         for index, array in inputs.items():
@@ -159,7 +174,8 @@ class _Workload(Workload):
 
 def _prepare(graph: Graph, model: _Model, threads: int, strict: bool = False) -> _Instance:
     """A free dimension, or an inner tensor with no shape, is a placeholder: only a real input can tell."""
-    instance = _Instance(model, threads)
+    # A query about a whole model must not repack its weights: it may be far too large for this worker.
+    instance = _Instance(model, threads, xnnpack=not (strict and is_large(graph)))
     try:
         instance.allocate()
     except RuntimeError as error:

@@ -39,6 +39,7 @@ from dinfer_workers.backends.onnxruntime_provider import (
 from dinfer_workers.backends.onnxruntime_unsigned import with_unsigned_activations
 from dinfer_workers.backends.onnxruntime_versions import changed_since, restated
 from dinfer_workers.backends.probing import kind_of
+from dinfer_workers.backends.shedding import shedding
 
 _InvalidArgument = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
 _ABOUT_THE_REQUEST = re.compile(
@@ -114,7 +115,8 @@ class OnnxRuntimeBackend(Backend):
             views = list(files.values())
             options.add_external_initializers_from_files_in_memory(list(files), views, list(map(len, views)))
         try:
-            session = _open_optimized(self.provider, model, options, without)
+            with shedding(subgraph):
+                session = _open_optimized(self.provider, model, options, without)
         except Exception as error:
             raise BackendError(explain(error)) from error
         # A layer that the provider takes alone may yet go to the CPU among others.

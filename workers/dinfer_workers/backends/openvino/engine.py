@@ -1,7 +1,6 @@
 """A subgraph as OpenVINO reads it, and as it compiles it."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -13,7 +12,9 @@ import numpy as np
 from dinfer.backend import Array, BackendError, Graph, constant_value, write_model
 from dinfer.dialects.constants import is_plain_constant
 from dinfer.errors import brief
+from dinfer.graph.scratch import scratch_folder
 from dinfer_workers.backends.openvino.library import ov
+from dinfer_workers.backends.shedding import is_large, weight_bytes
 
 _LARGE_WEIGHT_BYTES = 1 << 20
 _SETTINGS = {
@@ -42,8 +43,8 @@ def _core() -> Any:
 def convert(graph: Graph, with_weights: bool = True) -> Any:
     """OpenVINO's model, whose inputs and outputs are the graph's and then its state's, in order.
 
-    Large weights are not written to the file: they pass through it as inputs, and then become constants
-    over the memory that they already have. Without `with_weights`, they stay inputs, after the others.
+    Large weights are not written to the file: they pass through it as inputs, and then become constants.
+    Without `with_weights`, they stay inputs, after the others.
     """
     large = [name for name in graph.constants if _can_be_shared(graph, name, with_weights)]
     written = replace(
@@ -55,14 +56,15 @@ def convert(graph: Graph, with_weights: bool = True) -> Any:
         input_aliases={},
         output_aliases={},
     )
-    with tempfile.TemporaryDirectory(prefix="dinfer-") as folder:
+    with scratch_folder(weight_bytes(written)) as folder:
         write_model(written, path := Path(folder, f"model.{graph.dialect}"))
         model = _core().read_model(path)
     if (len(model.inputs), len(model.outputs)) != (len(written.inputs), len(written.outputs)):
         raise BackendError("OpenVINO reads it with other inputs or outputs than it has")
     parameters = model.get_parameters()[len(written.inputs) - len(large) :]
+    is_shared = is_large(graph)  # or else copied, so that the model's file may change
     for name, parameter in zip(large, parameters, strict=True) if with_weights else ():
-        constant = ov.op.Constant(np.asarray(_Lent(constant_value(graph, name))), shared_memory=True)
+        constant = ov.op.Constant(np.asarray(_Lent(constant_value(graph, name))), shared_memory=is_shared)
         parameter.output(0).replace(constant.output(0))
         model.remove_parameter(parameter)
     return model

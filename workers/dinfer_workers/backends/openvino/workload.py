@@ -11,10 +11,9 @@ from dinfer.dialects import get_dialect
 from dinfer.graph import Shape
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
+from dinfer_workers.backends.shedding import is_large, shedding
 
 _ABOUT_THE_REQUEST = re.compile(r"shape|dimension|broadcast|out of (?:bounds|range)|ind(?:ex|ices)", re.I)
-# Each compilation repacks the weights, so a large subgraph keeps only one.
-_MOST_BYTES_KEPT_TWICE = 64 << 20
 
 
 class OpenVinoWorkload(Workload):
@@ -58,7 +57,8 @@ class OpenVinoWorkload(Workload):
         return results
 
     def _compile(self, model: Any) -> Executable:
-        return Executable(engine.compile_model(model, self._threads))
+        with shedding(self._subgraph):
+            return Executable(engine.compile_model(model, self._threads))
 
     def _executable_for(self, arrays: Sequence[Array]) -> Executable:
         shapes = [array.shape for array in arrays]
@@ -74,7 +74,7 @@ class OpenVinoWorkload(Workload):
         if loosened or self._free is None:
             subgraph = replace(self._subgraph, tensors={**tensors, **loosened})
             model = engine.convert(subgraph)
-            if sum(weight.length for weight in subgraph.weights()) > _MOST_BYTES_KEPT_TWICE:
+            if is_large(subgraph):  # each compilation repacks the weights
                 self._fixed = self._free = None
             self._free, self._subgraph = self._compile(model), subgraph
         return self._free
