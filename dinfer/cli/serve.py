@@ -1,5 +1,4 @@
 import logging
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +8,7 @@ from dinfer.cli import options as flags
 from dinfer.cli import planning_flags as planning
 from dinfer.cli import tensor_flags
 from dinfer.cli.lifetime import stopping_on_signals
+from dinfer.cli.logs import LogFormat, ServerLog
 from dinfer.errors import UnavailableError
 
 if TYPE_CHECKING:
@@ -96,6 +96,7 @@ def serve(
     ] = "2GiB",
     no_fallback: flags.NoFallback = False,
     hang_timeout: flags.HangTimeout = 300,
+    log_format: Annotated[LogFormat, typer.Option(help="json writes one object a line.")] = LogFormat.text,
     log_requests: Annotated[
         bool, typer.Option("--log-requests", help="Log every request, and not only those that fail.")
     ] = False,
@@ -109,11 +110,10 @@ def serve(
     as_json: flags.AsJson = False,
 ) -> None:
     """Serve models over gRPC and REST, until Ctrl-C or SIGTERM."""
-    with stopping_on_signals():
+    with stopping_on_signals(), ServerLog(log_format) as log:
         import dinfer
-        from dinfer.cli import console
 
-        with console.showing_progress():
+        with log.starting():
             server = dinfer.serve(
                 model,
                 name=name,
@@ -165,8 +165,8 @@ def serve(
                 allow_fault_injection=allow_fault_injection,
             )
         with server:
-            _announce(server, as_json)
-            sys.stdout = sys.stderr  # Ray prints its notices of dead workers to stdout
+            with log.announcing():
+                _announce(server, as_json or log.is_json)
             server.wait()
 
 

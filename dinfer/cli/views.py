@@ -81,16 +81,8 @@ def _print_refusals(layers: list[Mapping[str, Any]]) -> None:
 
 def print_status(status: Mapping[str, Any]) -> None:
     print_table(
-        ("Model", "Version", "State", "Stages (replicas)"),
-        (
-            (
-                model["name"],
-                model["version"],
-                "ready" if model["ready"] else "not ready",
-                ", ".join(f"{stage['backend']} ({len(stage['workers'])})" for stage in model["stages"]),
-            )
-            for model in status["models"]
-        ),
+        ("Model", "Version", "State", "Stages (replicas)", "Batching", "Answered", "Failed", "Sequences"),
+        map(_model_row, sorted(status["models"], key=lambda model: model["name"])),
     )
     print_line()
     print_table(
@@ -109,7 +101,11 @@ def print_status(status: Mapping[str, Any]) -> None:
             for worker in status["workers"]
         ),
     )
-    troubles = [model["problem"] for model in status["models"] if model["problem"]]
+    troubles = [
+        f"{model['name']} {model['version']}".rstrip() + f": {model['problem']}"
+        for model in status["models"]
+        if model["problem"] and model["state"] != "unloaded"
+    ]
     troubles += [
         f"Degraded: partition {partition['index']} of {partition['model']} on {worker['address']} "
         f"runs on {degraded['backend']}, since {degraded['reason']}"
@@ -117,8 +113,18 @@ def print_status(status: Mapping[str, Any]) -> None:
         for partition in worker["partitions"]
         if (degraded := partition["degraded"])
     ]
-    for line in ["", *troubles] if troubles else ():
+    notes = {f"{model['name']}: {note}": None for model in status["models"] for note in model["notes"]}
+    for line in ["", *troubles, *notes] if troubles or notes else ():
         print_line(line)
+
+
+def _model_row(model: Mapping[str, Any]) -> tuple[object, ...]:
+    row = model["name"], model["version"], model["state"]
+    if model["state"] in ("failed", "unloaded"):
+        return row
+    stages = ", ".join(f"{stage['backend']} ({len(stage['workers'])})" for stage in model["stages"])
+    batching = f"up to {model['max_batch']}" if model["max_batch"] else "off"
+    return *row, stages, batching, model["succeeded"], model["failed"], model["sequences"]
 
 
 def _worker_state(worker: Mapping[str, Any]) -> str:

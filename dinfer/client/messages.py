@@ -14,6 +14,9 @@ from dinfer.wire.datatypes import CONTENTS_FIELDS, DATATYPES, DTYPES
 from dinfer.wire.generated import control_pb2, inference_pb2
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
 
+UNLOADED = "unloaded"
+"""The problem of a model that waits for a client to load it. It is Triton's word."""
+
 
 def infer_request(
     model: str,
@@ -111,6 +114,7 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
             {
                 "name": model.name,
                 "version": model.version,
+                "state": _state_of(model),
                 "ready": model.ready,
                 "problem": model.problem,
                 "notes": list(model.notes),
@@ -134,6 +138,12 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
         },
         "replacements": reply.replacements,
     }
+
+
+def _state_of(model: control_pb2.StatusReply.Model) -> str:
+    if model.loaded:
+        return "ready" if model.ready else "not ready"
+    return UNLOADED if model.problem == UNLOADED else "failed"
 
 
 def _worker_dict(worker: control_pb2.StatusReply.Worker) -> dict[str, Any]:

@@ -224,7 +224,7 @@ def serve(
             repository, deployment, front, Defaults(load, policy, signature, plan, embedded)
         )
         manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
-        cleanup.enter_context(contextlib.closing(Upkeep(manager, front, watch)))
+        cleanup.enter_context(contextlib.closing(Upkeep(manager, front, watch, allow_model_control)))
         return Server(front, manager, cleanup.pop_all())
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
@@ -19,19 +20,21 @@ logger = logging.getLogger(__name__)
 WATCH_SECONDS = 1.0
 _DRAIN_SECONDS = 0.2
 _TRIM_SECONDS = 5.0
+_LOG_SECONDS = 0.05  # lines gather meanwhile, as each call costs the gateway a millisecond
 
 
 class Upkeep:
-    def __init__(self, manager: ModelManager, front: "Front", watch: bool) -> None:
+    def __init__(self, manager: ModelManager, front: "Front", watch: bool, controlled: bool = False) -> None:
+        """`controlled` if clients may load models."""
         self._manager, self._front = manager, front
         self._closed = threading.Event()
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
-        self._repeat(self._read_outbox, 0)
+        _in_background(self._read_outbox)
         self._repeat(self._obey, 0)
         self._repeat(manager.remove_drained, _DRAIN_SECONDS)
         self._repeat(manager.stop_idle_workers, _TRIM_SECONDS)
-        if watch:
-            self._repeat(manager.follow_repository, WATCH_SECONDS)
+        if watch or controlled:
+            self._repeat(manager.follow_repository if watch else manager.list_repository, WATCH_SECONDS)
 
     def close(self) -> None:
         self._closed.set()
@@ -49,14 +52,20 @@ class Upkeep:
                     if not self._closed.wait(WATCH_SECONDS) and brief(error) != reported:
                         logger.warning("%s", reported := brief(error))
 
-        threading.Thread(target=repeat, name="dinfer-upkeep", daemon=True).start()
+        _in_background(repeat)
 
     def _read_outbox(self) -> None:
-        for item in self._front.take_outbox():
-            if isinstance(item, Command):
-                self._commands.put(item)
-            elif (destination := logging.getLogger(item.name)).isEnabledFor(item.levelno):
-                destination.handle(item)
+        """For as long as the gateway lives, since it still logs while it drains."""
+        with contextlib.suppress(Error):
+            while True:
+                items = self._front.take_outbox()
+                for item in items:
+                    if isinstance(item, Command):
+                        self._commands.put(item)
+                    elif (destination := logging.getLogger(item.name)).isEnabledFor(item.levelno):
+                        destination.handle(item)
+                if any(isinstance(item, logging.LogRecord) for item in items):
+                    time.sleep(_LOG_SECONDS)
 
     def _obey(self) -> None:
         if (command := self._commands.get()) is None:
@@ -68,3 +77,7 @@ class Upkeep:
             failure = error if isinstance(error, Error) else Error(brief(repr(error)))
         with contextlib.suppress(Error):
             self._front.answer(command, failure)
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="dinfer-upkeep", daemon=True).start()

@@ -11,6 +11,7 @@ from dinfer.coordinator.install import install
 from dinfer.errors import Error, listing
 from dinfer.gateway.catalogue import Offer, Policy
 from dinfer.gateway.metadata import check_servable
+from dinfer.gateway.outline import outline_of
 from dinfer.graph import Graph
 from dinfer.loading import pick_graph
 from dinfer.passes import Optimization
@@ -82,7 +83,8 @@ class VersionLoader:
                 )
                 plans[name] = plan
                 plan_ids.append(wiring.plan_id)
-                offers.append(self._offer(wiring.plan_id, policy, settings, notes, warm))
+                offer = self._offer(wiring.plan_id, policy, settings, notes, warm)
+                offers.append(replace(offer, outline=outline_of(plan)))
                 for note in offers[-1].notes:
                     logger.warning("%s: %s", name, note)
                 # These were for the first signature.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dinfer.client.messages import UNLOADED
 from dinfer.errors import UsageError
 from dinfer.planner.settings import check_counts
 
@@ -48,14 +49,18 @@ class Offer:
     batching: bool = False
     """Whether its rows were found to be independent."""
     notes: tuple[str, ...] = ()
-    explained: Mapping[str, Any] = field(default_factory=dict)
-    """The outline of its plan, for the status page."""
+    outline: Mapping[str, Any] = field(default_factory=dict)
+    """Of its plan, for the status page."""
 
 
 class Absence(NamedTuple):
     name: str
     version: str
     reason: str
+
+    @property
+    def failed(self) -> bool:
+        return self.reason != UNLOADED
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,41 @@
-"""The control service: what `dinfer status` is told, and fault injection."""
+"""The control service: what `dinfer status`, the metrics and the page are told, and fault injection."""
 
 import asyncio
 import contextlib
 import os
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dinfer.errors import Error, ForbiddenError, NotFoundError, UnavailableError
+from dinfer.gateway.catalogue import Absence, Offer
 from dinfer.gateway.dispatch import Dispatcher
 from dinfer.gateway.models import Models, Served
 from dinfer.gateway.scheduler import Scheduler
+from dinfer.gateway.statistics import Statistics
 from dinfer.runtime.mesh import Mesh
+from dinfer.runtime.signature import Signature
 from dinfer.wire.generated import control_pb2 as pb
 from dinfer.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
 from dinfer.wire.generated.workload_pb2 import WorkerInfo
 
 _ANSWER_SECONDS = 2.0
+
+
+class ModelReading(NamedTuple):
+    status: pb.StatusReply.Model
+    offer: Offer
+    signature: Signature
+    statistics: Statistics
+    in_flight: int
+
+
+class Reading(NamedTuple):
+    """The figures of one moment. They are copies, so another thread may take its time over them."""
+
+    status: pb.StatusReply
+    models: Sequence[ModelReading]
+    failed_loads: Sequence[Absence]
+    unserved: Mapping[str, int]
 
 
 class ControlService:
@@ -24,10 +45,11 @@ class ControlService:
         dispatcher: Dispatcher,
         scheduler: Scheduler,
         mesh: Mesh,
+        unserved: Mapping[str, int],
         allow_fault_injection: bool,
     ) -> None:
         self._models, self._dispatcher, self._scheduler = models, dispatcher, scheduler
-        self._mesh = mesh
+        self._mesh, self._unserved = mesh, unserved
         self._allow_fault_injection = allow_fault_injection
         self._last_heard: dict[str, WorkerInfo] = {}
         self._standing_faults: list[FaultsRequest] = []
@@ -56,6 +78,21 @@ class ControlService:
         gateway.requests_in_flight, gateway.refused = admission.requests, admission.refused
         gateway.retries = dispatcher.retries
         return reply
+
+    async def reading(self) -> Reading:
+        status, in_flight = await self.status(pb.StatusRequest(), None), self._scheduler.admission.in_flight
+        models = [
+            ModelReading(
+                entry,
+                each.offer,
+                each.wiring.signature,
+                each.statistics.copy(),
+                in_flight[each.offer.plan_id],
+            )
+            for entry, each in zip(status.models, self._models, strict=False)  # the absent come last
+        ]
+        failed_loads = [absence for absence in self._models.absences if absence.failed]
+        return Reading(status, models, failed_loads, dict(self._unserved))
 
     async def faults(self, request: FaultsRequest, _context: Any) -> FaultsReply:
         if not self._allow_fault_injection:
@@ -87,6 +124,7 @@ class ControlService:
         return pb.StatusReply.Model(
             name=model.name,
             version=model.version,
+            loaded=True,
             ready=self._dispatcher.is_ready(model),
             problem=self._dispatcher.problem_with(model),
             stages=[pb.StatusReply.Stage(backend=backend, workers=workers) for backend, workers in stages],

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 
 from dinfer.errors import Error
 from dinfer.gateway.batching import rows_of
@@ -10,6 +11,7 @@ from dinfer.gateway.models import Models
 from dinfer.gateway.outputs import encode_outputs, wanted_outputs
 from dinfer.gateway.parameters import step_of, whole_number
 from dinfer.gateway.regions import Regions
+from dinfer.gateway.request_log import Ended, Headers, RequestLog
 from dinfer.gateway.scheduler import Scheduler
 from dinfer.runtime.driver import Job
 from dinfer.wire.generated import inference_pb2 as pb
@@ -19,20 +21,27 @@ _LONGEST_TIMEOUT_SECONDS = 1e7
 
 class Inference:
     def __init__(
-        self, models: Models, scheduler: Scheduler, regions: Regions, max_request_bytes: int
+        self, models: Models, scheduler: Scheduler, regions: Regions, log: RequestLog, max_request_bytes: int
     ) -> None:
         self._models, self._scheduler, self._regions = models, scheduler, regions
+        self._log, self._tracer = log, log.tracer
         self._max_request_bytes = max_request_bytes
+        self.unserved: Counter[str] = Counter()
+        """The requests that failed before they had a model, by status."""
 
-    async def infer(self, request: pb.ModelInferRequest, deadline: float | None) -> pb.ModelInferResponse:
+    async def infer(
+        self, request: pb.ModelInferRequest, deadline: float | None, headers: Headers = tuple
+    ) -> pb.ModelInferResponse:
         """Nothing is awaited before the request is queued, so those of one stream keep their order."""
         start = time.monotonic_ns()
         name, version, parameters = request.model_name, request.model_version, request.parameters
-        step = step_of(parameters) if parameters else None
-        served = step and self._scheduler.sequences.model_of(name, version, step)
-        served = served or self._models.find(name, version)
-        model, policy = served.wiring, served.offer.policy
+        served = job = None
+        span = self._tracer.begin(headers() or ()) if self._tracer else None
         try:
+            step = step_of(parameters) if parameters else None
+            served = self._scheduler.sequences.model_of(name, version, step) if step else None
+            served = served or self._models.find(name, version)
+            model, policy = served.wiring, served.offer.policy
             inputs = decode_inputs(request, model.signature, self._regions, self._max_request_bytes)
             wanted = wanted_outputs(request, model.signature, self._regions)
             job = Job(model, inputs, tuple(output.tensor for output in wanted), deadline)
@@ -40,6 +49,8 @@ class Inference:
             if parameters:
                 job.priority = whole_number(parameters, "priority") or job.priority
                 timeout = whole_number(parameters, "timeout") / 1e6
+            if span and self._tracer and span.is_recording():
+                job.trace_context = self._tracer.traceparent(span)
             rows = (policy.max_batch and rows_of(inputs)) or 1
             step = step if model.stateful else None
             decoded = time.monotonic_ns()
@@ -53,10 +64,17 @@ class Inference:
             )
             encode_outputs(response, wanted, results, policy)
         except (Exception, asyncio.CancelledError) as error:
-            served.statistics.failed(_code_of(error, deadline), time.monotonic_ns() - start)
+            code, total_ns = _code_of(error, deadline), time.monotonic_ns() - start
+            if served:
+                served.statistics.failed(code, total_ns)
+            else:
+                self.unserved[code] += 1
+            self._log.record(Ended(request, served, job, span, total_ns, code, error))
             raise
         end = time.monotonic_ns()
         served.statistics.succeeded(job, rows, end - start, decoded - start, end - answered)
+        if self._log.wants_successes:
+            self._log.record(Ended(request, served, job, span, end - start))
         return response
 
 

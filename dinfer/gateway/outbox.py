@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import queue
+import threading
 from typing import Literal, NamedTuple
 
 from dinfer.errors import Error, LimitError
@@ -28,11 +29,25 @@ class Outbox(logging.Handler):
         self._items: queue.SimpleQueue[Command | logging.LogRecord] = queue.SimpleQueue()
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[Error | None]] = {}
+        self._dropped = 0
+        self._caught_up = threading.Event()
+        self._caught_up.set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._items.qsize() < _MOST_ITEMS:
-            plain = {"msg": self.format(record), "args": None, "exc_info": None, "exc_text": None}
-            self._items.put(logging.makeLogRecord(vars(record) | plain))
+        if self._items.qsize() >= _MOST_ITEMS:
+            self._dropped += 1
+            return
+        if self._dropped:
+            text = f"{self._dropped} lines are missing here: they came faster than they were written."
+            self._items.put(logging.LogRecord(__name__, logging.WARNING, "", 0, text, None, None))
+            self._dropped = 0
+        where = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
+        plain = {"msg": record.getMessage(), "args": None, "exc_info": None, "exc_text": where}
+        self._items.put(logging.makeLogRecord(vars(record) | plain))
+        self._caught_up.clear()
+
+    def wait_until_taken(self, seconds: float) -> None:
+        self._caught_up.wait(seconds)
 
     async def ask(self, action: Action, model: str) -> None:
         """The coordinator sees a command through even if its client gives up."""
@@ -48,6 +63,9 @@ class Outbox(logging.Handler):
 
     def take(self, seconds: float) -> list[Command | logging.LogRecord]:
         """From one thread, which is not the event loop's."""
+        with self.lock:  # type: ignore[union-attr]
+            if self._items.empty():  # and what the last call took has arrived, or there would not be this one
+                self._caught_up.set()
         try:
             first = self._items.get(timeout=seconds)
         except queue.Empty:

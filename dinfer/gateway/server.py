@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -20,7 +21,9 @@ from dinfer.gateway.inference import Inference
 from dinfer.gateway.metrics import metrics_route
 from dinfer.gateway.models import Models
 from dinfer.gateway.outbox import Command, Outbox
+from dinfer.gateway.page import page_routes
 from dinfer.gateway.regions import Regions
+from dinfer.gateway.request_log import RequestLog
 from dinfer.gateway.rest import Rest
 from dinfer.gateway.scheduler import Scheduler
 from dinfer.gateway.sequences import Sequences
@@ -36,47 +39,49 @@ from dinfer.wire.address import listen
 from dinfer.wire.loop import Tasks, run_on_loop
 from dinfer.wire.pool import POOL
 
+if TYPE_CHECKING:
+    from dinfer.gateway.otel import Tracer
+
 _PERIOD_SECONDS = 0.5
 
 
 class Gateway:
     """It runs as a Ray actor, so that it shares neither a GIL nor an event loop with its user's program.
 
-    Its methods are for the coordinator.
+    Its methods are for the coordinator. None may be a coroutine, even a private one: Ray would then run them
+    all on one thread, and new routes would wait behind a warm-up that needs them.
     """
 
     def __init__(self) -> None:
         self._started = False
-        self._was_ready: bool | None = None
         self._outbox = Outbox()
+        self._server = _Server(self._outbox)
 
     def start(self, settings: GatewaySettings) -> Addresses:
         """It is live from now, and ready once it has a catalogue."""
-        logger = logging.getLogger("dinfer")
-        logger.addHandler(self._outbox)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-        return run_on_loop(self._start(settings))
+        logging.getLogger("dinfer").setLevel(logging.INFO)
+        for name in ("dinfer", "opentelemetry") if settings.trace_variables else ("dinfer",):
+            logging.getLogger(name).addHandler(self._outbox)
+            logging.getLogger(name).propagate = False
+        addresses = run_on_loop(self._server.start(settings))
+        self._started = True
+        return addresses
 
     def publish(self, table: RoutingTable) -> None:
-        run_on_loop(self._publish(table))
+        run_on_loop(self._server.publish(table))
 
     def offer(self, catalogue: Catalogue) -> None:
-        run_on_loop(self._offer(catalogue))
+        run_on_loop(self._server.offer(catalogue))
 
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
-        run_on_loop(self._trials(plan_id, shapes).warm())
+        run_on_loop(self._server.trials(plan_id, shapes).warm())
 
     def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]], most: int) -> str:
-        return run_on_loop(self._trials(plan_id, shapes).batching_problem(most))
+        return run_on_loop(self._server.trials(plan_id, shapes).batching_problem(most))
 
     def drained(self, plan_ids: Sequence[str]) -> list[str]:
         """Those that have no request and no sequence left."""
-
-        async def on_loop() -> list[str]:
-            return list(filter(self._scheduler.is_idle, plan_ids))
-
-        return run_on_loop(on_loop())
+        return run_on_loop(self._server.drained(plan_ids))
 
     def take_outbox(self, seconds: float) -> list[Command | logging.LogRecord]:
         return self._outbox.take(seconds)
@@ -86,12 +91,24 @@ class Gateway:
 
     def stop(self) -> None:
         if self._started:
-            run_on_loop(self._stop())
+            run_on_loop(self._server.stop())
+            self._outbox.wait_until_taken(_PERIOD_SECONDS)
 
-    def _trials(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> Trials:
+
+class _Server:
+    """It lives on the event loop."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._was_ready: bool | None = None
+
+    def trials(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> Trials:
         return Trials(self._dispatcher, self._dispatcher.table.plans[plan_id].wiring, shapes)
 
-    async def _start(self, settings: GatewaySettings) -> Addresses:
+    async def drained(self, plan_ids: Sequence[str]) -> list[str]:
+        return list(filter(self._scheduler.is_idle, plan_ids))
+
+    async def start(self, settings: GatewaySettings) -> Addresses:
         self._tasks = Tasks()
         mesh = self._mesh = Mesh(settings.worker_token, settings.worker_tls)
         driver = self._driver = Driver(mesh.id, mesh.links)
@@ -100,10 +117,13 @@ class Gateway:
         admission = Admission(settings.max_queue, settings.max_queue_bytes)
         scheduler = self._scheduler = Scheduler(dispatcher, admission, Sequences(dispatcher, driver))
         regions = Regions(settings.allow_client_shm)
-        inference = Inference(models, scheduler, regions, settings.max_request_bytes)
+        self._log = RequestLog(settings.log_requests, self._tracer(settings))
+        inference = Inference(models, scheduler, regions, self._log, settings.max_request_bytes)
         coordinator = self._outbox if settings.allow_model_control else None
         self._service = InferenceService(models, dispatcher, inference, regions, coordinator)
-        self._control = ControlService(models, dispatcher, scheduler, mesh, settings.allow_fault_injection)
+        self._control = ControlService(
+            models, dispatcher, scheduler, mesh, inference.unserved, settings.allow_fault_injection
+        )
         mesh.start(driver, dispatcher.routes_changed)
 
         metrics = metrics_route(self._control)
@@ -111,12 +131,20 @@ class Gateway:
         self._http_ports: list[HttpPort] = []
         addresses = Addresses(
             await self._start_grpc(settings),
-            await self._start_http(settings, settings.http_port, [*rest.routes(), metrics]),
+            await self._start_http(
+                settings, settings.http_port, [*rest.routes(), *page_routes(self._control), metrics]
+            ),
             await self._start_http(settings, settings.metrics_port, [metrics]),
         )
         self._tasks.spawn(self._keep_watch())
-        self._started = True
         return addresses
+
+    def _tracer(self, settings: GatewaySettings) -> "Tracer | None":
+        if not settings.trace_variables:
+            return None
+        from dinfer.gateway.otel import Tracer
+
+        return Tracer(settings.trace_variables, lambda worker: self._dispatcher.table.workers.get(worker))
 
     async def _start_http(
         self, settings: GatewaySettings, port: int | None, routes: list[Route]
@@ -144,7 +172,7 @@ class Gateway:
         await server.start()
         return address
 
-    async def _publish(self, table: RoutingTable) -> None:
+    async def publish(self, table: RoutingTable) -> None:
         old = self._dispatcher.table
         self._dispatcher.update(table)
         self._scheduler.admission.keep_only(table.plans)
@@ -160,7 +188,7 @@ class Gateway:
             raise failures[0]
         await self._update_health()
 
-    async def _offer(self, catalogue: Catalogue) -> None:
+    async def offer(self, catalogue: Catalogue) -> None:
         self._models.update(catalogue)
         self._scheduler.sequences.expire(self._models.__contains__)
         await self._update_health()
@@ -180,6 +208,7 @@ class Gateway:
         while True:
             await asyncio.sleep(_PERIOD_SECONDS)
             self._driver.ping()
+            self._log.tick()
             self._scheduler.sequences.expire(self._models.__contains__)
             await self._update_health()
 
@@ -190,9 +219,12 @@ class Gateway:
             for service in ("", rpc.INFERENCE_SERVICE):
                 await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
-    async def _stop(self) -> None:
+    async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
         self._service.streams.stop()
         await asyncio.gather(self._server.stop(DRAIN_SECONDS), *(port.stop() for port in self._http_ports))
         await self._tasks.cancel()
         await self._mesh.close()
+        self._log.tick(closing=True)
+        if self._log.tracer:
+            await asyncio.to_thread(self._log.tracer.close)

@@ -1,10 +1,12 @@
 """How a gateway is to behave."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dinfer.errors import UsageError
 from dinfer.gateway.access import Access
+from dinfer.gateway.tracing import trace_variables
 from dinfer.planner.settings import check_counts
 from dinfer.wire.address import check_port_is_free, is_loopback
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
@@ -37,6 +39,8 @@ class GatewaySettings:
     tls: Tls | None
     worker_tls: Tls | None
     worker_token: str = field(default="", repr=False)
+    trace_variables: Mapping[str, str] = field(default_factory=trace_variables, repr=False)
+    """Those of the process that makes the settings. They may hold a collector's key."""
 
     def __post_init__(self) -> None:
         check_counts(max_queue=self.max_queue, max_queue_bytes=self.max_queue_bytes)

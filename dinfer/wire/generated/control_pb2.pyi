@@ -75,6 +75,7 @@ class StatusReply(_message.Message):
         SEQUENCES_FIELD_NUMBER: _builtins.int
         SUCCEEDED_FIELD_NUMBER: _builtins.int
         FAILED_FIELD_NUMBER: _builtins.int
+        LOADED_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         version: _builtins.str
         ready: _builtins.bool
@@ -86,6 +87,8 @@ class StatusReply(_message.Message):
         succeeded: _builtins.int
         """Requests so far."""
         failed: _builtins.int
+        loaded: _builtins.bool
+        """Not for an entry of the repository that failed to load, or is unloaded. Its version may be empty."""
         @_builtins.property
         def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Stage]: ...
         @_builtins.property
@@ -105,10 +108,11 @@ class StatusReply(_message.Message):
             sequences: _builtins.int = ...,
             succeeded: _builtins.int = ...,
             failed: _builtins.int = ...,
+            loaded: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "loaded", b"loaded", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
