@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Arm's tosa-tools pins old libraries, so the tosa backend's workers have an environment of their own.
 TOSA := .venv/environments/tosa
+BENCHMARKS ?= $(filter-out measuring,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 .PHONY: install demo test lint format protos operators pins bench
 
@@ -26,7 +27,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
@@ -54,8 +55,4 @@ pins: install
 		--output-file requirements-tosa.txt pyproject.toml
 
 bench: install
-	$(BIN)/python benchmarks/reliability.py
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/reference.py
-	$(BIN)/python benchmarks/optimizer.py
-	$(BIN)/python benchmarks/tosa.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

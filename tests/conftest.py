@@ -38,3 +38,12 @@ def ray_address():
         import ray
 
         yield ray.get_runtime_context().gcs_address
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For pytest-xdist: the files that use Ray all go to one process, which starts on them at once."""
+    on_ray = {item.path for item in items if "ray_address" in item.fixturenames}
+    items.sort(key=lambda item: item.path not in on_ray)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path in on_ray else item.path.stem))
