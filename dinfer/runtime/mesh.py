@@ -122,7 +122,7 @@ class Mesh:
 
     async def _serve(self, peer: str, link: GrpcLink) -> None:
         try:
-            with contextlib.suppress(grpc.RpcError):
+            with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError):  # the latter as its server stops
                 await link.run()
         finally:
             while self._read_mail():  # its last words may say what killed it

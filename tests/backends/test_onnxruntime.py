@@ -91,3 +91,14 @@ def test_an_operator_that_changed_later_is_not_run_as_its_older_self():
     newer, older = (Graph("onnx", "", (), (), (), {}, details={"opsets": {"": opset}}) for opset in (13, 12))
     assert "from opset 13" in changed_since(Layer("a", "onnx.Softmax", ("x",), ("y",)), newer, older)
     assert changed_since(Layer("b", "onnx.Sin", ("x",), ("y",)), newer, older) is None
+
+
+def test_a_last_operand_that_is_left_out_by_an_empty_name(tmp_path):
+    text = '(float[2, 3] x) => (float[2, 3] y) { y = LayerNormalization(x, scale, "") }'
+    x = floats(2, 3)
+    with dinfer.load(
+        onnx_file(tmp_path, text, scale=np.ones(3, np.float32)), backends="onnxruntime"
+    ) as model:
+        got = model.run({"x": x})["y"]
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(got, expected, atol=1e-5)

@@ -62,9 +62,11 @@ def split_op(layer: Layer) -> tuple[str, str]:
 
 def to_node(layer: Layer) -> NodeProto:
     domain, op_type = split_op(layer)
-    node = NodeProto(
-        name=layer.name, op_type=op_type, domain=domain, input=layer.inputs, output=layer.outputs
-    )
+    inputs = list(layer.inputs)
+    # Empty names at the end mean the same as none, and some of onnxruntime's kernels crash on them.
+    while inputs and not inputs[-1] and not layer.bodies:
+        inputs.pop()
+    node = NodeProto(name=layer.name, op_type=op_type, domain=domain, input=inputs, output=layer.outputs)
     node.attribute.extend(helper.make_attribute(key, _to_proto(v)) for key, v in layer.attributes.items())
     node.attribute.extend(map(AttributeProto.FromString, layer.details.get("attributes", ())))
     if "overload" in layer.details:
