@@ -26,11 +26,20 @@ def add_or_subtract(builder: TosaBuilder, layer: Layer) -> Value:
     x, y = pair(builder, layer)
     if not is_narrow(x):
         return activated(layer, x.apply(layer.op_type, y))
-    step = max(x.scale, y.scale) / 2 ** (19 if x.dtype == INT8 else 14)  # LiteRT's, and the finest that fits
-    left, right = (
-        rescale(term, term.scale / step, INT32, symmetric_if_wide(term).zero_point) for term in (x, y)
-    )
+    left, right, step = _on_common_scale(x, y, headroom=20 if x.dtype == INT8 else 15)
     return activated(layer, Result.of(builder, layer).store(left.apply(layer.op_type, right), step, 2**30))
+
+
+def _on_common_scale(x: Value, y: Value, headroom: int) -> tuple[Value, Value, float]:
+    """Both as int32, and their step. Shifting before the rescaling makes it round just as LiteRT's does."""
+    common = 2 * max(x.scale, y.scale)
+
+    def aligned(term: Value) -> Value:
+        if term.scale == common / 2:  # nothing is rounded
+            return rescale(term, 2 ** (headroom - 1), INT32, symmetric_if_wide(term).zero_point)
+        return rescale(centred(term) * 2**headroom, term.scale / common, INT32)
+
+    return aligned(x), aligned(y), common / 2**headroom
 
 
 @formula("ADD_N")
@@ -81,8 +90,7 @@ def squared_difference(builder: TosaBuilder, layer: Layer) -> Value:
     if x.dtype != INT8:
         difference = x - y
         return difference * difference
-    step = max(x.scale, y.scale) / 64
-    left, right = (rescale(centred(term) * 128, term.scale / step / 128, INT32) for term in (x, y))
+    left, right, step = _on_common_scale(x, y, headroom=7)
     difference = left - right
     return Result.of(builder, layer).store(difference * difference, step**2, 2**30)
 
