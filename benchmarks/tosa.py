@@ -17,6 +17,7 @@ from measuring import Row, models, report
 
 import dinfer
 from dinfer.dialects import get_dialect
+from dinfer.verify.difference import USUAL
 
 FLOAT_BOUND = 0.1
 BOUNDS = {"basic_pitch_f32.tflite": 1.0}  # LiteRT's own kernels differ from each other by as much
@@ -32,8 +33,10 @@ def varied(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def share_of_peak(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Beyond the floor that the usual bound for floats has, for outputs that are near zero throughout."""
     actual, expected = actual.astype(float), expected.astype(float)
-    return float(np.abs(actual - expected).max(initial=0) / (np.abs(expected).max(initial=0) or 1))
+    error = max(np.abs(actual - expected).max(initial=0) - USUAL.floor, 0)
+    return float(error / (np.abs(expected).max(initial=0) or 1))
 
 
 def differences(wanted: list[str]) -> Iterator[Row]:

@@ -18,13 +18,17 @@ def convert(
     """Write a model as ONNX or TOSA. If any layer cannot be lowered, list them all and write nothing."""
     from dinfer.cli import console
     from dinfer.dialects.files import read_model
-    from dinfer.lowering.export import export, target_of
+    from dinfer.lowering.export import export, single_batches, target_of
     from dinfer.planner.planning import check_shapes
 
     shapes, target = flags.parse_shapes(shape), target_of(out, model)
     graph = read_model(model, signature)
-    written = export(graph, target, out, check_shapes(graph, shapes))
+    given = check_shapes(graph, shapes)
+    assumed = single_batches(graph, target, given)
+    written = export(graph, target, out, given | assumed)
     size = console.format_bytes(out.stat().st_size)
     console.print_line(f"Wrote {out}: {len(written.layers)} layers, {size}.")
+    for name, sizes in assumed.items():
+        console.print_line(f"The input {name!r} is fixed at {list(sizes)}; --shape gives another batch.")
     for state in written.state:
         console.print_line(f"State: give the output {state.after!r} to the next run as {state.before!r}.")

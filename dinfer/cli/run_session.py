@@ -330,7 +330,7 @@ def _settings_of(flags: RunFlags) -> LoadSettings:
         backends=flags.compute,
         options=parse_options(flags.option),
         stages=flags.stages,
-        threads=flags.threads,
+        threads=flags.threads or None,  # 0 is ExecuteNetwork's default
         shapes=parse_shapes(flags.shape),
         optimization=Optimization(not flags.no_optimize, flags.fp16),
         fallback=not flags.no_fallback,

@@ -3,12 +3,13 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from dinfer.backend.evaluator import Evaluator
 from dinfer.dialects import get_dialect, write_model
 from dinfer.errors import Error, UsageError
-from dinfer.graph import Graph, Shape
+from dinfer.graph import Graph, Shape, TensorInfo
 from dinfer.lowering import lower
 from dinfer.lowering.fixed_shapes import with_input_shapes
 from dinfer.passes import Optimization, optimize
@@ -27,6 +28,17 @@ def target_of(path: Path, source: str) -> str:
     if path.exists() and os.path.exists(source) and path.samefile(source):
         raise UsageError(f"{path} is the model itself; give another name.")
     return _TARGETS[path.suffix.lower()]
+
+
+def single_batches(graph: Graph, target: str, given: Mapping[str, Shape]) -> dict[str, Shape]:
+    """TOSA has no free sizes. For each input whose only one is the first: its shape for a batch of one."""
+    ones = (replace(info, shape=(1, *info.shape[1:])) for info in _free_inputs(graph, given) if info.shape)
+    return {info.name: info.static_shape for info in ones if info.static_shape and target == "tosa"}
+
+
+def _free_inputs(graph: Graph, given: Mapping[str, Shape]) -> list[TensorInfo]:
+    infos = (graph.tensors[name] for name in graph.inputs if name not in given)
+    return [info for info in infos if info.shape and not isinstance(info.shape[0], int)]
 
 
 def export(graph: Graph, target: str, path: Path, shapes: Mapping[str, Shape]) -> Graph:

@@ -12,6 +12,7 @@ from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
 from dinfer_workers.backends.onnxruntime_versions import changed_since
 from tests.backends.reference.onnx.models import judge, parse, single
 from tests.support.engines import assert_close
+from tests.support.models import floats, onnx_file
 
 X = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 1, 6, 8) ** 3
 BYTES = np.arange(48, dtype=np.uint8).reshape(X.shape)

@@ -74,3 +74,9 @@ def test_arm_s_validator_accepts_a_converted_model(name, flags, tmp_path):
     result = command(f"convert {corpus.path(name)} {flags} --out {tmp_path / 'model.tosa'}")
     assert result.status == 0, result.err
     tosa.validate(tmp_path / "model.tosa")
+
+
+def test_a_free_batch_is_converted_as_one(tmp_path):
+    result = command(f"convert {corpus.path('mlperf_vww_int8.tflite')} --out {tmp_path / 'model.tosa'}")
+    assert "fixed at [1, 96, 96, 3]" in result.out
+    tosa.validate(tmp_path / "model.tosa")
