@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 
 from dinfer.backend import Backend, BackendError, Graph, Layer, LayersFailed, Workload
 from dinfer.errors import brief
-from dinfer_workers.backends.openvino.engine import compile_model, convert, explain
+from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.hazards import find_hazard
 from dinfer_workers.backends.openvino.library import ov
 from dinfer_workers.backends.openvino.workload import OpenVinoWorkload
@@ -26,7 +26,7 @@ class OpenVinoBackend(Backend):
             # A layer may fail on its sizes or values, where another of its kind was accepted.
             if refusals := _refusals(subgraph, lambda layer: layer):
                 raise LayersFailed(refusals) from error
-            raise BackendError(explain(error)) from error
+            raise BackendError(engine.explain(error)) from error
 
 
 def _refusals(graph: Graph, kind: Callable[[Layer], Hashable]) -> dict[str, str]:
@@ -44,7 +44,7 @@ def _refusals(graph: Graph, kind: Callable[[Layer], Hashable]) -> dict[str, str]
 
 def _probe(graph: Graph) -> str | None:
     try:
-        compile_model(convert(graph, with_weights=False), threads=1)
+        engine.compile_model(engine.convert(graph, with_weights=False), threads=1)
     except Exception as error:
-        return brief(explain(error), 240)
+        return brief(engine.explain(error), 240)
     return None

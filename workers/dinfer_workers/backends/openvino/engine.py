@@ -30,6 +30,7 @@ _SETTINGS = {
 }
 _NOISE = re.compile(
     r"Exception from \S+:\d+:|Check '.*?' failed at \S+:\d+:|FrontEnd API failed with \w+:|\[CPU\]"
+    r"|Model wasn't fully converted. (?:Failed operations detailed log:)?|Summary:.*"
     r"|While validating (?:ONNX )?node '.*?':\n|To facilitate the conversion of unsupported.*",
     re.DOTALL,
 )
@@ -67,7 +68,21 @@ def convert(graph: Graph, with_weights: bool = True) -> Any:
         constant = ov.op.Constant(np.asarray(_Lent(constant_value(graph, name))), shared_memory=is_shared)
         parameter.output(0).replace(constant.output(0))
         model.remove_parameter(parameter)
+    _keep_quantization_after_joins(model)
     return model
+
+
+def _keep_quantization_after_joins(model: Any) -> None:
+    """OpenVINO would quantize a Concat's inputs in place of its result, and a convolution then goes wrong.
+
+    max(x, x) between the two prevents that.
+    """
+    for node in model.get_ops():
+        if node.get_type_name() != "FakeQuantize":
+            continue
+        joined = node.input_value(0)
+        if joined.get_node().get_type_name() == "Concat":
+            node.input(0).replace_source_output(ov.opset13.maximum(joined, joined).output(0))
 
 
 def input_names(graph: Graph) -> tuple[str, ...]:
@@ -93,9 +108,8 @@ class _Lent:
         self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
 
 
-def compile_model(model: Any, threads: int, profile: bool = False) -> Any:
-    settings = {**_SETTINGS, "INFERENCE_NUM_THREADS": str(threads), "PERF_COUNT": "YES" if profile else "NO"}
-    return _core().compile_model(model, "CPU", settings)
+def compile_model(model: Any, threads: int) -> Any:
+    return _core().compile_model(model, "CPU", {**_SETTINGS, "INFERENCE_NUM_THREADS": str(threads)})
 
 
 def with_shapes(model: Any, shapes: Sequence[Sequence[int]]) -> Any:
@@ -111,11 +125,11 @@ class Executable:
     """A compiled model with its one request. Values are copied in and out of the request's own tensors."""
 
     def __init__(self, compiled: Any) -> None:
-        self.compiled, self.request = compiled, compiled.create_infer_request()
-        self._inputs = [self.request.get_input_tensor(index) for index in range(len(compiled.inputs))]
+        request = compiled.create_infer_request()
+        self._inputs = [request.get_input_tensor(index) for index in range(len(compiled.inputs))]
         self._views: list[Array] = [tensor.data for tensor in self._inputs]
         # The Python wrapper's own `infer` only sorts out arguments, and wraps the results.
-        self._infer = partial(ov._pyopenvino.InferRequest.infer, self.request, {}, False, False)
+        self._infer = partial(ov._pyopenvino.InferRequest.infer, request, {}, False, False)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         for index, array in enumerate(inputs):

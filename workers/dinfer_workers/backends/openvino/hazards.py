@@ -1,12 +1,17 @@
 """Layers that OpenVINO crashes on or gets wrong. They are refused without asking it, and so can fall back."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
-from dinfer.backend import Graph, Layer
+from dinfer.backend import Graph, Layer, TensorInfo
 from dinfer.dialects import Trait, get_dialect
+from dinfer.dialects.constants import plain_integers
 
 _Check = Callable[[Graph, Layer], str | None]
+
 _DTYPES = set("bool float16 float32 int8 int16 int32 int64 uint8 uint16".split())
+_LONGEST_SHAPE = 8
 
 
 def find_hazard(graph: Graph, layer: Layer) -> str | None:
@@ -15,25 +20,201 @@ def find_hazard(graph: Graph, layer: Layer) -> str | None:
     if any(item.before == item.after and item.before in layer.reads for item in graph.state):
         return "it does not update state in place"
     for name in (*layer.reads, *layer.writes):
-        if reason := _odd_tensor(graph, name):
+        if reason := _odd_tensor(graph.tensors[name], is_constant=name in graph.constants):
             return reason
     for body in layer.bodies:
         for inner in body.layers:
             if reason := find_hazard(body, inner):
                 return reason
-    check = _CHECKS.get(layer.op)
-    return check(graph, layer) if check else None
+    reasons = (check(graph, layer) for ops, check in _CHECKS if layer.op in ops)
+    return next(filter(None, reasons), None)
 
 
-def _odd_tensor(graph: Graph, name: str) -> str | None:
-    info = graph.tensors[name]
+def _odd_tensor(info: TensorInfo, is_constant: bool) -> str | None:
     if info.dtype is None:
-        return f"{name!r} is not a tensor of a known type"
+        return f"{info.name!r} is not a tensor of a known type"
     if info.dtype.name not in _DTYPES:
         return f"it does not compute in {'strings' if info.dtype.hasobject else info.dtype}"
     if info.shape is None:
-        return f"the rank of {name!r} is unknown"
+        return f"the rank of {info.name!r} is unknown"
+    if info.quantization and info.dtype.kind in "iu" and info.dtype.itemsize > 2 and not is_constant:
+        return f"OpenVINO misreads quantized {info.dtype} values"
     return None
 
 
-_CHECKS: dict[str, _Check] = {}
+def _dtype(graph: Graph, name: str) -> str:
+    return str(graph.tensors[name].dtype)
+
+
+def _is_quantized(graph: Graph, layer: Layer) -> bool:
+    """In ONNX, whether it reads what was dequantized, which OpenVINO then computes on in integers."""
+    producer = graph.producers.get(layer.inputs[0])
+    is_dequantized = producer is not None and producer.op == "onnx.DequantizeLinear"
+    return is_dequantized or graph.tensors[layer.inputs[0]].quantization is not None
+
+
+def _always(reason: str) -> _Check:
+    return lambda _graph, _layer: reason
+
+
+def _if_quantized(graph: Graph, layer: Layer) -> str | None:
+    return "OpenVINO gets it wrong on quantized values" if _is_quantized(graph, layer) else None
+
+
+def _ignores(**defaults: Any) -> _Check:
+    def check(_graph: Graph, layer: Layer) -> str | None:
+        given = (key for key, default in defaults.items() if layer.attributes.get(key, default) != default)
+        return next((f"OpenVINO ignores or misreads its `{key}`" for key in given), None)
+
+    return check
+
+
+def _through_floats(graph: Graph, layer: Layer) -> str | None:
+    """Arithmetic on shapes is let through: sizes stay below 2²⁴."""
+    info = graph.tensors[layer.inputs[0]]
+    is_shape = info.static_shape is not None and len(info.static_shape) <= 1
+    if _dtype(graph, info.name) not in ("int32", "int64") or (
+        is_shape and math.prod(info.static_shape or ()) <= _LONGEST_SHAPE
+    ):
+        return None
+    return "OpenVINO computes it in float32, which rounds large integers"
+
+
+def _on_integers(graph: Graph, layer: Layer) -> str | None:
+    dtype = _dtype(graph, layer.inputs[0])
+    return None if dtype.startswith("float") else f"OpenVINO gets it wrong in {dtype}"
+
+
+def _on_bytes(graph: Graph, layer: Layer) -> str | None:
+    return _on_integers(graph, layer) if _dtype(graph, layer.inputs[0]) in ("int8", "uint8") else None
+
+
+def _narrowing_cast(graph: Graph, layer: Layer) -> str | None:
+    source, result = _dtype(graph, layer.inputs[0]), _dtype(graph, layer.outputs[0])
+    if source not in (result, "bool") and result in ("int8", "uint8", "int16", "uint16"):
+        return f"OpenVINO clamps what does not fit {result}, which should wrap around"
+    return None
+
+
+def _varying_operand(graph: Graph, layer: Layer) -> str | None:
+    operand = (*layer.inputs, "")[1]
+    if operand and operand not in graph.constants:
+        return f"OpenVINO crashes or goes wrong unless {operand!r} is constant"
+    return None
+
+
+def _negative_pads(graph: Graph, layer: Layer) -> str | None:
+    pads = layer.attributes.get("pads") or plain_integers(graph, (*layer.inputs, "")[1]) or ()
+    return "OpenVINO can crash on negative pads" if min(pads, default=0) < 0 else None
+
+
+def _empty_operand(graph: Graph, layer: Layer) -> str | None:
+    is_empty = any(0 in (graph.tensors[name].shape or ()) for name in layer.reads)
+    return "OpenVINO crashes or goes wrong on an empty operand" if is_empty else None
+
+
+def _padded_integer_average(graph: Graph, layer: Layer) -> str | None:
+    options = layer.attributes
+    if graph.dialect == "tflite":
+        is_padded = options.get("padding", 0) == 0  # SAME
+    else:
+        is_padded = any(options.get("pads", ())) or options.get("auto_pad", b"").startswith(b"SAME")
+    is_wrong = is_padded and _is_quantized(graph, layer)
+    return "OpenVINO pads quantized values with the wrong zero" if is_wrong else None
+
+
+def _window_past_the_end(graph: Graph, layer: Layer) -> str | None:
+    """Rounding up, OpenVINO keeps a last window that starts beyond the input, and miscounts its overhang."""
+    options = layer.attributes
+    if not options.get("ceil_mode"):
+        return None
+    size = options["kernel_shape"]
+    strides, ends = options.get("strides", (1,) * len(size)), options.get("pads", (0,) * 2 * len(size))
+    may_start_outside = any(s + e > k for k, s, e in zip(size, strides, ends[len(size) :], strict=True))
+    if may_start_outside or options.get("count_include_pad"):
+        return "OpenVINO misreads its `ceil_mode`"
+    return None
+
+
+def _odd_weights(graph: Graph, layer: Layer) -> str | None:
+    source, weights = (graph.tensors[name] for name in layer.inputs[:2])
+    if str(source.dtype) == "float32" and str(weights.dtype) == "uint8":
+        return "OpenVINO takes these uint8 weights as unsigned, while LiteRT takes them as signed"
+    is_unpacked = weights.name in graph.producers and graph.producers[weights.name].op_type == "DENSIFY"
+    if weights.quantization and weights.name not in graph.constants and not is_unpacked:
+        return "OpenVINO can go wrong on quantized weights that are not constant"
+    bias = graph.tensors[layer.inputs[2]].quantization if any(layer.inputs[2:]) else None
+    if bias and source.quantization and weights.quantization:
+        product = source.quantization.scales[0] * weights.quantization.scales[0]
+        if not math.isclose(bias.scales[0], product, rel_tol=0.02):
+            return "its bias has a scale of its own, which OpenVINO applies and LiteRT does not"
+    return None
+
+
+def _unlike_scales(graph: Graph, layer: Layer) -> str | None:
+    if len({graph.tensors[name].quantization for name in (*layer.reads, *layer.writes)}) > 1:
+        return "its tensors differ in quantization, which OpenVINO applies and LiteRT does not"
+    return None
+
+
+def _vector_kept(graph: Graph, layer: Layer) -> str | None:
+    is_vector = len(graph.tensors[layer.inputs[0]].shape or ()) == 1
+    return _ignores(keep_num_dims=False)(graph, layer) if is_vector else None
+
+
+def _unsigned_table(graph: Graph, layer: Layer) -> str | None:
+    is_hybrid = _dtype(graph, layer.inputs[1]) == "uint8" and _dtype(graph, layer.outputs[0]) == "float32"
+    return (
+        "OpenVINO takes this uint8 table as unsigned, while LiteRT takes it as signed" if is_hybrid else None
+    )
+
+
+def _peepholes(_graph: Graph, layer: Layer) -> str | None:
+    return "OpenVINO gets its peepholes wrong" if any(layer.inputs[7:]) else None
+
+
+def _ops(dialect: str, names: str) -> frozenset[str]:
+    return frozenset(f"{dialect}.{name}" for name in names.split())
+
+
+_COMPARISONS = "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL"
+_RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+_CHECKS: list[tuple[frozenset[str], _Check]] = [
+    (
+        _ops("onnx", "Attention BitShift DFT HammingWindow NonMaxSuppression Unique")
+        | _ops("tflite", "SCATTER_ND"),
+        _always("OpenVINO gets some of its forms wrong"),
+    ),
+    (
+        _ops("onnx", _RANDOM) | _ops("tflite", "MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM"),
+        _always("OpenVINO has a generator of its own, so a seed would give other numbers"),
+    ),
+    (
+        _ops("onnx", "ReduceMax")
+        | _ops("tflite", f"{_COMPARISONS} MATRIX_DIAG REDUCE_MAX RELU6 RELU_N1_TO_1 SPACE_TO_BATCH_ND"),
+        _if_quantized,
+    ),
+    (
+        _ops("onnx", "Div Mod Pow ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
+        | _ops("tflite", "FLOOR_DIV FLOOR_MOD MEAN POW REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM"),
+        _through_floats,
+    ),
+    (_ops("onnx", "TopK") | _ops("tflite", "DIV LOG RSQRT SQRT"), _on_integers),
+    (_ops("onnx", "Neg ReduceMax") | _ops("tflite", "NEG"), _on_bytes),
+    (_ops("onnx", "Cast") | _ops("tflite", "CAST"), _narrowing_cast),
+    (_ops("onnx", "Pad Tile") | _ops("tflite", "TILE"), _varying_operand),
+    (_ops("onnx", "Pad"), _negative_pads),
+    (_ops("onnx", "ReduceMax") | _ops("tflite", "FILL"), _empty_operand),
+    (_ops("onnx", "AveragePool") | _ops("tflite", "AVERAGE_POOL_2D"), _padded_integer_average),
+    (_ops("onnx", "AveragePool MaxPool"), _window_past_the_end),
+    (_ops("onnx", "LSTM"), _peepholes),
+    (_ops("onnx", "Resize"), _ignores(antialias=0, exclude_outside=0, keep_aspect_ratio_policy=b"stretch")),
+    (_ops("onnx", "RoiAlign"), _ignores(mode=b"avg")),
+    (_ops("onnx", "SpaceToDepth"), _ignores(mode=b"DCR")),
+    (_ops("tflite", "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED"), _odd_weights),
+    (_ops("tflite", "EMBEDDING_LOOKUP"), _unsigned_table),
+    (_ops("tflite", "FULLY_CONNECTED"), _vector_kept),
+    (_ops("tflite", "MAXIMUM MINIMUM"), _unlike_scales),
+    (_ops("tflite", "STRIDED_SLICE"), _ignores(offset=False)),
+    (_ops("tflite", "TRANSPOSE_CONV"), _ignores(fused_activation_function=0)),
+]

@@ -6,6 +6,8 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dinfer.backend import Array, BackendError, Graph, InputError, TensorInfo, Workload
 from dinfer.dialects import get_dialect
 from dinfer.graph import Shape
@@ -22,6 +24,7 @@ class OpenVinoWorkload(Workload):
         self._inputs, self._outputs = engine.input_names(subgraph), engine.output_names(subgraph)
         decode = get_dialect(subgraph.dialect).decode
         self._initial = {x.before: decode(subgraph.tensors[x.before], x.initial) for x in subgraph.state}
+        self._wide_inputs = [name for name in self._inputs if subgraph.tensors[name].dtype == np.int64]
         self._fixed: Executable | None = None
         self._free: Executable | None = None
         self._fixed_shapes = _expected_shapes([subgraph.tensors[name] for name in self._inputs])
@@ -44,6 +47,9 @@ class OpenVinoWorkload(Workload):
             return {}
         if self._initial:
             inputs = {**inputs, **(state or self._initial)}
+        for name in self._wide_inputs:
+            if not np.array_equal(inputs[name], inputs[name].astype(np.int32)):
+                raise BackendError(f"OpenVINO holds int64 in 32 bits, and {name!r} has a larger value")
         arrays = [inputs[name] for name in self._inputs]
         try:
             results = dict(zip(self._outputs, self._executable_for(arrays).run(arrays), strict=True))
