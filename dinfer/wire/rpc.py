@@ -148,7 +148,7 @@ def add_guard(server: grpc.aio.Server, refusal: Callable[[str, str], Error | Non
 
     server.add_generic_rpc_handlers([_Router(guard)])
     # Generated code adds its handlers both ways, and gRPC would try the registered ones before the guard.
-    server.add_registered_method_handlers = lambda *_: None  # type: ignore[attr-defined,unused-ignore]
+    server.add_registered_method_handlers = lambda *_: None  # type: ignore[method-assign]
 
 
 def add_unimplemented(server: grpc.aio.Server, service: str, sentences: Mapping[str, str]) -> None:

@@ -113,7 +113,7 @@ def test_no_step_follows_one_that_failed_or_was_given_up(server, client, fault):
     with RemoteFaults(server.address) as faults:
         faults.add("execute", nth=1, **fault)
         with pytest.raises(dinfer.Error):
-            client.infer("sum", ONE, sequence="b", timeout=0.5)
+            client.infer("sum", ONE, sequence="b", timeout=1 if "hang" in fault else 60)
     with pytest.raises(dinfer.Error, match="The state of sequence 'b' is lost"):
         step(client, "b")
     assert step(client, "b", sequence_start=True, sequence_end=True) == 49

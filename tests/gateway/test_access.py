@@ -12,6 +12,7 @@ from unittest import mock
 import grpc
 import pytest
 import trustme
+from aiohttp import web
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from tritonclient.grpc import service_pb2
 
@@ -48,7 +49,11 @@ def gateway(access, tls=None):
 
 @pytest.fixture(scope="module")
 def guarded():
-    with gateway(Access(TOKEN, CONTROL_TOKEN)) as started:
+    with (
+        mock.patch.object(web, "AppRunner", wraps=web.AppRunner) as runner,
+        gateway(Access(TOKEN, CONTROL_TOKEN)) as started,
+    ):
+        started.routers = [call.args[0].router for call in runner.call_args_list]
         yield started
 
 
@@ -92,15 +97,15 @@ def test_every_call_but_health_needs_the_token(guarded):
 
 
 def every_route(started):
-    for address, port in zip(started.addresses[1:], started._http_ports, strict=True):
-        for route in port._runner.app.router.routes():
+    for address, router in zip(started.addresses[1:], started.routers, strict=True):
+        for route in router.routes():
             for method in ("GET", "POST") if route.method == "*" else (route.method,):
                 yield address, method, re.sub(r"\{.*?\}", "1", route.resource.canonical)
 
 
 def test_every_route_but_health_needs_the_token(guarded):
-    routes = [*every_route(guarded), (guarded.addresses.http, "GET", "/")]
-    assert {"/metrics", "/v2/models/1/infer"} < {path for _, _, path in routes}
+    routes = list(every_route(guarded))
+    assert {"/", "/metrics", "/v2/models/1/infer"} < {path for _, _, path in routes}
     for address, method, path in routes:
         is_open = re.fullmatch(r"/v2/health/(live|ready)|/v2/models/.*/ready", path)
         for authorization in WRONG:
