@@ -1,5 +1,8 @@
 """Every built-in backend passes the layer tests."""
 
+import os
+import zlib
+
 import pytest
 
 from dinfer.testing import LayerTests
@@ -16,6 +19,19 @@ class TestOnnxRuntime(LayerTests):
 
 class TestLiteRt(LayerTests):
     backend = "litert"
+
+
+class TestOpenVino(LayerTests):
+    """All the cases take over a minute, so they run only with DINFER_ALL_LAYERS=1."""
+
+    backend = "openvino"
+
+    @pytest.fixture(autouse=True)
+    def some_cases(self, request):
+        name = request.node.name
+        once_wrong = "int8" in name and ("average_pool2d" in name or "reduce_max" in name)
+        if zlib.crc32(name.encode()) % 8 and not once_wrong and not os.environ.get("DINFER_ALL_LAYERS"):
+            pytest.skip("openvino: one case in eight runs, unless DINFER_ALL_LAYERS=1")
 
 
 class TestMock(LayerTests):

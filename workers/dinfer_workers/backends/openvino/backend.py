@@ -1,8 +1,10 @@
 """Which layers OpenVINO runs. It is asked, by compiling one layer of each kind."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 
 from dinfer.backend import Backend, BackendError, Graph, Layer, LayersFailed, Workload
+from dinfer.dialects import get_dialect
 from dinfer.errors import brief
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.hazards import find_hazard
@@ -17,16 +19,30 @@ class OpenVinoBackend(Backend):
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         if subgraph.dialect not in ("onnx", "tflite"):
             return {layer.name: "it runs only ONNX and TFLite layers" for layer in subgraph.layers}
-        return _refusals(subgraph, lambda layer: kind_of(subgraph, layer, subgraph.tensors))
+        graph = _with_ranks(subgraph)
+        return _refusals(graph, lambda layer: kind_of(graph, layer, graph.tensors))
 
     def compile(self, subgraph: Graph) -> Workload:
         try:
             return OpenVinoWorkload(subgraph, self.threads)
         except Exception as error:
             # A layer may fail on its sizes or values, where another of its kind was accepted.
-            if refusals := _refusals(subgraph, lambda layer: layer):
+            if refusals := _refusals(_with_ranks(subgraph), lambda layer: layer):
                 raise LayersFailed(refusals) from error
             raise BackendError(engine.explain(error)) from error
+
+
+def _with_ranks(graph: Graph) -> Graph:
+    """A layer cannot be compiled alone without them. In a whole graph, OpenVINO works them out."""
+    if all(info.shape is not None for info in graph.tensors.values()):
+        return graph
+    typical = get_dialect(graph.dialect).typical_shapes(graph, {})
+    ranked = {
+        name: replace(info, shape=(None,) * len(typical[name]))
+        for name, info in graph.tensors.items()
+        if info.shape is None and name in typical
+    }
+    return replace(graph, tensors={**graph.tensors, **ranked})
 
 
 def _refusals(graph: Graph, kind: Callable[[Layer], Hashable]) -> dict[str, str]:

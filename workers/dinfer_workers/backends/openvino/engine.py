@@ -30,7 +30,7 @@ _SETTINGS = {
 }
 _NOISE = re.compile(
     r"Exception from \S+:\d+:|Check '.*?' failed at \S+:\d+:|FrontEnd API failed with \w+:|\[CPU\]"
-    r"|Model wasn't fully converted. (?:Failed operations detailed log:)?|Summary:.*"
+    r"|Model wasn't fully converted. (?:Failed operations detailed log:)?|(?<=\n)\nSummary:.*"
     r"|While validating (?:ONNX )?node '.*?':\n|To facilitate the conversion of unsupported.*",
     re.DOTALL,
 )

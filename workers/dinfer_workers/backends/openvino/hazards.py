@@ -1,7 +1,7 @@
 """Layers that OpenVINO crashes on or gets wrong. They are refused without asking it, and so can fall back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dinfer.backend import Graph, Layer, TensorInfo
@@ -12,6 +12,11 @@ _Check = Callable[[Graph, Layer], str | None]
 
 _DTYPES = set("bool float16 float32 int8 int16 int32 int64 uint8 uint16".split())
 _LONGEST_SHAPE = 8
+_PADS = {"Pad", "PAD", "PADV2"}
+_KEEP_INTEGERS = _PADS | set(
+    "Concat MaxPool Relu Reshape Slice Split Squeeze Transpose Unsqueeze "
+    "CONCATENATION EXPAND_DIMS MAX_POOL_2D RELU RESHAPE SLICE SPLIT SQUEEZE STRIDED_SLICE TRANSPOSE".split()
+)
 
 
 def find_hazard(graph: Graph, layer: Layer) -> str | None:
@@ -46,11 +51,20 @@ def _dtype(graph: Graph, name: str) -> str:
     return str(graph.tensors[name].dtype)
 
 
+def _feeders(graph: Graph, layer: Layer) -> Iterator[Layer]:
+    """The layers before it, as far back as the first that does more than move or pick values."""
+    while producer := graph.producers.get(layer.inputs[0]):
+        yield (layer := producer)
+        if layer.op_type not in _KEEP_INTEGERS:
+            return
+
+
 def _is_quantized(graph: Graph, layer: Layer) -> bool:
-    """In ONNX, whether it reads what was dequantized, which OpenVINO then computes on in integers."""
-    producer = graph.producers.get(layer.inputs[0])
-    is_dequantized = producer is not None and producer.op == "onnx.DequantizeLinear"
-    return is_dequantized or graph.tensors[layer.inputs[0]].quantization is not None
+    """OpenVINO computes in integers on what was dequantized, too."""
+    traits = get_dialect(graph.dialect).traits
+    return graph.tensors[layer.inputs[0]].quantization is not None or any(
+        Trait.DEQUANTIZE in traits(graph, feeder) for feeder in _feeders(graph, layer)
+    )
 
 
 def _always(reason: str) -> _Check:
@@ -119,6 +133,7 @@ def _padded_integer_average(graph: Graph, layer: Layer) -> str | None:
         is_padded = options.get("padding", 0) == 0  # SAME
     else:
         is_padded = any(options.get("pads", ())) or options.get("auto_pad", b"").startswith(b"SAME")
+    is_padded = is_padded or any(feeder.op_type in _PADS for feeder in _feeders(graph, layer))
     is_wrong = is_padded and _is_quantized(graph, layer)
     return "OpenVINO pads quantized values with the wrong zero" if is_wrong else None
 

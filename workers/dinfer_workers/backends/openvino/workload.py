@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
 from dinfer_workers.backends.shedding import is_large, shedding
 
+_SHAPES_REMEMBERED = 4096
 _ABOUT_THE_REQUEST = re.compile(r"shape|dimension|broadcast|out of (?:bounds|range)|ind(?:ex|ices)", re.I)
 
 
@@ -30,12 +32,14 @@ class OpenVinoWorkload(Workload):
         self._fixed_shapes = _expected_shapes([subgraph.tensors[name] for name in self._inputs])
         if not self._outputs:  # only dead layers, left by --no-optimize
             return
+        if any(subgraph.tensors[name].shape is None for name in self._inputs):
+            return  # OpenVINO needs the ranks, which the first request will show
         model = engine.convert(subgraph)
         if self._fixed_shapes is not None:
             with contextlib.suppress(RuntimeError):  # a batch of one is only a guess
                 self._fixed = self._compile(engine.with_shapes(model, self._fixed_shapes))
         if self._fixed is None:
-            self._free = self._compile(model)
+            self._free = self._compile_free(model)
 
     def run(
         self,
@@ -66,6 +70,21 @@ class OpenVinoWorkload(Workload):
         with shedding(self._subgraph):
             return Executable(engine.compile_model(model, self._threads))
 
+    def _compile_free(self, model: Any) -> Executable:
+        """Compiled for free shapes, OpenVINO crashes or answers nonsense if they do not go together."""
+        executable = self._compile(model)
+
+        @lru_cache(_SHAPES_REMEMBERED)
+        def check_shapes(*shapes: Shape) -> None:
+            try:
+                engine.with_shapes(model, shapes)
+            except RuntimeError as error:
+                reason = engine.explain(error)
+                raise InputError(f"The model cannot take inputs of these shapes: {reason}") from None
+
+        self._check_shapes = check_shapes
+        return executable
+
     def _executable_for(self, arrays: Sequence[Array]) -> Executable:
         shapes = [array.shape for array in arrays]
         if self._fixed is not None and shapes == self._fixed_shapes:
@@ -75,14 +94,15 @@ class OpenVinoWorkload(Workload):
         loosened = {
             name: _admitting(tensors[name], shape)
             for name, shape in zip(self._inputs, shapes, strict=True)
-            if not tensors[name].admits(shape)
+            if tensors[name].shape is None or not tensors[name].admits(shape)
         }
         if loosened or self._free is None:
             subgraph = replace(self._subgraph, tensors={**tensors, **loosened})
             model = engine.convert(subgraph)
             if is_large(subgraph):  # each compilation repacks the weights
                 self._fixed = self._free = None
-            self._free, self._subgraph = self._compile(model), subgraph
+            self._free, self._subgraph = self._compile_free(model), subgraph
+        self._check_shapes(*shapes)
         return self._free
 
 
