@@ -24,6 +24,10 @@ _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, each worker reinstalls the project
 }
+_UNLESS_SET = {
+    "GRPC_VERBOSITY": "ERROR",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the gateway and the workers
+}
 # Ray's sockets lie deep in its folder, and a socket's path may have 107 bytes.
 _LONGEST_TEMP_PATH = 20
 
@@ -49,7 +53,7 @@ def embedded_ray() -> Iterator[str]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env={"GRPC_VERBOSITY": "ERROR", **os.environ, **settings, **private_home},
+            env={**_UNLESS_SET, **os.environ, **settings, **private_home},
             start_new_session=True,  # Ctrl-C is for this process, which then ends Ray in order
         ) as head,
     ):

@@ -45,6 +45,7 @@ def test_a_signal_leaves_no_process_and_no_shared_memory(tmp_path, scratch, endi
             np.testing.assert_array_equal(client.infer("model", {"x": floats(9999)})["y"], abs(floats(9999)))
         family = psutil.Process(server.pid).children(recursive=True)
         assert len(family) > 5
+        assert {process.nice() for process in family if is_alive(process)} == {os.nice(0)}
         assert list(Path(scratch["DINFER_SHARED_MEMORY"]).glob("*/1"))
         os.killpg(server.pid, ending)  # as a terminal does
         if ending == signal.SIGKILL:
