@@ -12,9 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-
-def printable(text: object) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+from dinfer.wording import format_bytes as format_bytes
+from dinfer.wording import printable
 
 
 def print_json(value: Any, one_line: bool = False) -> None:
@@ -35,14 +34,6 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1024
-    return f"{count:.3g} GiB"
 
 
 @contextlib.contextmanager

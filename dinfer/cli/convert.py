@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from dinfer.cli import options as flags
+from dinfer.wording import format_bytes
 
 
 def convert(
@@ -26,7 +27,7 @@ def convert(
     given = check_shapes(graph, shapes)
     assumed = single_batches(graph, target, given)
     written = export(graph, target, out, given | assumed)
-    size = console.format_bytes(out.stat().st_size)
+    size = format_bytes(out.stat().st_size)
     console.print_line(f"Wrote {out}: {len(written.layers)} layers, {size}.")
     for name, sizes in assumed.items():
         console.print_line(f"The input {name!r} is fixed at {list(sizes)}; --shape gives another batch.")

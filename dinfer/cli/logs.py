@@ -16,6 +16,7 @@ from typing import Any, Self
 import typer
 
 from dinfer.errors import Error, UsageError, brief
+from dinfer.wording import printable
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _RAY_PREFIX = re.compile(r"\((?:raylet|(?:(?P<process>\S+) )?pid=(?P<pid>\d+))(?:, ip=(?P<host>\S+))?\) ")
@@ -76,8 +77,6 @@ class ServerLog:
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        from dinfer.cli.console import printable
-
         line = f"{_time_of(record)} {record.levelname.lower()} {record.getMessage()}"
         return "\n  ".join(map(printable, [line, *_traceback_of(record).splitlines()]))
 

@@ -8,6 +8,7 @@ import typer
 
 from dinfer.cli import backends, convert, infer, plan, run, serve, status, verify, worker
 from dinfer.errors import Error, UsageError, brief
+from dinfer.wording import printable
 
 app = typer.Typer(
     help="Run and serve ONNX and TFLite models, split across backends and workers.",
@@ -58,8 +59,6 @@ def main() -> None:
     except Exception as error:
         if debug:
             raise
-        from dinfer.cli.console import printable
-
         unexpected = f"{type(error).__name__}: {brief(error)} (--debug shows where)"
         lines = (str(error) if isinstance(error, Error) else unexpected).split("\n")
         print("dinfer:", "\n".join(map(printable, lines)), file=sys.stderr)

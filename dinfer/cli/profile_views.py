@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dinfer.cli.console import format_bytes, print_line, print_table
+from dinfer.cli.console import print_line, print_table
+from dinfer.wording import format_bytes
 
 _MOST_LAYERS = 20
 _TIME_HEADERS = ("Mean ms", "p50 ms", "p99 ms")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dinfer.cli.console import print_json, print_line, printable
+from dinfer.cli.console import print_json, print_line
 from dinfer.cli.tensor_outputs import print_top
 from dinfer.graph import Array
 from dinfer.tensorfiles.json_files import as_json
@@ -15,6 +15,7 @@ from dinfer.tensorfiles.text_writer import in_words
 from dinfer.trial.comparisons import Comparison
 from dinfer.trial.iterations import Iteration, Timings
 from dinfer.verify.difference import Difference
+from dinfer.wording import printable
 
 Tops = Mapping[str, Sequence[Sequence[Mapping[str, Any]]]]
 

@@ -13,9 +13,9 @@ from rich.console import Console
 from dinfer.cli.console import print_line, print_table
 from dinfer.errors import listing
 from dinfer.graph import format_shape
-from dinfer.pictures.labels import shortened
 from dinfer.verify.layerwise import Progress
 from dinfer.verify.report import LayerResult, Report, TensorResult
+from dinfer.wording import shortened
 
 _WORST_SHOWN = 10
 _REASONS_SHOWN = 8

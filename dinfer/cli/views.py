@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from dinfer.cli.console import format_bytes, print_line, print_table
+from dinfer.cli.console import print_line, print_table
+from dinfer.wording import format_bytes
 
 _MEM_COPY = "dinfer.MemCopy"
 _MOST_SHOWN = 5

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from dinfer.graph import TensorInfo
-from dinfer.pictures.labels import backend_colours, format_bytes, format_type, shortened, visible
+from dinfer.pictures.labels import backend_colours, format_type
 from dinfer.planner import Partition, Plan
+from dinfer.wording import format_bytes, printable, shortened
 
 
 def plan_to_dot(plan: Plan) -> str:
@@ -58,6 +59,6 @@ def _edge(source: str, target: str, info: TensorInfo) -> str:
 
 
 def _label(*lines: str) -> str:
-    shown = (shortened(visible(line)) for line in lines)
+    shown = (shortened(printable(line)) for line in lines)
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in shown)
     return '"' + "\\n".join(escaped) + '"'

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from dinfer.graph import Array, Graph, Layer
-from dinfer.pictures.labels import shortened
 from dinfer.verify.difference import Difference, Tolerance
+from dinfer.wording import shortened
 
 Status: TypeAlias = Literal["within", "beyond", "failed", "skipped"]
 
