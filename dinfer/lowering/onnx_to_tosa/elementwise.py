@@ -4,11 +4,10 @@ import functools
 
 from dinfer.lowering.onnx_to_tosa.node import Node, rule
 from dinfer.lowering.tosa import FLOAT32, INT32, Value, arithmetic
-from dinfer.lowering.tosa.arithmetic import compare, select
+from dinfer.lowering.tosa.arithmetic import cast, compare, select
 
 _UNARY = {
     **{op: op.upper() for op in "Abs Ceil Cos Erf Exp Floor Log Reciprocal Sigmoid Sin Tanh".split()},
-    "Neg": "NEGATE",
     "Not": "LOGICAL_NOT",
 }
 _FOLDS = {
@@ -30,6 +29,13 @@ def unary(node: Node) -> Value:
     return node.x.apply(_UNARY[node.op_type])
 
 
+@rule("Neg")
+def negative(node: Node) -> Value:
+    """The lowest of a narrow integer wraps round, where TOSA's NEGATE would saturate it."""
+    x = node.x
+    return -x if x.is_float else cast(-cast(x, INT32), x.dtype)
+
+
 @rule(*_FOLDS)
 def fold(node: Node) -> Value:
     return functools.reduce(lambda x, y: x.apply(_FOLDS[node.op_type], y), node.inputs)
@@ -37,14 +43,14 @@ def fold(node: Node) -> Value:
 
 @rule("Mean")
 def mean(node: Node) -> Value:
-    first, *others = node.inputs
-    return sum(others, first) / (1 + len(others))
+    first, *others = map(arithmetic.widened, node.inputs)
+    return cast(sum(others, first) / (1 + len(others)), node.x.dtype)
 
 
 @rule("Div")
 def divide(node: Node) -> Value:
     x, y = node.inputs
-    return x.apply("INTDIV", y) if x.dtype == INT32 else x / y
+    return x.apply("INTDIV", y) if x.dtype == INT32 else arithmetic.divide(x, y)
 
 
 @rule("Pow")

@@ -2,7 +2,7 @@
 
 from dinfer.lowering.onnx_to_tosa.node import Node, rule
 from dinfer.lowering.tosa import Value, windows
-from dinfer.lowering.tosa.arithmetic import scaled
+from dinfer.lowering.tosa.arithmetic import cast, scaled, widened
 
 
 @rule("MatMul")
@@ -12,9 +12,11 @@ def matmul(node: Node) -> Value:
 
 @rule("Gemm")
 def gemm(node: Node) -> Value:
+    """In single precision, since a product that is beyond half may be within it once it is scaled."""
     a, b = (
-        node.input(place).transpose(*((1, 0) if node.get(flag) else (0, 1)))
+        widened(node.input(place)).transpose(*((1, 0) if node.get(flag) else (0, 1)))
         for place, flag in enumerate(("transA", "transB"))
     )
     product, beta = scaled(windows.matmul(a, b), node.get("alpha", 1)), node.get("beta", 1)
-    return product + scaled(node.input(2), beta) if node.has(2) and beta else product
+    total = product + scaled(widened(node.input(2)), beta) if node.has(2) and beta else product
+    return cast(total, node.x.dtype)

@@ -66,6 +66,8 @@ def resample(node: Node) -> Value:
         raise Refusal("antialiasing and keeping the aspect ratio are not lowered")
     axes = _axes(node)
     check_tensor(x.dtype, tuple(axis.new for axis in axes))
+    if all(axis.new == axis.old for axis in axes) and not all(axis.is_unchanged for axis in axes):
+        raise Refusal("its scales are too near 1 to change its shape, where engines disagree")
     if mode == "nearest":
         is_old = node.opset < _MODES_AS_ATTRIBUTES
         names = [("ceil" if axis.scale < 1 else "floor") if is_old else rounding for axis in axes]

@@ -14,7 +14,7 @@ from dinfer.lowering.tflite_to_onnx.value import Value
 from dinfer.lowering.tflite_to_onnx.weighted import BOUNDS, activated, clamped
 
 _SAME_IN_ONNX = {
-    **{name.upper(): name for name in "Abs Ceil Cos Elu Exp Floor Neg Round Sign Sin Sqrt Tanh".split()},
+    **{name.upper(): name for name in "Abs Ceil Cos Elu Exp Floor Round Sign Sin Sqrt Tanh".split()},
     "HARD_SWISH": "HardSwish",
     "LOGICAL_NOT": "Not",
     "LOGISTIC": "Sigmoid",
@@ -64,6 +64,22 @@ def _square(x: Value) -> Value:
     return x * x
 
 
+@rule("NEG")
+def negative(b: OnnxBuilder) -> Value:
+    if is_quantized(b.result):
+        quantization = quantization_of(b.info(0))
+        if any(quantization.zero_points) or quantization != b.result.quantization:
+            raise Refusal("it has a zero point or changes the scale, which LiteRT does not heed")
+    return b.real(0).op("Neg")
+
+
+@rule("FLOOR_DIV", "FLOOR_MOD")
+def divide_downwards(b: OnnxBuilder) -> Value:
+    if any(map(is_quantized, (b.info(0), b.info(1), b.result))):
+        raise Refusal("it is quantized, and LiteRT divides the stored values")
+    return (_floor_div if b.layer.op_type == "FLOOR_DIV" else _floor_mod)(*_reals(b))
+
+
 def _floor_mod(x: Value, y: Value) -> Value:
     if x.dtype.kind != "f":
         return x.op("Mod", y)
@@ -79,8 +95,6 @@ def _floor_div(x: Value, y: Value) -> Value:
 
 
 _formula("ADD_N", lambda *terms: reduce(Value.__add__, terms))
-_formula("FLOOR_DIV", _floor_div)
-_formula("FLOOR_MOD", _floor_mod)
 _formula("RSQRT", lambda x: x.op("Sqrt").op("Reciprocal"))
 _formula("SQUARE", _square)
 _formula("SQUARED_DIFFERENCE", lambda x, y: _square(x - y))

@@ -17,6 +17,12 @@ def _open_if_last(mark: Size, end: Size) -> Size:
     return mark.op("Equal", -1).op("Where", [PAST_LAST], [end])
 
 
+def _from_the_front(place: Size, length: Size) -> Size:
+    if isinstance(place, int):
+        return place + length if place < 0 else place
+    return place + place.op("Less", 0).cast(np.int64) * [length]
+
+
 @rule("SLICE")
 def slice_by_sizes(b: OnnxBuilder) -> Value:
     data, begins, sizes = b.stored(0), b.stored(1).entries(), b.stored(2).entries()
@@ -52,9 +58,12 @@ def strided_slice(b: OnnxBuilder) -> Value:
             ranges.append((begin, _open_if_last(begin, begin + 1), axis, 1))
             dropped.append(axis)
         elif stride != 1 or not open_begin & open_end & bit:
-            first, last = (0, PAST_LAST) if stride > 0 else (-1, BEFORE_FIRST)
-            end = last if open_end & bit else begin + end if b.option("offset") else end
-            ranges.append((first if open_begin & bit else begin, end, axis, stride))
+            if b.option("offset"):
+                end = _from_the_front(begin, data.size(axis)) + end
+            if stride < 0:  # going backward, ONNX has other rules for bounds that lie outside the axis
+                data, begin, end = data.slice(axis, -1, BEFORE_FIRST, -1), -1 - begin, -1 - end
+            begin, end = 0 if open_begin & bit else begin, PAST_LAST if open_end & bit else end
+            ranges.append((begin, end, axis, abs(stride)))
         axis += 1
     return (
         (data.op("Slice", *zip(*ranges, strict=True)) if ranges else data).squeeze(dropped).unsqueeze(added)

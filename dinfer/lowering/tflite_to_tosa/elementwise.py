@@ -61,7 +61,7 @@ def divide(builder: TosaBuilder, layer: Layer) -> Value:
     """An integer divisor of zero fails the run."""
     x, y = pair(builder, layer)
     if not is_narrow(x):
-        return activated(layer, x / y if x.is_float else x.apply("INTDIV", y))
+        return activated(layer, arithmetic.divide(x, y) if x.is_float else x.apply("INTDIV", y))
     result, unit = Result.of(builder, layer), 2 ** (22 if x.dtype == INT8 else 15)
     step = x.scale / y.scale / unit
     if step > result.scale:

@@ -64,7 +64,10 @@ def _subscript(builder: TosaBuilder, layer: Layer) -> list[Any]:
         zip(*(integers_of(builder, *o) for o in operands), strict=True)
     ):
         flags = {name for name, mask in options.items() if name.endswith("_mask") and mask >> place & 1}
-        end += start if options.get("offset") else 0
+        if options.get("offset"):
+            end += start
+            if start < 0 <= end:  # it reaches the back, and would be counted from the front
+                flags.add("end_mask")
         if "ellipsis_mask" in flags:
             entries.append(...)
         elif "new_axis_mask" in flags:

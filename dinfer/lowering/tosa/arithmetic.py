@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dinfer.lowering.builder import Refusal
-from dinfer.lowering.tosa.value import BOOL, FLOAT32, INT8, INT32, DType, Operand, Value
+from dinfer.lowering.tosa.value import BOOL, FLOAT16, FLOAT32, INT8, INT32, DType, Operand, Value
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -75,7 +75,12 @@ def elu(x: Value, alpha: float = 1) -> Value:
 
 
 def hard_swish(x: Value) -> Value:
-    return x * clamp(x + 3, 0, 6) / 6
+    return x * (clamp(x + 3, 0, 6) / 6)
+
+
+def divide(x: Value, y: Value) -> Value:
+    """For floats. Half precision lacks the range for a reciprocal."""
+    return cast(widened(x) / widened(y), x.dtype)
 
 
 def gelu(x: Value, approximate: bool) -> Value:
@@ -110,6 +115,8 @@ def scaled(x: Value, factor: float) -> Value:
 
 def reduce(op_type: str, x: Value, axes: Iterable[int], keep_axes: bool = True) -> Value:
     """`op_type` is one of TOSA's REDUCE_ operators, each of which takes one axis."""
+    if x.dtype == FLOAT16 and op_type in ("REDUCE_SUM", "REDUCE_PRODUCT"):  # a sum of ones would stop at 2048
+        return cast(reduce(op_type, widened(x), axes, keep_axes), FLOAT16)
     axes = set(map(x.axis, axes))
     result, order = x.builder.untransposed(x)
     for axis in sorted(order[axis] for axis in axes):
@@ -140,12 +147,12 @@ def argmax(x: Value, axis: int) -> Value:
 
 
 def softmax(x: Value, axes: Iterable[int]) -> Value:
-    axes = tuple(axes)
-    powers = (x - reduce("REDUCE_MAX", x, axes)).apply("EXP")
-    return powers / reduce("REDUCE_SUM", powers, axes)
+    axes, wide = tuple(axes), widened(x)
+    powers = (wide - reduce("REDUCE_MAX", wide, axes)).apply("EXP")
+    return cast(powers / reduce("REDUCE_SUM", powers, axes), x.dtype)
 
 
 def log_softmax(x: Value, axes: Iterable[int]) -> Value:
-    axes = tuple(axes)
-    shifted = x - reduce("REDUCE_MAX", x, axes)
-    return shifted - reduce("REDUCE_SUM", shifted.apply("EXP"), axes).apply("LOG")
+    axes, wide = tuple(axes), widened(x)
+    shifted = wide - reduce("REDUCE_MAX", wide, axes)
+    return cast(shifted - reduce("REDUCE_SUM", shifted.apply("EXP"), axes).apply("LOG"), x.dtype)

@@ -117,7 +117,7 @@ def test_strided_slice_options(backend, data, options):
 
 def test_strided_slice_with_offsets(backend, data):
     """No masks and a range for every axis: otherwise LiteRT writes outside its result."""
-    for begin, end, strides in [([1, 2, 0], [2, 1, 5], [1, 1, 2]), ([-3, 0, 4], [2, 5, -3], [1, 2, -1])]:
+    for begin, end, strides in [([-2, 2, 0], [2, 1, 5], [1, 1, 2]), ([-3, 0, 4], [2, 5, -3], [1, 2, -1])]:
         sliced(data(4, 5, 6), begin, end, strides, offset=True).check(backend)
 
 

@@ -178,3 +178,22 @@ def test_half_precision(node):
     node.check("Clip", x, np.float16(-0.3), np.float16(1.1), share_of_peak=0)
     node.check("ReduceMean", x + 60000, share_of_peak=precision)
     node.check("Conv", x, node.data([2, 3, 2, 2], "float16"), share_of_peak=precision)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes"),
+    [
+        ("Div", [[1e-5, 0], [1e-5, 1e-6]], {}),
+        ("HardSwish", [[20000]], {}),
+        ("Mean", [[60000], [60000]], {}),
+        ("Gemm", [[[300, 300]], [[300], [300]]], {"alpha": 0.01}),
+        *((op, [[1] * 5000], {}) for op in ("ReduceSum", "Softmax", "LogSoftmax")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_steps_on_the_way_are_not_held_to_half_precision(node, op, operands, attributes):
+    node.check(op, *map(np.float16, operands), share_of_peak=np.finfo(np.float16).eps, **attributes)
+
+
+def test_the_lowest_byte_is_its_own_negative(node):
+    node.check("Neg", np.int8([-128, 3]))

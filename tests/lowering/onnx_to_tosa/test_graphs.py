@@ -29,6 +29,7 @@ X = floats(1, 2, 4, 4)
         ("MaxPool", [X[None]], {"kernel_shape": [2, 2, 2]}, "pools in two dimensions"),
         ("ConvTranspose", [X, floats(2, 1, 2, 2)], {"dilations": [2, 2]}, "no dilation"),
         ("Resize", [X, None, None, [1, 2, 8, 8]], {"mode": "cubic"}, "its mode is 'cubic'"),
+        ("Resize", [X, None, list(np.float32([1, 1, 1.1, 1.1]))], {}, "scales are too near 1"),
         ("Resize", [X, None, None, [1, 2, 2**40, 8]], {}, "over TOSA's limit of 2 GiB"),
         ("ReduceMean", [X.astype(np.int32)], {}, "for floats, not for int32"),
     ],

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from dinfer.lowering.tflite_to_onnx import LOWERING
-from tests.lowering.tflite_to_onnx.generators import GENERATORS
 from tests.lowering.tflite_to_onnx.judging import check, with_free_axes
 from tests.support.draw import Draw
+from tests.support.layer_generators import GENERATORS
 
 EFFORT = int(os.environ.get("DINFER_EFFORT", "1"))
 """Raise it after changing a rule, for so many times the draws."""

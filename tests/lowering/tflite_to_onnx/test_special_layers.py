@@ -10,9 +10,9 @@ from flatbuffers import flexbuffers
 from dinfer.backend import InputError
 from dinfer.graph import STRING, TensorInfo
 from dinfer.lowering import CannotLower, lower
-from tests.lowering.tflite_to_onnx.generators import spread_shape
 from tests.lowering.tflite_to_onnx.judging import BACKEND, HYBRID_SHARE, check
 from tests.support.draw import SAME, Draw
+from tests.support.layer_generators import slice_by_lengths, spread_shape
 from tests.support.models import floats, tflite_graph, tflite_layer
 from tests.support.single_op import SingleOp, Tensor, constant, quantization, random, result
 
@@ -245,6 +245,19 @@ def test_dividing_an_integer_by_zero_is_an_error_and_no_crash(op):
         SingleOp(op, [Tensor(np.int32([4])), Tensor(np.int32([0]))], result("int32")).run(BACKEND)
 
 
+@pytest.mark.parametrize(("begin", "end"), [(-9, -9), (3, 2**31 - 1), (9, -9), (-2, 0)])
+def test_a_backward_slice_with_bounds_outside_its_axis(begin, end):
+    data, bounds = floats(5), [constant([bound]) for bound in (begin, end, -1)]
+    (taken,) = SingleOp("STRIDED_SLICE", [Tensor(data), *bounds], result()).run(BACKEND)
+    np.testing.assert_array_equal(taken, data[begin:end:-1], strict=True)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_slice_by_lengths_may_reach_the_back_from_a_negative_begin(is_constant):
+    op = slice_by_lengths(is_constant)  # LiteRT crashes on computed lengths
+    np.testing.assert_array_equal(op.run(BACKEND)[0], op.feeds["in0"][2:, 1:2, 1:], strict=True)
+
+
 WORDS = random(np.random.default_rng(0), 4, "int16", 0.1)
 BYTES = random(np.random.default_rng(0), 4, "int8", 0.1)
 TEXT = Tensor(np.array([b"a"], STRING))
@@ -255,6 +268,8 @@ TEXT = Tensor(np.array([b"a"], STRING))
     [
         (SingleOp("ADD", [WORDS, WORDS], WORDS.alike()), "'in0' is quantized as int16"),
         (SingleOp("REDUCE_PROD", [BYTES, constant([0])], BYTES.alike()), "rounds a quantized product"),
+        (SingleOp("NEG", [BYTES], result("int8", 0.1, 20)), "has a zero point or changes the scale"),
+        (SingleOp("FLOOR_DIV", [BYTES, BYTES], BYTES.alike()), "divides the stored values"),
         (SingleOp("RESHAPE", [TEXT, constant([1])], TEXT.alike()), "has the type string"),
         (
             SingleOp("SUM", [BYTES, Tensor(np.int32([0]))], BYTES.alike()),

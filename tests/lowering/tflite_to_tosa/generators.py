@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.lowering.tflite_to_onnx import generators as shared
-from tests.lowering.tflite_to_onnx.generators import Generator, broadcasting, positive, shape_of, table_of
+from tests.support import layer_generators as shared
 from tests.support.draw import TYPE_CODES, PackedOp
+from tests.support.layer_generators import Generator, broadcasting, positive, shape_of, table_of
 from tests.support.single_op import SingleOp, Tensor, constant, result, weight
 
 FLOAT = "float32"

@@ -8,6 +8,7 @@ import pytest
 from dinfer.errors import Error
 from tests.support import tosa
 from tests.support.draw import VALID, Draw, PackedOp
+from tests.support.layer_generators import slice_by_lengths
 from tests.support.single_op import SingleOp, Tensor, constant, quantization, random, result
 
 HYBRID_SHARE = 0.024
@@ -178,3 +179,7 @@ def refused_layers():
 @pytest.mark.parametrize("reason", refused_layers())
 def test_refusal(reason):
     assert reason in tosa.refusal(refused_layers()[reason].graph)
+
+
+def test_a_slice_by_lengths_may_reach_the_back_from_a_negative_begin():
+    tosa.check_op(slice_by_lengths(is_constant=True))

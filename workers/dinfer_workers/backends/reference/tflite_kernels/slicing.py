@@ -95,7 +95,8 @@ def strided_slice(site: Site) -> Kernel:
         if shrink & bit:
             return 0 if open_begin & bit else begin
         end += begin if ends_are_offsets else 0
-        return slice(None if open_begin & bit else begin, None if open_end & bit else end, stride)
+        is_open = open_end & bit or (ends_are_offsets and begin < 0 <= end)
+        return slice(None if open_begin & bit else begin, None if is_open else end, stride)
 
     def run(data: Array, begins: Array, ends: Array, strides: Array) -> Any:
         ranges = zip(*(part.reshape(-1).tolist() for part in (begins, ends, strides)), strict=True)

@@ -1,4 +1,4 @@
-"""For each operator, a way to draw a layer with random shapes, options and values."""
+"""For each TFLite operator, a way to draw a layer with random shapes, options and values."""
 
 from dataclasses import dataclass, replace
 
@@ -475,6 +475,15 @@ def strided_slice(draw, op):
     begins, ends = np.where(strides > 0, low, high), np.where(strides > 0, high, low)
     operands = [data, numbers(draw, begins), numbers(draw, ends), constant(strides)]
     return SingleOp(op, operands, data.alike(), table_of(op), **masks)
+
+
+def slice_by_lengths(is_constant):
+    """A STRIDED_SLICE whose ends count from its begins, and those from either end of their axes."""
+    data = Tensor(np.arange(64, dtype=np.float32).reshape(4, 4, 4))
+    bounds = [constant(each).as_constant(is_constant) for each in ([-2, -3, 1], [2, 1, 3])]
+    return SingleOp(
+        "STRIDED_SLICE", [data, *bounds, constant([1, 1, 1])], result(), "StridedSliceOptions", offset=True
+    )
 
 
 @moves("SPLIT SPLIT_V UNPACK")
