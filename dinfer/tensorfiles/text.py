@@ -16,6 +16,7 @@ from dinfer.errors import brief
 from dinfer.graph import Array, Shape, TensorInfo
 from dinfer.graph.strings import as_bytes, string_array
 from dinfer.tensorfiles import text_doubts as doubts
+from dinfer.tensorfiles.brackets import bracketed_shape, check_brackets
 from dinfer.tensorfiles.shapes import shape_for_count
 from dinfer.tensorfiles.text_writer import TYPE_NAME
 from dinfer.tensorfiles.values import BadFile, BadValue, DoesNotFit, DType, parse, parse_plain
@@ -53,10 +54,12 @@ def read_text(
         doubts.check_header(header, text)
     doubts.check_cells(text, dtype)
     values = _values(text, dtype, advice)
+    stated = bracketed_shape(text, values.size)
     try:
-        shape = shape_for_count(values.size, info, typical)
+        shape = stated if stated and info.admits(stated) else shape_for_count(values.size, info, typical)
     except BadFile as error:
         raise BadFile(f"{error}{_explain_count(text, values.size, info, header)}") from None
+    check_brackets(text, stated, shape, info)
     if info.static_shape is None:
         doubts.check_free_count(text, info, dtype, header)
     if header is not None:

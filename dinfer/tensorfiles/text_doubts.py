@@ -18,8 +18,8 @@ _CELL_WITH_COMMA = re.compile(rb"(?:^|;)[ \t\[]*(%s)[ \t\]]*(?=;|$)" % _WITH_COM
 _DECIMAL_COMMA = re.compile(rb"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 _COMMA_AS_SEPARATOR = re.compile(rb",(?:(?<!\d,)|\d*[,.]|(?!\d))|\.(?!\d{3}[,.])")
 _COLUMN_NUMBERS = re.compile(rb"\s*,?(0(?:[,;\t]\d+)+)\n")
-_VALUE = re.compile(rb'[^\s,;:"]+')
-_SAMPLE_BYTES = 1 << 20
+VALUE = re.compile(rb'[^\s,;:"]+')
+SAMPLE_BYTES = 1 << 20
 
 _COMMA_ADVICE = "Write decimal points, and no commas inside a number"
 
@@ -34,7 +34,7 @@ def line_at(text: bytes, offset: int) -> int:
 
 
 def check_header(header: Header, text: bytes) -> None:
-    first_row = text[:_SAMPLE_BYTES].lstrip(b"\n")
+    first_row = text[:SAMPLE_BYTES].lstrip(b"\n")
     if not header.cells[0].strip(b'"') and re.match(rb'"?\d+"?[,;\t]', first_row):
         raise BadFile(
             "the first column has no name, so it seems to number the rows. Save the table without it "
@@ -64,7 +64,7 @@ def check_free_count(text: bytes, info: TensorInfo, dtype: DType, header: Header
 
 
 def _check_fractions(text: bytes, info: TensorInfo) -> None:
-    sample = text[:_SAMPLE_BYTES]
+    sample = text[:SAMPLE_BYTES]
     if found := _possible_decimal_comma(sample):
         two_columns = all(_DECIMAL_COMMA.fullmatch(line) for line in sample.split()[:-1] or [found[0]])
         if not (two_columns and info.shape and info.shape[-1] == 2):
@@ -88,7 +88,7 @@ def _check_rows_are_full(text: bytes, header: Header | None) -> None:
     width = sum(bool(cell.strip(b' "')) for cell in header.cells) if header else 0
     short: dict[int, tuple[int, int]] = {}  # by the number of cells: the first such line, and its values
     for number, line in enumerate(io.BytesIO(text), 1):
-        count = len(_VALUE.findall(line))
+        count = len(VALUE.findall(line))
         width = max(width, count)
         if 0 < count < (cells := line.count(separator) + 1):
             short.setdefault(cells, (number, count))
@@ -99,8 +99,8 @@ def _check_rows_are_full(text: bytes, header: Header | None) -> None:
 
 def _check_row_width(text: bytes, info: TensorInfo) -> None:
     """A table that lacks a column would otherwise be folded into fewer rows."""
-    lines = text[:_SAMPLE_BYTES].split(b"\n")[: -1 if len(text) > _SAMPLE_BYTES else None]
-    widths = [width for line in lines if (width := len(_VALUE.findall(line)))]
+    lines = text[:SAMPLE_BYTES].split(b"\n")[: -1 if len(text) > SAMPLE_BYTES else None]
+    widths = [width for line in lines if (width := len(VALUE.findall(line)))]
     fixed = math.prod(dim for dim in info.shape or () if isinstance(dim, int))
     if len(widths) > 1 and len(set(widths)) == 1 and fixed % widths[0] and widths[0] % fixed:
         raise BadFile(
@@ -110,7 +110,7 @@ def _check_row_width(text: bytes, info: TensorInfo) -> None:
 
 
 def reasons_for_surplus(text: bytes) -> list[str]:
-    sample, reasons = text[:_SAMPLE_BYTES], []
+    sample, reasons = text[:SAMPLE_BYTES], []
     if found := _possible_decimal_comma(sample):
         reasons.append(f"If {brief(found[0].decode(), 40)!r} has a decimal comma, write a point")
     if line := _column_numbers(sample):
@@ -124,7 +124,7 @@ def _number_with_comma(text: bytes, dtype: DType) -> re.Match[bytes] | None:
         return found
     if b";" in text and (found := _CELL_WITH_COMMA.search(text)):
         return found
-    sample = text[:_SAMPLE_BYTES]
+    sample = text[:SAMPLE_BYTES]
     found = None if is_whole(dtype) else _possible_decimal_comma(sample)
     if found is None:
         return None

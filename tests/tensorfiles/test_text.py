@@ -121,6 +121,10 @@ def test_spellings(read, content, dtype, expected):
             ("n", 3),
             "has rows of 2 values, but 'x' [n, 3] takes them in groups of 3",
         ),
+        ("[[1 2]\n [3 4]\n [5 6]]", "int32", ("n", 3), "has brackets for [3, 2]; expected 'x' [n, 3]"),
+        (str(np.zeros((3, 2, 2))), "float32", (1, 2, 2, 3), "has brackets for [3, 2, 2]"),
+        ("[[1 2 3]\n [4]]", "int32", (2, 2), "line 2: these brackets hold 1 value, where the first hold 3"),
+        ("[[1 2]\n [3 4]", "int32", ("n", 2), "brackets that do not pair up"),
         ("0,1\n1.5,2.5\n", "float32", ("n", 2), "line 1: 0, 1, ... may be a header"),
         (",a,b\n0,1.5,2.5\n", "float32", ("n",), "line 1: the first column has no name"),
         (str(np.arange(2000)), "int32", ("n",), "'...' stands for values that were not printed"),
@@ -131,6 +135,11 @@ def test_what_is_wrong_or_ambiguous_is_an_error(read, content, dtype, shape, exp
     with pytest.raises(InputError) as raised:
         read(content, shape, dtype)
     assert expected in str(raised.value)
+
+
+@pytest.mark.parametrize(("shape", "expected"), [(("n", "m"), (2, 4)), ((1, 8),) * 2, ((2, 2, 2),) * 2])
+def test_brackets_give_free_sizes_and_their_axes_may_be_joined_or_split(read, shape, expected):
+    assert read(str(np.zeros((2, 4))), shape).shape == expected
 
 
 def test_a_header_is_not_dropped_silently(read, caplog):
