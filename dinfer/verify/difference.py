@@ -10,6 +10,8 @@ import numpy as np
 from dinfer.graph import Array, Quantization, TensorInfo, format_shape
 from dinfer.graph.strings import map_to_bytes
 
+_MASKED = -1e9  # models write this, or less, for minus infinity
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -21,7 +23,7 @@ class Difference:
     steps: int | None = None
     """The largest error in quantization steps. None unless the tensor is quantized."""
     peak: float = 0.0
-    """The largest magnitude that was expected."""
+    """The largest magnitude that was expected, apart from a mask's."""
     rmse: float = 0.0
     cosine: float | None = None
     """None where it means nothing: for strings, or if only one side is all zeros."""
@@ -128,13 +130,21 @@ def _of_numbers(actual: Array, expected: Array, quantization: Quantization | Non
         differing=differing,
         largest=largest,
         steps=steps,
-        peak=float(np.abs(want).max(initial=0)),
+        peak=_peak(want, errors),
         rmse=_norm(errors) / math.sqrt(max(int(finite.sum()), 1)),
         cosine=_cosine(got, want) if largest else 1.0,
         index=where,
         mismatch=mismatch,
         epsilon=epsilon,
     )
+
+
+def _peak(want: Array, errors: Array) -> float:
+    """An attention mask's filler would set a tolerance that any scores pass, so it is left out."""
+    if want.dtype.kind == "f" and (lowest := want.min(initial=0)) <= _MASKED:
+        masked = (want == lowest) & (errors == 0)
+        want = want[~masked] if np.count_nonzero(masked) > 1 else want
+    return float(np.abs(want).max(initial=0))
 
 
 def _is_text(array: Array) -> bool:

@@ -13,7 +13,7 @@ from dinfer.planner import Plan
 from dinfer.verify.bounds import Bounds, result_info
 from dinfer.verify.difference import difference
 from dinfer.verify.probes import Probe, split_into_probes, with_state_as_inputs
-from dinfer.verify.report import Evidence, LayerResult, TensorResult
+from dinfer.verify.report import NO_INPUTS, Evidence, LayerResult, TensorResult
 from dinfer.verify.sides import FAILURES, Outcome, Side, homes, outcome_of
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -49,7 +49,7 @@ def _compare(
     if not probe.graph.outputs:
         return replace(result, skipped="it gives no tensor of a type that NumPy has"), None
     if any(name not in values for name in probe.graph.inputs):
-        return replace(result, skipped="a layer before it gave no value"), None
+        return replace(result, skipped=NO_INPUTS), None
     inputs = {name: values[name] for name in probe.graph.inputs}
     graph = probe.graph_for(inputs)
     try:

@@ -11,6 +11,8 @@ from dinfer.wording import shortened
 
 Status: TypeAlias = Literal["within", "beyond", "failed", "skipped"]
 
+NO_INPUTS = "a layer before it gave no value"
+
 
 @dataclass(frozen=True)
 class TensorResult:
@@ -133,6 +135,12 @@ class Report:
             return (
                 f"The output {beyond.name!r} is out of tolerance, though no layer is alone. "
                 f"Layers go wrong when they are rewritten or fused, or small errors pile up."
+            )
+        unreached = [layer for layer in self.layers if layer.skipped == NO_INPUTS]
+        if unreached and not all(tensor.tolerance for tensor in self.outputs):
+            return (
+                f"Nothing checks {shortened(unreached[0].layer.name)!r} and what follows it: {NO_INPUTS}, "
+                f"and not every output is judged. Give --output-tolerance, or another backend for --against."
             )
         return None
 

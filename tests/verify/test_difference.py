@@ -26,6 +26,13 @@ def test_quantized_errors_are_in_steps_and_in_real_values():
     assert not USUAL.admits(difference(np.int8([2, 0]), np.int8([0, 0]), info))
 
 
+@pytest.mark.parametrize("filler", [-1e9, np.finfo(np.float32).min])
+def test_a_masks_filler_does_not_excuse_wrong_scores(filler):
+    expected = np.float32([2, filler, filler, 1])
+    assert not USUAL.admits(difference(np.float32([2, filler, filler, 5]), expected))
+    assert USUAL.admits(difference(expected * np.float32(1 - 1e-6), expected))
+
+
 def test_each_channel_has_its_own_scale():
     info = TensorInfo("x", np.dtype("int8"), (2, 1), Quantization((1.0, 10.0), (0, 0), axis=0))
     found = difference(np.int8([[3], [1]]), np.int8([[0], [0]]), info)

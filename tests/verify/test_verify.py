@@ -150,6 +150,24 @@ def test_the_layer_that_keeps_a_model_from_loading_is_named(chain, tmp_path):
     }
 
 
+def test_layers_that_were_never_reached_pass_only_if_the_outputs_are_judged(tmp_path):
+    text = """(float[64] x) => (uint8[64] y) {
+        [first] a = Tanh(x)
+        [second] b = Neg(a)
+        [wave] c = Sin(b)
+        [end] y = QuantizeLinear(c, scale, zero)
+    }"""
+    path = onnx_file(tmp_path, text, scale=np.float32(0.01), zero=np.uint8(128))
+
+    def fail_alone(graph, layer):
+        if graph.layers == (layer,) and layer.name == "second":
+            raise BackendError("not alone")
+
+    with planted("reference", fail_alone), planted("onnxruntime", swapping("wave", "onnx.Cos")):
+        report = verify(path)
+    assert report["problem"].startswith("Nothing checks 'wave'")
+
+
 def test_a_quantized_group_is_one_layer_even_in_a_residual_block(tmp_path):
     text = """(uint8[4, 8] x) => (uint8[4, 8] y) {
         [open] a = DequantizeLinear(x, scale, zero)
