@@ -16,6 +16,15 @@ DEEPEST = 3
 """How many folders below a model's own are looked into."""
 
 
+class Reshape(NamedTuple):
+    tensor: str
+    outer: tuple[int, ...]
+    """As clients see it, and then as the model does. A free dimension is -1."""
+    inner: tuple[int, ...]
+    batched: bool
+    """Whether a batch's dimension comes before both."""
+
+
 @dataclass
 class Configuration:
     """What a model's own files say. It overrides the server's settings."""
@@ -30,6 +39,7 @@ class Configuration:
     file_name: str | None = None
     tensors: list[str] = field(default_factory=list)
     """The inputs and outputs that it speaks of."""
+    reshapes: list[Reshape] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -37,6 +47,7 @@ class Version(NamedTuple):
     number: str
     source: ModelSource
     stamp: Stamp
+    reshapes: tuple[Reshape, ...] = ()
 
 
 @dataclass(frozen=True)

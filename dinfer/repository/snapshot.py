@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from dinfer.errors import ModelError, UnavailableError
 from dinfer.graph import Graph, MappedFile
+from dinfer.graph.scratch import scratch_folder
 from dinfer.network import read_graphs
 from dinfer.repository.entries import Version, stamp_of
 
@@ -21,7 +21,7 @@ def read_snapshot(version: Version) -> Mapping[str, Graph]:
         graphs = _read_copy(path) or _read_with_external_data(path)
     except OSError as error:
         kind = ModelError if isinstance(error, PermissionError) else UnavailableError
-        raise kind(f"Cannot copy {path} to {tempfile.gettempdir()}: {error.strerror}.") from None
+        raise kind(f"Cannot make a temporary copy of {path}: {error.strerror}.") from None
     if stamp_of(file for file, *_ in version.stamp) != version.stamp:
         raise UnavailableError(f"{path} changed while it was read.")
     return graphs
@@ -29,7 +29,7 @@ def read_snapshot(version: Version) -> Mapping[str, Graph]:
 
 def _read_copy(path: Path) -> Mapping[str, Graph] | None:
     """A mapped file that is cut short ends the process that reads it, and a reader keeps views into it."""
-    with tempfile.TemporaryDirectory(prefix="dinfer-") as folder:
+    with scratch_folder(path.stat().st_size) as folder:
         copy = shutil.copyfile(path, Path(folder, path.name))
         try:
             return read_graphs(copy)

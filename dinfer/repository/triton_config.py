@@ -8,7 +8,7 @@ from google.protobuf.text_format import ParseError
 
 from dinfer.errors import ModelError, brief
 from dinfer.gateway.catalogue import Labels
-from dinfer.repository.entries import DEEPEST, Configuration
+from dinfer.repository.entries import DEEPEST, Configuration, Reshape
 from dinfer.repository.text_files import read_text
 from dinfer.repository.text_format import Fields, parse_fields
 
@@ -60,17 +60,18 @@ def _follow(config: Fields, folder: Path, into: Configuration) -> None:
 
 
 def _follow_tensors(config: Fields, folder: Path, into: Configuration) -> None:
-    """Types and shapes come from the model itself."""
+    """Types and shapes come from the model itself, unless there is a reshape."""
     for tensor in _messages(config, "input") + _messages(config, "output"):
         into.tensors.append(name := _text(tensor, "name"))
         tensor.pop("data_type", None)
-        tensor.pop("dims", None)
+        dims = _sizes(tensor, "dims")
+        for reshape in _messages(tensor, "reshape"):
+            if (shape := _sizes(reshape, "shape")) != dims:
+                into.reshapes.append(Reshape(name, dims, shape, bool(into.policy.get("max_batch"))))
         if layout := _text(tensor, "format"):
             if layout not in ("FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW"):
                 raise ValueError(f"the format {layout!r} is unknown")
             into.policy.setdefault("input_formats", {})[name] = layout
-        if tensor.pop("reshape", None):
-            into.notes.append(f"The reshape of {name!r} is not followed: clients use the model's own shape.")
         if file_name := _text(tensor, "label_filename"):
             text = read_text(folder / _within(file_name)).replace("\r\n", "\n").removesuffix("\n")
             into.policy.setdefault("labels", {})[name] = Labels(file_name, tuple(text.split("\n")))
@@ -127,6 +128,10 @@ def _text(fields: Fields, key: str) -> str:
 
 def _numbers(fields: Fields, key: str) -> tuple[int, ...]:
     return tuple(_whole(key, text) for text in _texts(fields, key))
+
+
+def _sizes(fields: Fields, key: str) -> tuple[int, ...]:
+    return tuple(-1 if text == "-1" else _whole(key, text) for text in _texts(fields, key))
 
 
 def _number(fields: Fields, key: str) -> int:

@@ -19,6 +19,7 @@ from dinfer.coordinator import upkeep
 from dinfer.testing import RemoteFaults
 from tests.support.command import command
 from tests.support.load import steady_load
+from tests.support.models import onnx_model
 from tests.support.processes import wait_until
 from tests.support.repositories import WIDTH, counter, put, rows, scaler
 
@@ -32,6 +33,7 @@ instance_group [ {{ count: 2 kind: KIND_GPU }} ]
 dynamic_batching {{ }}
 version_policy {{ latest {{ num_versions: 2 }} }}
 """
+ONE_A_ROW = '{ name: "%s" data_type: TYPE_FP32 dims: [ 1 ] reshape: { shape: [ ] } }'
 
 
 @contextlib.contextmanager
@@ -74,6 +76,10 @@ def controlled(ray_address, tmp_path_factory):
         "classifier/config.pbtxt": CLASSIFIER,
         "classifier/labels.txt": "cat\ndog\n",
         "loose.onnx": scaler(5),
+        "reshaped/1/model.onnx": onnx_model(
+            "(float[n] x) => (float[n] y) { y = Neg(x) }"
+        ).SerializeToString(),
+        "reshaped/config.pbtxt": f"max_batch_size: 4 input {ONE_A_ROW % 'x'} output {ONE_A_ROW % 'y'}",
         "corrupt/1/model.onnx": scaler(1)[:999],
         "misspelt/1/model.onnx": scaler(1),
         "misspelt/dinfer.yaml": "replicsa: 2",
@@ -268,6 +274,7 @@ def test_broken_models_stop_no_other(controlled):
         ("classifier", "10"),
         ("linked", "1"),
         ("loose", "1"),
+        ("reshaped", "1"),
     }
     assert "did you mean 'replicas'" in found["misspelt", ""]
     assert "truncated" in found["corrupt", "1"]
@@ -292,6 +299,17 @@ def test_triton_s_config_is_followed_and_models_share_workers(controlled):
     assert best.as_numpy("y").tolist() == [[b"10.000000:0:cat"], [b"10.000000:1:dog"]]
     assert len(workers(controlled)) == 2
     assert all("classifier" in {p["model"] for p in w["partitions"]} for w in workers(controlled))
+
+
+def test_clients_see_the_shapes_of_a_reshape_and_it_is_batched(controlled):
+    config = controlled.triton.get_model_config("reshaped").config
+    assert (config.input[0].dims, config.output[0].dims, config.HasField("dynamic_batching")) == (
+        [1],
+        [1],
+        True,
+    )
+    x = np.arange(10, dtype=np.float32).reshape(10, 1)
+    np.testing.assert_array_equal(controlled.client.infer("reshaped", {"x": x})["y"], -x, strict=True)
 
 
 def test_status_shows_notes_batching_and_what_is_not_served(controlled):

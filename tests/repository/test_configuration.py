@@ -67,8 +67,8 @@ def test_what_is_followed_and_what_is_named(tmp_path, rewritten):
     }
     assert (found.load, found.newest) == ({"replicas": 3}, 2)
     assert found.tensors == [tensor.name for tensor in (*judged.input, *judged.output)]
-    reshape, ignored = found.notes
-    assert reshape.startswith("The reshape of 'size' is not followed")
+    assert found.reshapes == [("size", (1,), (), True)]
+    (ignored,) = found.notes
     assert set(ignored.removeprefix("Ignored in config.pbtxt: ").rstrip(".").split(", ")) == {
         "input.optional",
         "instance_group.kind",
@@ -155,6 +155,7 @@ def test_dinfer_yaml_overrides_triton_s_config(tmp_path):
         "backends": ["mock", "onnxruntime"],
         "stages": 2,
         "replicas": 1,
+        "max_replicas": None,
         "options": {"mock.layer_ms": 5},
     }
     assert (found.policy["max_batch"], found.policy["batch_delay"]) == (4, 0.00025)
@@ -166,7 +167,7 @@ def test_dinfer_yaml_overrides_triton_s_config(tmp_path):
         ("replicsa: 2", r"unknown key 'replicsa' \(did you mean 'replicas'\?\)"),
         ("backend: mock", r"did you mean 'backends'"),
         ("max_batch_size: 8", r"did you mean 'max_batch'"),
-        ("replicas: two", "replicas must be a whole number of 1 or more, not 'two'"),
+        ("stages: two", "stages must be a whole number of 1 or more, not 'two'"),
         ("stages: 1\nstages: 2", "'stages' twice"),
         ("- replicas", "must be a mapping"),
         ("replicas: !!python/name:os.getpid", "not valid YAML"),
