@@ -5,7 +5,7 @@ from typing import Any
 
 from dinfer.planner import Plan
 
-_OPERATORS_SHOWN = 4
+_OPERATORS_SHOWN = 3
 
 
 def outline_of(plan: Plan) -> dict[str, Any]:

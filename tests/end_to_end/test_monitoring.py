@@ -291,7 +291,7 @@ def test_the_page_shows_models_problems_plans_and_workers_as_text(server, status
         status_page.get_by_role("button", name=name, exact=True).click()
     details = status_page.locator(".detail")
     expect(details).to_have_count(3)
-    expect(details.nth(0)).to_contain_text(f"x FP32 [n, {WIDTH}]")
+    expect(details.nth(0)).to_contain_text(f"x FP32 [?, {WIDTH}]")
     expect(details.nth(1)).to_contain_text("Ignored in config.pbtxt: response_cache.")
     expect(details.nth(2).locator(".stage")).to_contain_text(["1 Add", "1 Abs"])
     expect(status_page.locator("#workers tbody tr")).to_contain_text(

@@ -99,7 +99,8 @@ function sparkline(values, tone) {
   const svg = draw("svg", { viewBox: `0 0 ${STEPS_KEPT - 1} 1`, preserveAspectRatio: "none" });
   svg.ariaHidden = "true";
   if (tone) svg.classList.add(tone);
-  svg.append(draw("polygon", { points: `${first},1 ${points} ${STEPS_KEPT - 1},1` }), draw("polyline", { points }));
+  svg.append(draw("polygon", { points: `${first},1 ${points} ${STEPS_KEPT - 1},1` }));
+  svg.append(draw("polyline", { points }));
   return svg;
 }
 
@@ -146,11 +147,11 @@ function problems() {
       found.push([titled(model, version), text]);
     }
   }
-  return found.map(([subject, text]) => make("p", make("b", subject), text));
+  return found.map(([subject, text]) => make("p", make("b", subject), " ", text));
 }
 
 function tensorBox(tensors) {
-  const shapeOf = (shape) => (shape ? `[${shape.map((dim) => dim ?? "?").join(", ")}]` : "");
+  const shapeOf = (shape) => (shape ? `[${shape.map((dim) => (Number.isInteger(dim) ? dim : "?")).join(", ")}]` : "");
   const line = ({ name, datatype, shape }) =>
     make("div", name, " ", make("span.quiet", `${datatype} ${shapeOf(shape)}`));
   return make("div.box", ...(tensors.length ? tensors.map(line) : ["none"]));
@@ -168,7 +169,7 @@ function planRow(model) {
         "div",
         `${plural(stage.layers, "layer")} in ${plural(stage.partitions, "partition")}, ${bytes(stage.weight_bytes)}`,
       ),
-      make("div.quiet", stage.operators.map(([name, times]) => `${times} ${name}`).join(", ")),
+      make("div.quiet", stage.operators.map(([name, times]) => `${times}\u00a0${name}`).join(", ")),
     ),
   ]);
   const cell = make(
@@ -206,8 +207,8 @@ function modelRows(model, openAtFirst) {
     "tr",
     make("td.name", button),
     version,
-    make("td", pill(model.state), model.notes.length ? pill(plural(model.notes.length, "note"), "warn") : null),
-    make("td", model.stages.map((stage) => `${stage.backend} ×${stage.workers.length}`).join(", ")),
+    make("td.state", pill(model.state), model.notes.length ? pill(plural(model.notes.length, "note"), "warn") : null),
+    make("td", [...new Set(model.stages.map((stage) => stage.backend))].join(", ")),
     make("td", sparkline(course(total("succeeded"), seconds))),
     ...numbers.map((text) => make("td.number", text)),
   );
