@@ -12,13 +12,16 @@ from onnx import TensorProto, helper
 _TFLITE_HEAD_BYTES = 1 << 20
 
 
-def write_large_model(path, layers, width, requests=3):
-    """Gives pairs of the input `x` and the output `y`. ONNX gets external data, TFLite appended buffers."""
+def write_large_model(path, layers, width, requests=3, hole=0):
+    """Gives pairs of the input `x` and the output `y`. ONNX gets external data, TFLite appended buffers.
+
+    `hole` bytes that take no room come before the weights.
+    """
     rng = np.random.default_rng(0)
     inputs = rng.standard_normal((requests, width), np.float32)
     is_onnx, values, offsets = path.suffix == ".onnx", inputs, []
     with (path.with_suffix(".data") if is_onnx else path).open("wb") as file:
-        file.seek(0 if is_onnx else _TFLITE_HEAD_BYTES)
+        file.seek(hole + (0 if is_onnx else _TFLITE_HEAD_BYTES))
         for _ in range(layers):
             weight = rng.random((width, width), np.float32)
             weight -= 0.5

@@ -23,7 +23,7 @@ from dinfer.graph.order import post_order
 from dinfer.graph.scratch import scratch_root
 from dinfer_workers.backends.litert_hazards import find_hazard
 from dinfer_workers.backends.probing import kind_of
-from dinfer_workers.backends.shedding import is_large, shed_mappings_of, weight_bytes
+from dinfer_workers.backends.shedding import is_large, shed_mappings_of, shedding, weight_bytes
 
 _MOST_EMBEDDED_BYTES = 8 << 20  # building a flatbuffer takes four times its size
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ ")
@@ -58,7 +58,8 @@ class LiteRtBackend(Backend):
         return refusals if hazards or (refusals and _refusal(subgraph, strict=True)) else {}
 
     def compile(self, subgraph: Graph) -> Workload:
-        return _Workload(subgraph, self.threads)
+        with shedding(subgraph):
+            return _Workload(subgraph, self.threads)
 
 
 class _Model:

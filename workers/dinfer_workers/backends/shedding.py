@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import threading
@@ -12,6 +13,7 @@ from dinfer.graph import Graph, MappedFile
 from dinfer.graph.weight import RESIDENT_BYTES
 
 _PERIOD_SECONDS = 0.02
+_libc = ctypes.CDLL(None)
 
 
 def weight_bytes(graph: Graph) -> int:
@@ -24,7 +26,7 @@ def is_large(graph: Graph) -> bool:
 
 @contextlib.contextmanager
 def shedding(graph: Graph) -> Iterator[None]:
-    """For an engine that reads the graph's own mappings, and lets other threads run meanwhile."""
+    """Around a compilation. It keeps up only with an engine that lets other threads run meanwhile."""
     if not is_large(graph):
         yield
         return
@@ -37,7 +39,10 @@ def shedding(graph: Graph) -> Iterator[None]:
             is_last = done.wait(_PERIOD_SECONDS)
             for file in files:
                 file.release(0, file.size)
+            _return_freed_memory()
 
+    gc.collect()  # a partition that was just unloaded must be gone before this one comes
+    _return_freed_memory()
     thread = threading.Thread(target=shed, name="dinfer shedding", daemon=True)
     thread.start()
     try:
@@ -45,6 +50,12 @@ def shedding(graph: Graph) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps it for the thread that freed it, and each load may run on another."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
 
 
 def shed_mappings_of(descriptor: int) -> None:
@@ -55,6 +66,4 @@ def shed_mappings_of(descriptor: int) -> None:
             span, permissions, *_, path = line.split(maxsplit=5)
             if path == name and permissions == "r--s":  # so the pages hold nothing that the file does not
                 start, end = (int(address, 16) for address in span.split("-"))
-                ctypes.CDLL(None).madvise(
-                    ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
-                )
+                _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
