@@ -2,46 +2,85 @@
 
 import contextlib
 import pkgutil
+import threading
+import time
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dinfer.errors import Error, UnavailableError, brief
+from dinfer.coordinator.resources import CPU, GPU, MEMORY, Cluster, Node, Resources, in_words
+from dinfer.errors import Error, UnavailableError, UsageError, brief
 
 WORKER = "dinfer_workers.actor:WorkerActor"
 GATEWAY = "dinfer.gateway.server:Gateway"
 
 START_SECONDS = 180.0
 _STOP_SECONDS = 3.0
+_POLL_SECONDS = 0.1
+# Ray's cluster launcher and KubeRay give it to their nodes. One that was started by hand has none.
+_NODE_GROUP_LABEL = "ray.io/node-group"
 
 
-def launch(import_path: str, on_this_node: bool = False) -> Any:
-    """It asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start.
+def launch(
+    import_path: str, on_this_node: bool = False, resources: Resources | None = None, node: str = ""
+) -> Any:
+    """By itself it asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start.
 
-    The gateway, which is the one on this node, takes new routes while other calls wait.
+    It goes to `node` if there is room. The gateway, which is the one on this node, takes new routes while
+    other calls wait.
     """
-    if not ray.is_initialized():  # or Ray would start by itself, with none of an embedded one's settings
-        raise UnavailableError("Ray has been shut down.")
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return (
-        _actor_class(import_path)
-        .options(
-            num_cpus=0,
-            max_concurrency=8 if on_this_node else 1,
-            scheduling_strategy=here if on_this_node else "SPREAD",
+    _check_running()
+    strategy: Any = "SPREAD"
+    if on_this_node:
+        strategy = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    elif node:
+        strategy = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    custom = dict(resources or {})
+    try:
+        return (
+            _actor_class(import_path)
+            .options(
+                num_cpus=custom.pop(CPU, 0),
+                num_gpus=custom.pop(GPU, None),
+                memory=int(custom.pop(MEMORY, 0)) or None,
+                resources=custom,
+                max_concurrency=8 if on_this_node else 1,
+                scheduling_strategy=strategy,
+            )
+            .remote()
         )
-        .remote()
+    except ValueError as error:
+        if not resources:
+            raise
+        raise UsageError(f"Ray refuses a worker with {in_words(resources)}: {brief(error, 400)}") from error
+
+
+def cluster() -> Cluster:
+    _check_running()
+    nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
+    return Cluster(
+        {node["NodeID"]: Node(node["Resources"], free.get(node["NodeID"], {})) for node in nodes},
+        any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes),
     )
 
 
-def result(call: Any, what: str) -> Any:
+def result(
+    call: Any, what: str, seconds: float = START_SECONDS, cancelled: threading.Event | None = None
+) -> Any:
+    deadline = time.monotonic() + seconds
     try:
-        return ray.get(call, timeout=START_SECONDS)
-    except ray.exceptions.GetTimeoutError:
-        raise UnavailableError(f"Ray did not start {what} within {START_SECONDS:.0f} s.") from None
+        while True:
+            if cancelled is not None and cancelled.is_set():
+                raise UnavailableError(f"There is no longer a need for {what}.")
+            _check_running()
+            with contextlib.suppress(ray.exceptions.GetTimeoutError):
+                return ray.get(call, timeout=_POLL_SECONDS)
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"Ray did not start {what} within {seconds:.0f} s.")
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         if isinstance(cause, Error):
@@ -51,8 +90,7 @@ def result(call: Any, what: str) -> Any:
 
 def call(actor: Any, method: str, arguments: Sequence[Any], who: str) -> Any:
     """For a running actor. It waits for as long as that lives."""
-    if not ray.is_initialized():
-        raise UnavailableError("Ray has been shut down.")
+    _check_running()
     try:
         return ray.get(getattr(actor, method).remote(*arguments))
     except ray.exceptions.RayError as error:
@@ -86,6 +124,11 @@ def stop(actors: Sequence[Any], seconds: float = _STOP_SECONDS) -> None:
         ray.wait([actor.stop.remote() for actor in actors], num_returns=len(actors), timeout=seconds)
         for actor in actors:
             ray.kill(actor)
+
+
+def _check_running() -> None:
+    if not ray.is_initialized():  # or Ray would start by itself, with none of an embedded one's settings
+        raise UnavailableError("Ray has been shut down.")
 
 
 @cache

@@ -2,53 +2,31 @@
 
 import contextlib
 import itertools
-import logging
 import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from dinfer.backend.registry import BackendChoice
+from dinfer.coordinator.loading import check_room, load, share_of
+from dinfer.coordinator.placement import Elasticity, PlacedStage, Placement
 from dinfer.coordinator.pool import WorkerPool
-from dinfer.coordinator.seat import Seat, Share
+from dinfer.coordinator.resources import CPU, Resources
+from dinfer.coordinator.roster import Roster
+from dinfer.coordinator.seat import Seat
+from dinfer.coordinator.seating import Want
+from dinfer.coordinator.staffing import Staffing
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import Error, UnavailableError
-from dinfer.gateway.table import Routes, RoutingTable
+from dinfer.gateway.table import RoutingTable
 from dinfer.planner import Plan
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring
 
-logger = logging.getLogger(__name__)
-
-_LOADS_AT_ONCE = 16
-_REPLACEMENT_SECONDS = 60.0
-
-
-class WorkerDied(UnavailableError):
-    """While it loaded a plan."""
-
-
-@dataclass(frozen=True)
-class _Placement:
-    wiring: Wiring
-    stages: Sequence[Sequence[Seat]]
-
-    def routes(self) -> Routes:
-        plan_id = self.wiring.plan_id
-        problems = [[seat.unloadable.get(plan_id) for seat in seats] for seats in self.stages]
-        replicas = [
-            [seat.worker.info.id for seat, problem in zip(seats, found, strict=True) if not problem]
-            for seats, found in zip(self.stages, problems, strict=True)
-        ]
-        return Routes(self.wiring, replicas, next((found[0] or "" for found in problems if all(found)), ""))
-
 
 class Deployment:
-    """The stages of one model go to different workers. Different models share them.
+    """The stages of one model go to different workers. Different models share them, as memory allows.
 
-    One thread at a time adds plans and trims. Any may remove one.
+    One thread at a time plans and adds. Any may remove a plan, or change its replicas.
     """
 
     def __init__(self, pool: WorkerPool, publish: Callable[[RoutingTable], None]) -> None:
@@ -56,179 +34,175 @@ class Deployment:
         self._pool, self._publish = pool, publish
         self._closed = False
         self._lock = threading.Lock()  # one change of routes at a time
-        self._versions, self._past_replacements = itertools.count(1), 0
-        self._placements: dict[str, _Placement] = {}
-        self._seats = [
-            Seat(BackendChoice(name, worker.info.kind), worker, pool, self._repaired)
-            for name, workers in self.remotes.workers.items()
-            for worker in workers
-        ]
+        self._versions = itertools.count(1)
+        self._placements: dict[str, Placement] = {}
+        self._roster = Roster(pool, self._seats_changed)
+        self._staffing = Staffing(pool, self._roster, {}, ())
+
+    @property
+    def placements(self) -> Sequence[Placement]:
+        return list(self._placements.values())
+
+    @property
+    def seats(self) -> Sequence[Seat]:
+        return self._roster.seats
+
+    @contextlib.contextmanager
+    def planning(self, resources: Mapping[str, Resources], optional: Collection[str]) -> Iterator[None]:
+        """Meanwhile, each backend's workers have these of the user's resources."""
+        self._staffing = Staffing(self._pool, self._roster, resources, optional)
+        try:
+            yield
+        finally:
+            self._staffing.dismiss_advisors()
 
     def any_worker(self, choice: BackendChoice) -> WorkerClient:
         """One to put the planner's questions to."""
-        self._grow([(choice, 1)])
-        seats = self._seats_of(choice)
-        for patience in (0, 0 if seats[0].worker.standalone else _REPLACEMENT_SECONDS):
-            for seat in seats:
-                if seat.wait_until_up(patience):
-                    return seat.worker
-        return seats[0].worker
+        return self._staffing.advisor(choice)
 
     def worker_at(self, address: str) -> WorkerClient:
-        return next(seat.worker for seat in self._seats if seat.worker.address == address)
+        return next(seat.worker for seat in self.seats if seat.worker.address == address)
 
     def start_one_of_each(self, choices: Sequence[BackendChoice]) -> None:
-        """Side by side. One that cannot start is left to fail again when it is asked for."""
+        self._staffing.start_advisors(choices)
 
-        def start(choice: BackendChoice) -> None:
-            with contextlib.suppress(Error):
-                self._grow([(choice, 1)])
-
-        with ThreadPoolExecutor(_LOADS_AT_ONCE) as executor:
-            list(executor.map(start, choices))
-
-    def add(self, plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec], settings: LoadSettings) -> None:
-        """It is routed once this returns. A failure leaves nothing of it."""
-        stages = self._choose_seats(plan, wiring.name)
-        threads = {
-            seat: stage.threads or 1
-            for stage, seats in zip(plan.stages, stages, strict=True)
-            for seat in seats
+    def add(
+        self, plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec], settings: LoadSettings
+    ) -> Sequence[int]:
+        """Gives the replicas that each stage got. They are routed by now. A failure leaves nothing of it."""
+        self._staffing.dismiss_advisors()
+        wants = self._staffing.wants(plan, wiring.name, settings)
+        if settings.max_replicas:
+            wants = self._as_many_as_now(wants, wiring, settings.max_replicas)
+        claimed = dict(zip(wants, self._roster.claim(wiring.plan_id, list(wants.values())), strict=True))
+        stages = [
+            claimed.get(index) or [seat for seat in self.seats if seat.worker.address in stage.workers]
+            for index, stage in enumerate(plan.stages)
+        ]
+        seats = list(dict.fromkeys(itertools.chain(*stages)))
+        links = {
+            (partition.stage, destination.stage)
+            for partition, spec in zip(plan.partitions, specs, strict=True)
+            for destination in spec.destinations
+            if partition.stage != destination.stage
         }
-        shares: dict[Seat, list[PartitionSpec]] = {}
-        for partition, spec in zip(plan.partitions, specs, strict=True):
-            for seat in stages[partition.stage]:
-                shares.setdefault(seat, []).append(spec)
         try:
-            self._load(
-                {seat: Share(tuple(own), threads[seat]) for seat, own in shares.items()},
-                stages,
-                settings.fallback,
-            )
-            for partition, spec in zip(plan.partitions, specs, strict=True):
-                for seat, destination in itertools.product(stages[partition.stage], spec.destinations):
-                    for other in stages[destination.stage]:
-                        seat.link_with(other)
-            self._placements[wiring.plan_id] = _Placement(wiring, stages)
+            shares = {
+                s: share_of(plan, specs, [i for i, own in enumerate(stages) if s in own]) for s in seats
+            }
+            for seat in seats:
+                if seat.worker.standalone:
+                    check_room(seat, shares[seat])
+            load(shares, stages, settings.fallback, warily=bool(self._placements))
+            for sender, receiver in sorted(links):
+                for seat, other in itertools.product(stages[sender], stages[receiver]):
+                    seat.link_with(other)
+            placed = [
+                PlacedStage(own, {other for link in links if index in link for other in link} - {index})
+                for index, own in enumerate(stages)
+            ]
+            for index, want in wants.items():
+                if (most := settings.max_replicas or 0) > want.least:
+                    concurrency = self._pool.traits(want.order.choice.kind).concurrency
+                    share = shares[stages[index][0]]
+                    placed[index].elasticity = Elasticity(want.least, most, want, share, concurrency)
+            self._placements[wiring.plan_id] = Placement(wiring, placed)
             self._announce()
         except Error:
             self._placements.pop(wiring.plan_id, None)
-            for seat in shares:
+            for seat in seats:
                 seat.drop(wiring.plan_id)
             raise
+        finally:
+            self._roster.release(wiring.plan_id, seats)
+        return list(map(len, stages))
 
     def remove(self, plan_id: str) -> None:
-        if (placement := self._placements.pop(plan_id, None)) and not self._closed:
+        with self._lock:
+            placement = self._placements.pop(plan_id, None)
+        if placement and not self._closed:
             self._announce()
-            for seat in set(itertools.chain(*placement.stages)):
+            for seat in {seat for stage in placement.stages for seat in stage.all_seats}:
                 seat.drop(plan_id)
 
+    def add_replica(
+        self, placement: Placement, index: int, turn: int, with_cores: bool, cancelled: threading.Event
+    ) -> None:
+        """It is loaded and linked before it is routed. It waits for resources until it is `cancelled`."""
+        stage, plan_id = placement.stages[index], placement.wiring.plan_id
+        assert stage.elasticity is not None
+        want, before = stage.elasticity.want, placement.stages[index - 1].seats
+        cores = {CPU: stage.elasticity.share.threads} if with_cores and want.may_reserve_cores else {}
+        order = replace(want.order, reserved={**want.order.reserved, **cores})
+        one = replace(want, order=order, least=1, most=1, alone=True)
+        ((seat,),) = self._roster.claim(plan_id, [one], before[turn % len(before)].node, extra=cancelled)
+        try:
+            seat.take(stage.elasticity.share, hand_back=False)
+            with placement.joining:
+                for neighbour in stage.neighbours:
+                    for other in placement.stages[neighbour].all_seats:
+                        seat.link_with(other)
+                with self._lock:
+                    if plan_id not in self._placements or cancelled.is_set():
+                        raise UnavailableError("The replica is no longer needed.")
+                    stage.seats = [*stage.seats, seat]
+            self._seats_changed()
+        except Error:
+            seat.drop(plan_id)
+            raise
+        finally:
+            self._roster.release(plan_id, [seat])
+            self._roster.trim(0, [seat])
+
+    def set_routed(self, stage: PlacedStage, seat: Seat, routed: bool) -> None:
+        """Takes a replica off the routes so that it drains, or puts one that is draining back."""
+        with self._lock:
+            on, off = ([each for each in seats if each is not seat] for seats in (stage.seats, stage.leaving))
+            # For a moment it is in both, so that a new neighbour cannot miss it.
+            if routed:
+                stage.seats, stage.leaving = [*on, seat], off
+            else:
+                stage.leaving, stage.seats = [*off, seat], on
+        self._seats_changed()
+
+    def drop_replica(self, placement: Placement, stage: PlacedStage, seat: Seat) -> None:
+        """For one that has drained. Its worker stops, unless another model is on it."""
+        with self._lock:
+            stage.leaving = [each for each in stage.leaving if each is not seat]
+        seat.drop(placement.wiring.plan_id)
+        self._roster.trim(0, [seat])
+
     def trim(self, idle_seconds: float) -> None:
-        """Stops the workers that never had a partition, and those that have had none for this long."""
-        now = time.monotonic()
-        idle = [
-            seat
-            for seat in self._seats
-            if not seat.shares and not seat.worker.standalone
-            if seat.empty_since is None or now - seat.empty_since >= idle_seconds
-        ]
-        if idle:
-            self._past_replacements += sum(seat.replacements for seat in idle)
-            self._seats = [seat for seat in self._seats if seat not in idle]
-            self._announce()
-            for seat in idle:
-                seat.vacate()
+        self._roster.trim(idle_seconds)
 
     def close(self) -> None:
         self._closed = True
-        for seat in self._seats:
-            seat.close()
+        self._roster.close()
 
-    def _seats_of(self, choice: BackendChoice) -> list[Seat]:
-        if choice.name in self.remotes.workers:
-            return [
-                seat for seat in self._seats if seat.worker.standalone and seat.choice.name == choice.name
-            ]
-        return [seat for seat in self._seats if seat.choice == choice]
-
-    def _grow(self, needs: Sequence[tuple[BackendChoice, int]]) -> None:
-        lacking = [
-            choice
-            for choice, count in needs
-            if choice.name not in self.remotes.workers
-            for _ in range(count - len(self._seats_of(choice)))
-        ]
-        if lacking:
-            logger.info("Starting %d %s", len(lacking), "worker" if len(lacking) == 1 else "workers")
-            for choice, worker in zip(lacking, self._pool.start(lacking), strict=True):
-                seat = Seat(choice, worker, self._pool, self._repaired)
-                with self._lock:
-                    self._seats = [*self._seats, seat]
-
-    def _choose_seats(self, plan: Plan, model: str) -> list[Sequence[Seat]]:
-        choices = {choice.name: choice for choice in plan.backends}
-        counts = Counter(s.backend for s in plan.stages if not s.workers for _ in range(s.replicas or 1))
-        self._grow([(choices[backend], count) for backend, count in counts.items()])
-        free = {}
-        for backend, count in counts.items():
-            seats = self._seats_of(choices[backend])
-            # Those with another version come first, and in the same order, as they may have the weights.
-            best = sorted(
-                seats, key=lambda s: (all(x.model != model for x in list(s.shares.values())), len(s.shares))
-            )
-            free[backend] = iter([seat for seat in seats if seat in best[:count]])
-        return [
-            [seat for seat in self._seats if seat.worker.address in stage.workers]
-            or list(itertools.islice(free[stage.backend], stage.replicas or 1))
-            for stage in plan.stages
-        ]
-
-    def _load(self, shares: Mapping[Seat, Share], stages: Sequence[Sequence[Seat]], hand_back: bool) -> None:
-        up = [s for s in shares if s.wait_until_up(0 if s.worker.standalone else _REPLACEMENT_SECONDS)]
-        for seats in stages:
-            if not any(seat in up for seat in seats):
-                raise UnavailableError(f"The worker at {seats[0].worker.address} does not answer.")
-        for seat in shares.keys() - up:
-            seat.promise(shares[seat], f"The worker at {seat.worker.address} does not answer.")
-        # A plan may crash whatever loads it. Where others are served, one replica of each stage tries first.
-        leaders = (
-            {next(seat for seat in seats if seat in up) for seats in stages} if self._placements else set()
-        )
-        done = itertools.count(1)
-
-        def load(seat: Seat) -> None:
-            worker = seat.worker
-            try:
-                seat.take(shares[seat], hand_back)
-            except UnavailableError as error:
-                raise error if worker.is_still_there() else WorkerDied(str(error)) from None
-            logger.info("Loading partitions (%d of %d workers done)", next(done), len(up))
-
-        logger.info("Loading partitions")
-        executor = ThreadPoolExecutor(_LOADS_AT_ONCE)
-        try:
-            for group in (leaders, [seat for seat in up if seat not in leaders]):
-                loads = [executor.submit(load, seat) for seat in group]
-                wait(loads)
-                for each in loads:
-                    each.result()
-        finally:
-            executor.shutdown(wait=False, cancel_futures=True)  # closing the workers ends the calls under way
+    def _as_many_as_now(self, wants: Mapping[int, Want], wiring: Wiring, most: int) -> dict[int, Want]:
+        """A new version takes over the load of the last, and must not have to grow into it."""
+        for last in reversed(self.placements):
+            if (last.wiring.name, last.wiring.stage_backends) == (wiring.name, wiring.stage_backends):
+                now = [min(len(stage.seats), most) for stage in last.stages]
+                return {
+                    index: replace(want, most=max(want.most, now[index])) for index, want in wants.items()
+                }
+        return dict(wants)
 
     def _announce(self) -> None:
         with self._lock:
             placements = dict(self._placements)
-            seats = [seat for seat in self._seats if seat.shares or seat.empty_since is not None]
+            seats = [seat for seat in self.seats if seat.shares or seat.empty_since is not None]
             self._publish(
                 RoutingTable(
                     next(self._versions),
                     {plan_id: placement.routes() for plan_id, placement in placements.items()},
                     {seat.worker.info.id: seat.worker.address for seat in seats},
-                    self._past_replacements + sum(seat.replacements for seat in seats),
+                    self._roster.replacements,
                 )
             )
 
-    def _repaired(self) -> None:
+    def _seats_changed(self) -> None:
         try:
             if not self._closed:
                 self._announce()

@@ -10,7 +10,7 @@ from dinfer.errors import Error
 from dinfer.gateway.catalogue import Catalogue
 from dinfer.gateway.outbox import Command
 from dinfer.gateway.settings import Addresses, GatewaySettings
-from dinfer.gateway.table import RoutingTable
+from dinfer.gateway.table import RoutingTable, Traffic
 from dinfer.runtime.settings import DRAIN_SECONDS
 
 _POLL_SECONDS = 1.0
@@ -41,6 +41,9 @@ class Front:
 
     def drained(self, plan_ids: Sequence[str]) -> list[str]:
         return list(self._call("drained", plan_ids))
+
+    def traffic(self) -> dict[str, Traffic]:
+        return dict(self._call("traffic"))
 
     def take_outbox(self) -> list[Command | logging.LogRecord]:
         return list(self._call("take_outbox", _POLL_SECONDS))

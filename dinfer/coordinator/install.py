@@ -2,14 +2,18 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from dinfer.coordinator.bench import WorkerBench
-from dinfer.coordinator.deployment import Deployment, WorkerDied
+from dinfer.coordinator.deployment import Deployment
+from dinfer.coordinator.loading import WorkerDied
+from dinfer.coordinator.resources import resources_by_backend
 from dinfer.errors import BackendError, LayersFailed
 from dinfer.graph import Graph
 from dinfer.planner import Plan
+from dinfer.planner.place import size_for_one_machine
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import Wiring, wire
@@ -31,17 +35,26 @@ class Planning:
     def __init__(
         self, deployment: Deployment, graph: Graph, settings: LoadSettings, cores: int | None, served: bool
     ) -> None:
+        if cores and settings.max_replicas:  # or the first replicas would leave no cores for the rest
+            sizing = size_for_one_machine(
+                settings.stages or 1, cores, settings.max_replicas, settings.threads
+            )
+            settings = replace(settings, threads=sizing.threads)
         self._graph, self._settings = graph, settings
         self._lineup = deployment.remotes.line_up(graph, settings)
         choices = {choice.name: choice for choice in self._lineup.choices}
+        resources = resources_by_backend(settings.resources, self._lineup.choices, deployment.remotes.workers)
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(deployment.planning(resources, self._lineup.contenders))
         self.advisors = Advisors(lambda backend: deployment.any_worker(choices[backend]), settings.fallback)
         self._bench = WorkerBench(deployment, choices, cores, served)
+        self._cleanup.callback(self._bench.close)
 
     def plan(self, predict: bool = False) -> Plan:
         return choose_plan(self._graph, self._lineup, self.advisors, self._settings, self._bench, predict)
 
     def close(self) -> None:
-        self._bench.close()
+        self._cleanup.close()
 
 
 def install(
@@ -65,11 +78,27 @@ def install(
                 check(plan)
             wiring, specs = wire(plan, name, plan.backends if settings.fallback else (), version)
             try:
-                deployment.add(plan, wiring, specs, settings)
+                replicas = deployment.add(plan, wiring, specs, settings)
             except LayersFailed as failure:
                 planning.advisors.hand_back(failure)
             except WorkerDied as error:
                 if (deaths := deaths + 1) == _MOST_DEATHS_WHILE_LOADING:
                     raise BackendError(f"Workers crashed each time that they loaded {name!r}.") from error
             else:
-                return Installed(plan, wiring)
+                return Installed(_with_at_most(plan, replicas), wiring)
+
+
+def _with_at_most(plan: Plan, replicas: Sequence[int]) -> Plan:
+    """The planner knows the cores, but not Ray's other resources."""
+    stages, notes, findings = list(plan.stages), list(plan.notes), plan.findings
+    for index, (stage, count) in enumerate(zip(plan.stages, replicas, strict=True)):
+        if count < (stage.replicas or 1):
+            stages[index] = replace(stage, replicas=count)
+            notes.append(
+                f"Ray has the resources for {count} of the {stage.replicas} replicas of stage {index}."
+            )
+            if findings and findings.predicted and stage.seconds:
+                rate = min(findings.predicted.requests_per_second, count / stage.seconds)
+                predicted = replace(findings.predicted, requests_per_second=rate)
+                findings = replace(findings, predicted=predicted, replicated=None)
+    return replace(plan, stages=tuple(stages), notes=tuple(notes), findings=findings)

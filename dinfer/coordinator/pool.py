@@ -4,9 +4,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from dinfer.backend.registry import BackendChoice
 from dinfer.coordinator.backends import Remotes
-from dinfer.coordinator.launchers import Launcher
+from dinfer.coordinator.launchers import Launcher, Traits
+from dinfer.coordinator.resources import Cluster, Order
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import UnavailableError
 
@@ -19,39 +19,65 @@ class WorkerPool:
         self._closed = False
         self._handles: list[Any] = []
         self._clients: dict[WorkerClient, Any] = {}  # each with its handle, or None if it stands alone
+        self._yielding: dict[threading.Event, set[str]] = {}  # each with the resources that it waits for
 
-    def start(self, choices: Sequence[BackendChoice]) -> list[WorkerClient]:
-        """All of them, or none."""
+    def traits(self, kind: str) -> Traits:
+        self._check_open()
+        return self._launcher.traits(kind)
+
+    def cluster(self) -> Cluster | None:
+        return self._launcher.cluster()
+
+    def start(
+        self, orders: Sequence[Order], cancelled: threading.Event | None = None, yielding: bool = False
+    ) -> list[tuple[WorkerClient, str]]:
+        """All of them, or none. Each comes with its node.
+
+        With `yielding` they are cancelled for any others that need the same resources, which might
+        otherwise wait behind them for good.
+        """
+        cancelled = cancelled or threading.Event()
+        wanted = {name for order in orders for name in order.resources}
         handles: list[Any] = []
-        clients: list[WorkerClient] = []
+        started: list[tuple[WorkerClient, str]] = []
         try:
             with self._lock:
-                if self._closed:
-                    raise UnavailableError("The server is stopping.")
-                for choice in choices:
-                    handles.append(self._launcher.launch(choice, self.remotes.token))
+                self._check_open()
+                if yielding:
+                    self._yielding[cancelled] = wanted
+                else:
+                    for rival in (event for event, names in self._yielding.items() if names & wanted):
+                        rival.set()
+                for order in orders:
+                    handles.append(self._launcher.launch(order, self.remotes.token))
                     self._handles.append(handles[-1])
             for handle in handles:
-                clients.append(self._connect(self._launcher.address_of(handle), handle))
+                address, node = self._launcher.wait_for(handle, cancelled)
+                started.append((self._connect(address, handle), node))
         except Exception:
-            for client in clients:
+            for client, _ in started:
                 self.discard(client)
-            self._stop(handles[len(clients) :], gently=False)
+            self._stop(handles[len(started) :], gently=False)
             raise
-        return clients
+        finally:
+            with self._lock:
+                self._yielding.pop(cancelled, None)
+        return started
 
-    def successor(self, lost: WorkerClient, choice: BackendChoice) -> WorkerClient:
+    def successor(
+        self, lost: WorkerClient, order: Order, cancelled: threading.Event
+    ) -> tuple[WorkerClient, str]:
         """A new worker; or for a standalone one, whatever answers at its address now."""
         if not lost.standalone:
             self.discard(lost)
-            return self.start([choice])[0]
+            return self.start([order], cancelled)[0]
         if lost.is_still_there():
-            return lost
+            return lost, ""
         client = self._connect(lost.address, None)
         if client.info.backend != lost.info.backend:
             self.discard(client)
             raise UnavailableError(f"it now hosts {client.info.backend!r}, not {lost.info.backend!r}")
-        return client
+        return client, ""
 
     def discard(self, client: WorkerClient, gently: bool = False) -> None:
         with self._lock:
@@ -68,7 +94,12 @@ class WorkerPool:
             clients, self._clients = list(self._clients), {}
         for client in clients:
             client.close()
+        self._launcher.close()
         self._stop(list(self._handles), gently=True)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UnavailableError("The server is stopping.")
 
     def _connect(self, address: str, handle: Any) -> WorkerClient:
         client = WorkerClient(address, self.remotes.token, handle is None, self.remotes.tls)

@@ -6,17 +6,19 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
-from dinfer.backend.registry import BackendChoice
 from dinfer.coordinator.pool import WorkerPool
+from dinfer.coordinator.resources import Order
+from dinfer.coordinator.seating import Tenancy, memory_held
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import Error, UnavailableError, brief
 from dinfer.runtime.wiring import PartitionSpec
 
 logger = logging.getLogger(__name__)
 
+REPLACEMENT_SECONDS = 60.0
 _CRASHES_WHILE_LOADING = 2
 _LONGEST_PAUSE_SECONDS = 2.0
 _LINK_SECONDS = 1.0
@@ -29,6 +31,7 @@ class Share:
 
     specs: tuple[PartitionSpec, ...]
     threads: int
+    tenancy: Tenancy
 
     @property
     def plan_id(self) -> str:
@@ -45,11 +48,13 @@ class Share:
 
 class Seat:
     def __init__(
-        self, choice: BackendChoice, worker: WorkerClient, pool: WorkerPool, on_change: Callable[[], None]
+        self, order: Order, worker: WorkerClient, node: str, pool: WorkerPool, on_change: Callable[[], None]
     ) -> None:
-        self.choice, self.worker = choice, worker
+        self.order, self.worker, self.node = order, worker, node
         self.shares: dict[str, Share] = {}
-        """By plan id, as is the next."""
+        """By plan id, as are the next two."""
+        self.claims: dict[str, Tenancy] = {}
+        """Of the plans that are about to use it."""
         self.unloadable: dict[str, str] = {}
         """Why the present worker does without each of these."""
         self.replacements = 0
@@ -60,6 +65,14 @@ class Seat:
         self._changing = threading.Lock()  # so that a new worker misses no share
         self._closed = threading.Event()
         _in_background(self._keep)
+
+    @property
+    def tenancies(self) -> Collection[Tenancy]:
+        return (self.claims | {key: share.tenancy for key, share in self.shares.copy().items()}).values()
+
+    @property
+    def memory_bytes(self) -> int:
+        return memory_held(self.tenancies)
 
     def take(self, share: Share, hand_back: bool) -> None:
         with self._changing:
@@ -147,7 +160,7 @@ class Seat:
 
     def _replace(self, crashes: Counter[str]) -> None:
         lost = self.worker
-        worker = self._pool.successor(lost, self.choice)
+        worker, node = self._pool.successor(lost, replace(self.order, node=self._home()), self._closed)
         if worker is not lost:
             with self._changing:
                 try:
@@ -155,7 +168,7 @@ class Seat:
                 except BaseException:
                     self._pool.discard(worker)
                     raise
-                self.worker = worker
+                self.worker, self.node = worker, node
                 self.replacements += 1
             self._pool.discard(lost)
             if self.unloadable:
@@ -170,6 +183,11 @@ class Seat:
         self._on_change()
         if not self._closed.is_set():
             logger.warning("The worker for %r at %s has taken over.", worker.info.backend, worker.address)
+
+    def _home(self) -> str:
+        """Its node, if it was placed there and a neighbour shows that the node is well."""
+        beside = [each for each in list(self._neighbours) if self.order.node and each.node == self.node]
+        return self.node if beside and beside[0].worker.is_still_there() else ""
 
     def _reload(self, worker: WorkerClient, crashes: Counter[str]) -> dict[str, str]:
         """A model that cannot be loaded is left out, so that the others go on."""

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from dinfer.backend.registry import check_installed, installed, parse_choices
+from dinfer.coordinator.autoscaler import Autoscaler
 from dinfer.coordinator.backends import Remotes, open_remotes
 from dinfer.coordinator.deployment import Deployment
 from dinfer.coordinator.launchers import RayLauncher
 from dinfer.coordinator.manager import ModelManager
 from dinfer.coordinator.pool import WorkerPool
 from dinfer.coordinator.ray_session import ray_session
+from dinfer.coordinator.resources import resources_by_backend
 from dinfer.coordinator.upkeep import Upkeep
 from dinfer.coordinator.versions import Defaults
 from dinfer.errors import ModelError, UnavailableError, UsageError
@@ -225,6 +227,7 @@ def serve(
         )
         manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
         cleanup.enter_context(contextlib.closing(Upkeep(manager, front, watch, allow_model_control)))
+        cleanup.enter_context(contextlib.closing(Autoscaler(deployment, front.traffic, embedded)))
         return Server(front, manager, cleanup.pop_all())
 
 
@@ -248,7 +251,7 @@ def _open_repository(
         graph, load = pick_graph(source, model.graphs, signature, load, plan)
         check_shapes(graph, load.shapes or {})
         remotes.check_all_used(load.backends)
-        remotes.line_up(graph, load)
+        resources_by_backend(load.resources, remotes.line_up(graph, load).choices, remotes.workers)
         return model
     if name or signature or plan or load.shapes or load.tuning.samples or load.constraints.pins:
         raise UsageError(
@@ -257,7 +260,8 @@ def _open_repository(
         )
     named = [choice for choice in parse_choices(load.backends or AUTO) if choice.name != AUTO]
     check_installed(choice.kind for choice in named if choice.name not in remotes.workers)
-    parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
+    choices = parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
+    resources_by_backend(load.resources, choices, remotes.workers)
     folder = Folder(Path(source))
     if not folder.scan() and not changes:
         raise ModelError(

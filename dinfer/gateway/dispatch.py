@@ -32,11 +32,13 @@ class Dispatcher:
         self._quarantine = Quarantine(lambda job: self._probes.spawn(self._probe(job)))
         self._probes = Tasks()
         self._budget = RetryBudget()
+        self._under_way: dict[asyncio.Future[Outcome], Job] = {}
         self._routes_changed = asyncio.Event()
         driver.on_host_lost = self._quarantine.worker_lost
 
     def update(self, table: RoutingTable) -> None:
         self.table = table
+        self._driver.router.locate(table.machines)
         self._quarantine.keep_only(table.plans)
         self.routes_changed()
 
@@ -51,6 +53,10 @@ class Dispatcher:
     def is_ready(self, model: Wiring) -> bool:
         routable = self._driver.router.can_route(self.table.routes(model).replicas)
         return routable and not self.problem_with(model)
+
+    def workers_in_use(self, plan_id: str) -> set[str]:
+        attempts = (job.last for job in self._under_way.values() if job.model.plan_id == plan_id)
+        return {worker for attempt in attempts if attempt for worker in attempt.route}
 
     def check(self, job: Job) -> None:
         """Raises if the job is quarantined."""
@@ -76,6 +82,7 @@ class Dispatcher:
             if not answer.done():
                 answer.set_result(outcome)
 
+        self._under_way[answer] = job
         try:
             self._driver.submit(job, replicas or routes.replicas, finish, watched=self._quarantine.watching)
             outcome = await answer
@@ -84,6 +91,8 @@ class Dispatcher:
         except asyncio.CancelledError:  # the client gave up, or its deadline passed
             self._driver.cancel(job)
             raise
+        finally:
+            del self._under_way[answer]
         if not isinstance(outcome, Error):
             self._budget.succeeded()
             self._quarantine.succeeded(job, sum(array.nbytes for array in job.inputs.values()))

@@ -29,7 +29,7 @@ from dinfer.gateway.scheduler import Scheduler
 from dinfer.gateway.sequences import Sequences
 from dinfer.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
-from dinfer.gateway.table import RoutingTable
+from dinfer.gateway.table import RoutingTable, Traffic
 from dinfer.gateway.trials import Trials
 from dinfer.runtime.driver import Driver
 from dinfer.runtime.mesh import Mesh
@@ -83,6 +83,9 @@ class Gateway:
         """Those that have no request and no sequence left."""
         return run_on_loop(self._server.drained(plan_ids))
 
+    def traffic(self) -> dict[str, Traffic]:
+        return run_on_loop(self._server.traffic())
+
     def take_outbox(self, seconds: float) -> list[Command | logging.LogRecord]:
         return self._outbox.take(seconds)
 
@@ -107,6 +110,18 @@ class _Server:
 
     async def drained(self, plan_ids: Sequence[str]) -> list[str]:
         return list(filter(self._scheduler.is_idle, plan_ids))
+
+    async def traffic(self) -> dict[str, Traffic]:
+        sequences, requests = self._scheduler.sequences, self._scheduler.admission.in_flight
+        return {
+            plan_id: Traffic(
+                requests[plan_id],
+                self._dispatcher.workers_in_use(plan_id).union(
+                    sequences._by_host if sequences.by_plan[plan_id] else ()
+                ),
+            )
+            for plan_id in self._dispatcher.table.plans
+        }
 
     async def start(self, settings: GatewaySettings) -> Addresses:
         self._tasks = Tasks()

@@ -1,11 +1,12 @@
 """The routes that the coordinator publishes to a gateway."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from dinfer.errors import NotFoundError
 from dinfer.runtime.router import Replicas
 from dinfer.runtime.wiring import Wiring
+from dinfer.wire.address import split_address
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,22 @@ class RoutingTable:
     """Each worker's address, by its id."""
     replacements: int = 0
 
+    @property
+    def machines(self) -> Mapping[str, str]:
+        """Each worker's. Two pods on one node share no memory, and nor do they share an address."""
+        return {worker: split_address(address)[0] for worker, address in self.workers.items()}
+
     def routes(self, model: Wiring) -> Routes:
         try:
             return self.plans[model.plan_id]
         except KeyError:
             raise NotFoundError(f"Version {model.version} of {model.name!r} has been unloaded.") from None
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What a gateway has under way for one plan."""
+
+    requests: int
+    workers: Collection[str]
+    """Those that its requests and sequences still need."""

@@ -2,12 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from dinfer.errors import UnavailableError
 
 Replicas = Sequence[Sequence[str]]
 """For each stage, the hosts that have its partitions."""
+
+# A hop to another machine must be clearly the less busy: its load counts this many times, and this much more.
+_FAR_FACTOR, _FAR_REQUESTS = 1.25, 1.5
 
 
 class Router:
@@ -19,6 +22,11 @@ class Router:
         self._avoided_until: dict[str, float] = {}
         self.unwell: set[str] = set()
         """Hosts that have stalled, fallen silent or begun to stop."""
+        self._machines: Mapping[str, str] = {}
+
+    def locate(self, machines: Mapping[str, str]) -> None:
+        """Takes each host's machine. Where there are several, a route keeps to one if it can."""
+        self._machines = machines if len(set(machines.values())) > 1 else {}
 
     def can_route(self, replicas: Replicas) -> bool:
         return all(any(host in self._reachable for host in hosts) for hosts in replicas)
@@ -27,13 +35,14 @@ class Router:
         return any(host in self._reachable and not self._is_avoided(host) for host in hosts)
 
     def open_route(self, replicas: Replicas, tried: Container[str] = ()) -> tuple[str, ...]:
-        route = []
+        route: list[str] = []
         for stage, hosts in enumerate(replicas):
             candidates = [host for host in hosts if host in self._reachable]
             if not candidates:
                 raise UnavailableError(f"No worker of stage {stage} can be reached.")
+            load = self._load_from(route[-1], candidates) if self._machines and route else self._load
             route.append(
-                min(candidates, key=lambda host: (self._is_avoided(host), host in tried, self._load[host]))
+                min(candidates, key=lambda host: (self._is_avoided(host), host in tried, load[host]))
             )
         for host in route:
             self._load[host] += 1
@@ -51,6 +60,14 @@ class Router:
     def forget(self, host: str) -> None:
         self._avoided_until.pop(host, None)
         self.unwell.discard(host)
+
+    def _load_from(self, previous: str, hosts: Sequence[str]) -> Mapping[str, float]:
+        machines, load = self._machines, self._load
+        here = machines.get(previous)
+        return {
+            host: load[host] if machines.get(host) == here else _FAR_FACTOR * load[host] + _FAR_REQUESTS
+            for host in hosts
+        }
 
     def _is_avoided(self, host: str) -> bool:
         return host in self.unwell or (
