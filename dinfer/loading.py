@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dinfer.dialects.files import pick_signature
-from dinfer.errors import LayersFailed, ModelError, UsageError, listing
+from dinfer.errors import LayersFailed, ModelError, UsageError
 from dinfer.graph import Graph
 from dinfer.network import ModelSource, Network, default_name, label_of, read_graphs
 from dinfer.passes import Optimization
@@ -91,14 +91,8 @@ def pick_graph(
         return pick_signature(graphs, signature, label_of(source)), settings
     if isinstance(source, Network):
         raise UsageError("A saved plan is for a model's file, not for a Network.")
-    open_to_change = ("threads", "replicas", "max_replicas", "resources", "fallback")
-    usual = vars(LoadSettings())
-    if decided := [
-        k for k, value in vars(settings).items() if k not in open_to_change and value != usual[k] and value
-    ]:
-        raise UsageError(
-            f"A saved plan has decided all but threads and replicas, so leave out {listing(decided)}."
-        )
+    if decided := [name for name, is_given in _decisions(settings).items() if is_given]:
+        raise UsageError(f"A saved plan has made its own choice of {', '.join(decided)}; leave that out.")
     saved = read_plan(Path(plan_file))
     if signature not in (None, saved.signature or next(iter(graphs))):
         raise UsageError(f"{plan_file} is not a plan for the signature {signature!r}.")
@@ -117,6 +111,21 @@ def pick_graph(
         optimization=Optimization(saved.optimize, saved.fp16),
         saved=saved,
     )
+
+
+def _decisions(settings: LoadSettings) -> dict[str, object]:
+    """What a saved plan settles. It leaves open what is about the workers, such as threads and replicas."""
+    constraints = settings.constraints
+    return {
+        "backends": settings.backends,
+        "options": settings.options,
+        "stages": settings.stages,
+        "shapes": settings.shapes,
+        "optimization": settings.optimization != Optimization(),
+        "pins": constraints.pins,
+        "partitions": constraints.keep_slivers or constraints.max_partitions,
+        "goal": settings.tuning.goal,
+    }
 
 
 def load_graph(graph: Graph, name: str, settings: LoadSettings) -> Model:

@@ -1,60 +1,59 @@
 """What measuring showed, from the same data as `dinfer plan --json` prints."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dinfer.cli.console import format_bytes, print_line, print_table
 
 
 def print_findings(plan: Mapping[str, Any]) -> None:
-    if (tuning := plan["tuning"]) is not None:
-        print_line()
-        source = "earlier, and cached" if tuning["cached"] else f"in {tuning['seconds']:.1f} s"
-        print_line(f"Tuned for {tuning['goal']} {source}.")
-        if candidates := sorted(
-            tuning["candidates"], key=lambda c: (not c["chosen"], c["layers"] != "every layer")
-        ):
-            print_line()
-            print_table(
-                ("Candidate", "For", "Time", "Verdict"),
-                (
-                    (c["backends"], c["layers"], _milliseconds(c["measured_ms"]), c["verdict"])
-                    for c in candidates
-                ),
-            )
+    if plan["tuning"] is not None:
+        _print_tuning(plan["tuning"])
     if plan["stages"]:
-        print_line()
-        print_table(
-            ("Stage", "Backend", "Replicas", "Threads", "Memory", "Time", "Standalone workers"),
-            (
-                (
-                    index,
-                    stage["backend"],
-                    stage["replicas"],
-                    "its own" if stage["workers"] else stage["threads"],
-                    format_bytes(stage["memory_bytes"]),
-                    _milliseconds(stage["measured_ms"]),
-                    ", ".join(stage["workers"]),
-                )
-                for index, stage in enumerate(plan["stages"])
-            ),
-        )
+        _print_stages(plan["stages"])
     if plan["predicted"] is not None:
-        rows = (("This plan", plan["predicted"]), ("Plain replication", plan["plain_replication"]))
         print_line()
         print_table(
             ("Predicted", "Latency", "Requests a second"),
-            (
-                (
-                    name,
-                    _milliseconds(found["latency_ms"]),
-                    f"{found['throughput']:,.{int(found['throughput'] < 100)}f}",
-                )
-                if found
-                else (name, "does not fit a worker", "")
-                for name, found in rows
-            ),
+            [
+                ("This plan", *_prediction(plan["predicted"])),
+                ("Plain replication", *_prediction(plan["plain_replication"])),
+            ],
         )
+
+
+def _print_tuning(tuning: Mapping[str, Any]) -> None:
+    print_line()
+    source = "earlier, and cached" if tuning["cached"] else f"in {tuning['seconds']:.1f} s"
+    print_line(f"Tuned for {tuning['goal']} {source}.")
+    ranked = sorted(tuning["candidates"], key=lambda c: (not c["chosen"], c["layers"] != "every layer"))
+    if ranked:
+        print_line()
+        print_table(
+            ("Candidate", "For", "Time", "Verdict"),
+            ((c["backends"], c["layers"], _milliseconds(c["measured_ms"]), c["verdict"]) for c in ranked),
+        )
+
+
+def _print_stages(stages: Sequence[Mapping[str, Any]]) -> None:
+    columns = {
+        "Stage": list(range(len(stages))),
+        "Backend": [stage["backend"] for stage in stages],
+        "Replicas": [stage["replicas"] for stage in stages],
+        "Threads": ["" if stage["workers"] else stage["threads"] for stage in stages],
+        "Memory": [format_bytes(stage["memory_bytes"]) for stage in stages],
+        "Time": [_milliseconds(stage["measured_ms"]) for stage in stages],
+        "Standalone workers": [", ".join(stage["workers"]) for stage in stages],
+    }
+    shown = {heading: cells for heading, cells in columns.items() if set(cells) != {""}}
+    print_line()
+    print_table(tuple(shown), zip(*shown.values(), strict=True))
+
+
+def _prediction(found: Mapping[str, float] | None) -> tuple[str, str]:
+    if found is None:
+        return "does not fit a worker", ""
+    return _milliseconds(found["latency_ms"]), f"{found['throughput']:,.{int(found['throughput'] < 100)}f}"
 
 
 def _milliseconds(value: float | None) -> str:

@@ -113,6 +113,9 @@ def plan(
         return
     views.print_plan(explained := explain(planned), layers)
     print_findings(explained)
+    if planned.findings is None and planned.stages and tune_seconds and plan_file is None:
+        console.print_line()
+        console.print_line("It might take long to run, so nothing is predicted; --goal measures it.")
     if written:
         console.print_line()
         console.print_line(f"Wrote {' and '.join(map(str, written))}.")

@@ -26,6 +26,7 @@ from dinfer.graph import Graph
 from dinfer.loading import pick_graph
 from dinfer.passes import Optimization
 from dinfer.planner.machine import available_cores
+from dinfer.planner.saved import SavedPlan
 from dinfer.planner.settings import Constraints, Tuning
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model
@@ -100,7 +101,7 @@ class Session:
         with open_runner(remote=flags.remote, ray=flags.ray, token_file=flags.token_file) as runner:
             main, *other = self._select_backends(runner)
             settings = self._settings(main)
-            timings = self._time(runner, settings, other)
+            timings, settings = self._time(runner, settings, other)
             self._report.timed(timings)
             for comparison in self._comparisons:
                 self._report.compared(comparison)
@@ -158,7 +159,10 @@ class Session:
     def _lanes(self) -> int:
         return max(1, min(self._flags.at_once, self._count))
 
-    def _time(self, runner: Runner, settings: LoadSettings, other: Sequence[Selection]) -> Timings:
+    def _time(
+        self, runner: Runner, settings: LoadSettings, other: Sequence[Selection]
+    ) -> tuple[Timings, LoadSettings]:
+        """Also gives the settings that load the same plan again."""
         flags, timings = self._flags, Timings()
         with contextlib.ExitStack() as cleanup:
             start = time.perf_counter()
@@ -168,6 +172,8 @@ class Session:
             self._report.loaded(self._source, _backends_of(model), load_ms)
             for note in model.plan.notes:
                 notice(note)
+            if model.plan.findings:  # another tuning might choose otherwise
+                settings = replace(settings, saved=SavedPlan.of(model.plan))
             self._draw(model)
             for selection in other:
                 self._compare_with_backends(runner, settings, selection, model)
@@ -189,7 +195,7 @@ class Session:
                 self._take(iteration)
             for index, fallback in model.degraded.items():
                 notice(f"Partition {index} ran on {fallback.backend}, since {fallback.reason}")
-        return timings
+        return timings, settings
 
     def _take(self, iteration: Iteration) -> None:
         flags, stored = self._flags, iteration.outputs

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+from dinfer.backend import Device
 from dinfer.backend.registry import BackendChoice
 from dinfer.coordinator.deployment import Deployment
 from dinfer.coordinator.remote_hosts import RemoteDriver
@@ -15,6 +16,7 @@ from dinfer.graph import Graph
 from dinfer.planner.predict import Link
 from dinfer.runtime.driver import Job
 from dinfer.runtime.profiling import run_job
+from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import wire_alone
 from dinfer.tuning.bench import Ran, Tensors, Trial
 from dinfer.wire.loop import run_on_loop
@@ -30,12 +32,16 @@ class WorkerBench:
     ) -> None:
         self.cores, self.served = cores, served
         self._deployment, self._choices, self._remotes = deployment, choices, deployment.remotes
-        self._trips: list[
-            tuple[int, float]
-        ] = []  # the bytes that each carried, and what it took beside the run
+        self._trips: list[tuple[int, float]] = []
+        """The bytes that each carried, and what it took beside the run."""
 
     def sites(self, backend: str) -> Sequence[str]:
         return [worker.address for worker in self._remotes.workers.get(backend, ())]
+
+    def memory(self, backend: str) -> int | None:
+        return min(
+            (device.memory_bytes for _, device in self._devices(backend) if device.memory_bytes), default=None
+        )
 
     def get_ready(self, backends: Sequence[str]) -> None:
         self._deployment.start_one_of_each([self._choices[name] for name in backends])
@@ -74,12 +80,7 @@ class WorkerBench:
         return Link(max(small / 2, 1e-5), max(slope, 0.0))
 
     def fingerprint(self, backend: str) -> str:
-        prints = []
-        for site in self.sites(backend) or [""]:
-            with contextlib.suppress(Error):
-                worker = self._worker(backend, site)
-                prints.append(f"{worker.info.fingerprint} {worker.device()}")
-        return " ".join(prints)
+        return " ".join(f"{worker.info.fingerprint} {device}" for worker, device in self._devices(backend))
 
     def close(self) -> None:
         if "_remote" in vars(self):
@@ -88,6 +89,13 @@ class WorkerBench:
     @cached_property
     def _remote(self) -> RemoteDriver:
         return RemoteDriver(self._remotes.token, self._remotes.tls)
+
+    def _devices(self, backend: str) -> Iterator[tuple[WorkerClient, Device]]:
+        """Of the workers that answer."""
+        for site in self.sites(backend) or [""]:
+            with contextlib.suppress(Error):
+                worker = self._worker(backend, site)
+                yield worker, with_retries(worker.device)
 
     def _worker(self, backend: str, site: str) -> WorkerClient:
         return (

@@ -1,6 +1,6 @@
 """Gives each layer to its hinted backend or else the first that supports it, and keeps every reason."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -24,7 +24,9 @@ class Assignment:
     """What holds the units together, in words."""
 
 
-def assign(graph: Graph, layers: Sequence[Layer], refusals: Refusals) -> Assignment:
+def assign(
+    graph: Graph, layers: Sequence[Layer], refusals: Refusals, is_pinned: Callable[[Layer], bool]
+) -> Assignment:
     bonds = find_bonds(graph, layers)
     units = find_units(graph, layers, bonds)
     stranded = {layer for unit in units if _is_held_back(unit, refusals) for layer in unit.layers}
@@ -45,7 +47,7 @@ def assign(graph: Graph, layers: Sequence[Layer], refusals: Refusals) -> Assignm
             for layer in unit.layers:
                 reasons.setdefault(layer.name, {})[backend] = refused.get(layer.name, shared)
         if unit in chosen:
-            _explain_hints(unit, chosen[unit], refusals, reasons)
+            _explain_hints(unit, chosen[unit], refusals, reasons, is_pinned)
     if failed := [unit for unit in units if unit not in chosen]:
         raise _failure(failed, refusals, reasons)
     return Assignment(units, chosen, reasons, list(dict.fromkeys(bond.what for bond in bonds)))
@@ -64,7 +66,13 @@ def _is_held_back(unit: Unit, refusals: Refusals) -> bool:
     return backend is None or any(hint != backend and name not in refusals[hint] for name, hint in wishes)
 
 
-def _explain_hints(unit: Unit, backend: str, refusals: Refusals, reasons: dict[str, dict[str, str]]) -> None:
+def _explain_hints(
+    unit: Unit,
+    backend: str,
+    refusals: Refusals,
+    reasons: dict[str, dict[str, str]],
+    is_pinned: Callable[[Layer], bool],
+) -> None:
     """Adds the reasons that lie in a hint, for the backends that were passed over and did not refuse."""
     leader = next((layer for layer in unit.layers if layer.hint == backend), None)
     for layer in unit.layers:
@@ -73,10 +81,11 @@ def _explain_hints(unit: Unit, backend: str, refusals: Refusals, reasons: dict[s
         if leader is None:
             continue
         why = "the layer" if layer.hint == backend else f"it must stay with {leader.name!r}, which"
+        how = "pinned" if is_pinned(leader) else "hinted"
         earlier = list(refusals)[: list(refusals).index(backend)]
         for other in (*earlier, layer.hint):
             if other is not None and other != backend:
-                reason = refusals.get(other, {}).get(layer.name, f"{why} is hinted to {backend}")
+                reason = refusals.get(other, {}).get(layer.name, f"{why} is {how} to {backend}")
                 reasons.setdefault(layer.name, {}).setdefault(other, reason)
 
 

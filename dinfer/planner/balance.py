@@ -5,20 +5,25 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 
-def fastest_chain(times: Sequence[Mapping[str, float]], switch_seconds: Sequence[float]) -> list[str]:
-    """A backend for each segment, for the least time. A change before segment i costs the ith switch."""
-    best: dict[str, tuple[float, list[str]]] = {
-        backend: (seconds, [backend]) for backend, seconds in times[0].items()
-    }
+def fastest_chain(
+    times: Sequence[Mapping[str, float]], switch_seconds: Sequence[float], most_parts: int | None = None
+) -> list[str]:
+    """A backend for each segment, for the least time. A change before segment i costs the ith switch.
+
+    It is empty if no chain has as few parts as `most_parts`.
+    """
+    # By the last backend and, if they are limited, the parts so far.
+    best = {(backend, 1): (seconds, [backend]) for backend, seconds in times[0].items()}
     for options, switch in zip(times[1:], switch_seconds[1:], strict=True):
-        best = {
-            backend: min(
-                (total + seconds + switch * (last != backend), [*chain, backend])
-                for last, (total, chain) in best.items()
-            )
-            for backend, seconds in options.items()
-        }
-    return min(best.values())[1]
+        found: dict[tuple[str, int], tuple[float, list[str]]] = {}
+        for ((last, parts), (total, chain)), backend in itertools.product(best.items(), options):
+            changes = last != backend
+            key = backend, parts + changes if most_parts else 1
+            option = total + options[backend] + switch * changes, [*chain, backend]
+            if key[1] <= (most_parts or 1):
+                found[key] = min(option, found.get(key, option))
+        best = found
+    return min(best.values())[1] if best else []
 
 
 def balance(
@@ -38,7 +43,11 @@ def balance(
     # By the segments covered so far: the slowest time, the sum of squares to break ties, and the ends.
     best: dict[int, tuple[float, float, list[int]]] = {0: (0.0, 0.0, [])}
     for lane, own in enumerate(times):
-        found = {end: (*score, [*ends, end]) for end, (*score, ends) in best.items()} if may_skip else {}
+        found = {
+            end: (slowest, squares, [*ends, end])
+            for end, (slowest, squares, ends) in best.items()
+            if may_skip
+        }
         for start, (slowest, squares, ends) in best.items():
             for end, work in enumerate(itertools.accumulate(own[start:]), start + 1):
                 if work == math.inf or not fits(lane, start, end):
@@ -47,6 +56,6 @@ def balance(
                 option = max(slowest, seconds), squares + seconds**2, [*ends, end]
                 if end not in found or option < found[end]:
                     found[end] = option
-        best = found  # type: ignore[assignment]
+        best = found
     slowest, _, ends = best.get(count, (math.inf, 0.0, []))
     return slowest, ends

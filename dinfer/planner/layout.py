@@ -15,13 +15,13 @@ def pieces_as_saved(
 ) -> list[Piece]:
     """Another release's optimizer may leave other layers. One goes where what it was made from was, or else
     with its inputs."""
-    by_name = {name: index for index, each in enumerate(saved.partitions) for name in each.layers}
-    by_origin = {
-        name: index for index, each in enumerate(saved.partitions) for name in each.origins
-    } | by_name
+    # A layer that prepares a constant can be in several, and must come before all that read it.
+    last_first = list(enumerate(saved.partitions))[::-1]
+    places = {name: index for index, each in last_first for name in each.origins}
+    places |= {name: index for index, each in last_first for name in each.layers}
 
     def place(layer: Layer) -> int | None:
-        return next((by_origin[name] for name in (layer.name, *layer.origins) if name in by_origin), None)
+        return next((places[name] for name in (layer.name, *layer.origins) if name in places), None)
 
     bonds = [
         b for b in find_bonds(graph, layers) if not b.breakable or len(set(map(place, b.layers)) - {None}) < 2
@@ -33,13 +33,15 @@ def pieces_as_saved(
             [0, *(homes[source] for source in unit.sources), *filter(None, map(place, unit.layers))]
         )
         members.setdefault(homes[unit], []).append(unit)
-    stages = [saved.partitions[index].stage for index in sorted(members)]
-    if set(stages) != set(range(len(saved.stages))):
-        raise ModelError("The saved plan has a stage with none of this model's layers; make it again.")
+    stages = [each.stage for index, each in enumerate(saved.partitions) if index in members]
+    if len(stages) < len(members) or set(stages) != set(range(len(saved.stages))):
+        raise ModelError("The saved plan's stages do not hold this model's layers. Make the plan again.")
     pieces = [
         Piece(saved.stages[s].backend, s, members[i]) for i, s in zip(sorted(members), stages, strict=True)
     ]
     for piece in pieces:
+        if piece.backend not in refusals:
+            raise ModelError(f"The saved plan needs the backend {piece.backend!r}, which is absent here.")
         _check_supported(piece, refusals[piece.backend])
     return pieces
 

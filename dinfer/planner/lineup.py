@@ -20,6 +20,8 @@ class Lineup:
     """In order of preference."""
     contenders: Sequence[str] = ()
     """Those that `auto` measures against each other."""
+    unnamed: Collection[str] = ()
+    """The contenders that `auto` found by itself, so that nobody will miss one that is absent."""
 
 
 def default_backends(graph: Graph, remote: Collection[str] = ()) -> list[str]:
@@ -36,13 +38,13 @@ def line_up(
     """`remote` are the backends of standalone workers, and `pinned` those that pins name."""
     given = parse_choices(default_backends(graph, remote) if names is None else names)
     kinds = {choice.name: choice.kind for choice in given}
-    contenders = []
+    contenders, unnamed = [], []
     if kinds.pop(AUTO, None):
-        contenders = list(
-            kinds or dict.fromkeys([*remote, *(k for k in installed() if k not in _NOT_FOR_SPEED)])
-        )
+        unnamed = [] if kinds else [k for k in installed() if k not in (*_NOT_FOR_SPEED, *remote)]
+        contenders = list(kinds) or [*remote, *unnamed]
         # What no contender wins stays with the backends whose answers are the measure.
         kinds = {name: kinds.get(name, name) for name in (*default_backends(graph), *contenders)}
     kinds |= {name: name for name in pinned if name not in kinds}
     check_installed(kind for name, kind in kinds.items() if name not in remote)
-    return Lineup(parse_choices([f"{name}={kind}" for name, kind in kinds.items()], options), contenders)
+    choices = parse_choices([f"{name}={kind}" for name, kind in kinds.items()], options)
+    return Lineup(choices, contenders, set(unnamed) - {*default_backends(graph), *pinned})

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from dinfer.errors import ModelError
 from dinfer.graph import Graph, Weight
@@ -20,16 +20,24 @@ _PROCESS_BYTES, _PROCESS_SHARE = 256 << 20, 0.1
 _AMPLE_BYTES = 1 << 30
 
 
+class NoRoom(ModelError):
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
 class Room:
     def __init__(
         self,
         graph: Graph,
         carried: CarriedLayers,
         costs: Callable[[], Costs],
-        limit: Callable[[str], int | None],
+        given: int | None,
+        reported: Callable[[str], int | None],
     ) -> None:
-        """`limit` is the memory of one of a backend's workers, if that is known."""
-        self._graph, self._carried, self._costs, self._limit = graph, carried, costs, cache(limit)
+        """The memory of a backend's worker is the less of what the user has `given` and what it reports."""
+        self._graph, self._carried, self._costs, self._given = graph, carried, costs, given
+        self._limit = cache(lambda backend: min(filter(None, (given, reported(backend))), default=None))
         self._weights_of = cache(self._find_weights)
         self._whole = _need(graph.weights(), 0)
 
@@ -41,7 +49,13 @@ class Room:
     def is_roomy(self, backend: str, copies: int = 1) -> bool:
         """Whether a worker surely holds the whole model this many times."""
         usable = self.usable(backend)
-        return usable is None or copies * self._whole + _AMPLE_BYTES <= usable
+        if usable is None or (self._given is None and copies * self._whole + _AMPLE_BYTES <= usable):
+            return True
+        return copies * (self._whole + self._tensor_bytes) <= usable
+
+    @cached_property
+    def _tensor_bytes(self) -> int:
+        return _need((), _largest_tensor(self._costs(), [Unit(list(self._graph.layers))]))
 
     def need(self, units: Sequence[Unit], costs: Costs) -> int:
         return _need(
@@ -83,7 +97,7 @@ class Room:
         read = (constants[name] for layer in layers for name in layer.reads if name in constants)
         return {*read, *(weight for layer in layers for body in layer.bodies for weight in body.weights())}
 
-    def _too_large(self, units: Sequence[Unit], backend: str) -> ModelError:
+    def _too_large(self, units: Sequence[Unit], backend: str) -> NoRoom:
         costs = self._costs()
         unit = max(units, key=lambda each: self.need([each], costs))
         layer = max(unit.layers, key=lambda each: self.need([Unit([each])], costs))
@@ -92,10 +106,11 @@ class Room:
         )
         needed = min(most + _PROCESS_BYTES, int(most / (1 - _PROCESS_SHARE))) + 2
         bonded = f", with the {len(unit.layers) - 1} that must stay with it," if len(unit.layers) > 1 else ""
-        return ModelError(
+        return NoRoom(
             f"The model cannot be cut to fit: the layer {layer.name!r} ({layer.op}){bonded} needs a worker "
             f"with {needed:,} bytes ({needed / 2**20:,.1f} MiB), "
-            f"but one for {backend} has {self._limit(backend):,}."
+            f"but one for {backend} has {self._limit(backend):,}.",
+            needed,
         )
 
 

@@ -18,21 +18,21 @@ def apply_pins(graph: Graph, pins: Mapping[str, str]) -> Graph:
                 f"The layers are {listing((layer.name for layer in graph.layers), 5)}; "
                 f"`dinfer plan --layers` lists all."
             )
-    layers = (replace(layer, hint=_pin_of(layer, pins) or layer.hint) for layer in graph.layers)
+    layers = (replace(layer, hint=pin_of(layer, pins) or layer.hint) for layer in graph.layers)
     return replace(graph, layers=tuple(layers)) if pins else graph
 
 
 def check_pins(assignment: Assignment, pins: Mapping[str, str]) -> None:
     for unit in assignment.units if pins else ():
         for layer in unit.layers:
-            if (backend := _pin_of(layer, pins)) not in (None, assignment.backends[unit]):
+            if (backend := pin_of(layer, pins)) not in (None, assignment.backends[unit]):
                 reason = assignment.refusals[layer.name][str(backend)]
                 raise ModelError(
                     f"{layer.name!r} ({layer.op}) is pinned to {backend}, but {reason.rstrip('.')}."
                 )
 
 
-def _pin_of(layer: Layer, pins: Mapping[str, str]) -> str | None:
+def pin_of(layer: Layer, pins: Mapping[str, str]) -> str | None:
     return next((backend for pattern, backend in pins.items() if _matches(pattern, layer)), None)
 
 

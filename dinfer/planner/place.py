@@ -1,10 +1,12 @@
 """How many workers each stage gets, and how many threads each of them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from dinfer.errors import ModelError
 from dinfer.planner.machine import available_cores, available_memory
 from dinfer.planner.plan import Plan, Stage
 
@@ -86,7 +88,20 @@ def _on_sites(stages: list[Stage], sites: Callable[[str], Sequence[str]]) -> lis
             stages[index] = replace(
                 stages[index], workers=tuple(share), replicas=len(share) or stages[index].replicas
             )
+        _check_room([stages[index] for index in own], len(present))
     return stages
+
+
+def _check_room(stages: Sequence[Stage], workers: int) -> None:
+    """Those of one backend, which may have had to share standalone workers."""
+    held: Counter[str] = Counter()
+    for stage in stages:
+        held.update(dict.fromkeys(stage.workers, stage.memory_bytes))
+        for site in (site for site in stage.workers if held[site] > (stage.memory_limit or math.inf)):
+            raise ModelError(
+                f"The model needs {len(stages)} standalone workers for {stage.backend}, not {workers}: "
+                f"its stages on {site} would take {held[site]:,} bytes, of {stage.memory_limit:,}."
+            )
 
 
 def share_out(workers: Sequence[Worker], stages: int) -> list[Sequence[Worker]]:

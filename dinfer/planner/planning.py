@@ -22,7 +22,7 @@ from dinfer.planner.costs import WORK_PER_SECOND, Costs, estimate_costs
 from dinfer.planner.layout import pieces_as_saved
 from dinfer.planner.memory import Room
 from dinfer.planner.partition import Run, group_by_backend
-from dinfer.planner.pins import apply_pins, check_pins
+from dinfer.planner.pins import apply_pins, check_pins, pin_of
 from dinfer.planner.plan import Partition, Plan, Stage
 from dinfer.planner.saved import SavedPlan
 from dinfer.planner.settings import Constraints
@@ -65,7 +65,7 @@ class Planner:
         optimization: Optimization | None,
         constraints: Constraints,
         also_ask: Collection[str] = (),
-        on_workers: bool = False,
+        reported_memory: Callable[[str], int | None] = lambda _backend: None,
     ) -> None:
         """`choices` is in order of preference. `advisor` is called by name, for those that may be needed."""
         self._choices, self._advisor, self.constraints = tuple(choices), advisor, constraints
@@ -82,14 +82,12 @@ class Planner:
         self.refusals = _ask_support(graph, backends, advisor, also_ask)
         self._carried = CarriedLayers(graph, self.refusals, evaluator)
         self._layers = [layer for layer in graph.layers if layer not in self._carried]
-        self._assignment = assign(graph, self._layers, self.refusals)
+        self._assignment = assign(
+            graph, self._layers, self.refusals, lambda layer: bool(pin_of(layer, constraints.pins))
+        )
         check_pins(self._assignment, constraints.pins)
 
-        def memory_of(backend: str) -> int | None:
-            reported = advisor(backend).device().memory_bytes if on_workers else None
-            return min(filter(None, (constraints.worker_memory, reported)), default=None)
-
-        self.room = Room(graph, self._carried, lambda: self.costs, memory_of)
+        self.room = Room(graph, self._carried, lambda: self.costs, constraints.worker_memory, reported_memory)
         self._runs, self._merged = self._without_slivers()
 
     @cached_property
@@ -130,7 +128,8 @@ class Planner:
                 f"The model's stages need {len(pieces)} partitions, but the most allowed is {most}."
             )
         partitions = build_partitions(self.graph, pieces, self._carried)
-        costs = self.costs if len(pieces) > 1 else Costs.uniform(self.graph)
+        is_plain = len(pieces) < 2 and "costs" not in vars(self)  # they take a while, on a large graph
+        costs = Costs.uniform(self.graph) if is_plain else self.costs
         members: dict[int, list[int]] = {}
         for partition in partitions:
             members.setdefault(partition.stage, []).append(partition.index)
@@ -155,6 +154,12 @@ class Planner:
     def plan_as_saved(self, saved: SavedPlan) -> Plan:
         pieces = pieces_as_saved(self.graph, self._layers, self.refusals, saved)
         plan = self.plan(pieces, None, "the plan that was made earlier has it elsewhere")
+        for index, stage in enumerate(plan.stages):
+            if stage.memory_bytes > (stage.memory_limit or stage.memory_bytes):
+                raise ModelError(
+                    f"Stage {index} of the saved plan needs {stage.memory_bytes:,} bytes, but a worker for "
+                    f"{stage.backend} has {stage.memory_limit:,} for models. Make the plan again."
+                )
         stages = (
             replace(
                 then, partitions=now.partitions, memory_bytes=now.memory_bytes, memory_limit=now.memory_limit
@@ -162,7 +167,7 @@ class Planner:
             for then, now in zip(saved.stages, plan.stages, strict=True)
         )
         by_name = {choice.name: choice for choice in self._choices}
-        backends = tuple(by_name[each.name] for each in saved.backends)
+        backends = tuple(by_name[each.name] for each in saved.backends if each.name in by_name)
         return replace(
             plan, stages=tuple(stages), notes=saved.notes, findings=saved.findings, backends=backends
         )
@@ -190,11 +195,11 @@ class Planner:
         now = {unit: piece.backend for piece in pieces for unit in piece.units}
         if moved := [unit for unit in self._merged if now.get(unit) != self._assignment.backends[unit]]:
             names = [layer.name for unit in moved for layer in unit.layers]
-            way = (
-                "--max-partitions allows no more"
-                if self.constraints.max_partitions
-                else "--keep-slivers keeps them"
-            )
+            way = "--keep-slivers keeps them"
+            if self.constraints.keep_slivers:
+                way = "--max-partitions allows no more"
+            elif self.constraints.max_partitions:
+                way += ", as far as --max-partitions allows"
             notes.append(
                 f"Slivers were merged away, so {len(names)} of the layers ({listing(names, 3)}) are not on "
                 f"the first backend that supports them; {way}."

@@ -1,5 +1,6 @@
 """What a served plan should give, from the measured times of its partitions and links."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,13 @@ def predict(
         done.append(ready + hop + timed.seconds)
         per_stage[partition.stage] += hop + timed.seconds
         shared += 0 if plan.stages[partition.stage].workers else hop + timed.seconds * timed.busy
-    rates = [(stage.replicas or 1) / seconds for stage, seconds in zip(plan.stages, per_stage, strict=True)]
+    on_sites: dict[tuple[str, ...], float] = defaultdict(float)  # stages may share standalone workers
+    for stage, seconds in zip(plan.stages, per_stage, strict=True):
+        on_sites[stage.workers] += seconds
+    rates = [
+        (stage.replicas or 1) / (on_sites[stage.workers] if stage.workers else seconds)
+        for stage, seconds in zip(plan.stages, per_stage, strict=True)
+    ]
     return _through_a_gateway(max(done, default=0.0), rates, shared, link, sizes, cores)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ from dinfer.backend.registry import option_text
 from dinfer.dialects import hub
 from dinfer.errors import ModelError, brief
 from dinfer.graph import Graph, MappedFile, Weight
+from dinfer.planner.lineup import AUTO
 from dinfer.planner.plan import Findings, Plan, Stage
 
 FORMAT, FORMAT_VERSION = "dinfer plan", 1
@@ -115,6 +117,11 @@ def _check_references(saved: SavedPlan) -> None:
     names = [backend.name for backend in saved.backends]
     if not names or len(set(names)) < len(names) or any(stage.backend not in names for stage in saved.stages):
         raise ValueError("each stage's backend must stand once among its backends")
+    words = [word for backend in saved.backends for word in (backend.name, backend.kind)]
+    if wrong := [
+        word for word in words if word == AUTO or not re.fullmatch(r"[^\s,=]([^,=]*[^\s,=])?", word)
+    ]:
+        raise ValueError(f"{wrong[0]!r} cannot be a backend's name")
     if any(partition.stage >= len(saved.stages) for partition in saved.partitions):
         raise ValueError("a partition names a stage that it lacks")
     if not all(

@@ -26,6 +26,9 @@ class Constraints:
 
     def __post_init__(self) -> None:
         check_counts(max_partitions=self.max_partitions, worker_memory=self.worker_memory)
+        pins = self.pins
+        if not isinstance(pins, Mapping) or not all(isinstance(x, str) for x in (*pins, *pins.values())):
+            raise UsageError(f"Pins map patterns to backends, as in {{'Conv*': 'mock'}}; not {pins!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,5 +45,7 @@ class Tuning:
         for name, value in (("The time for tuning", self.seconds), ("The tolerance", self.tolerance or 0)):
             if not isinstance(value, int | float) or not 0 <= value < float("inf"):
                 raise UsageError(f"{name} must be a finite number of 0 or more, not {value!r}.")
-        if isinstance(self.samples, Mapping):
-            object.__setattr__(self, "samples", [self.samples])
+        if not isinstance(self.samples, Mapping | list | tuple):
+            raise UsageError(f"Samples are a list of inputs by name, not a {type(self.samples).__name__}.")
+        samples = (self.samples,) if isinstance(self.samples, Mapping) else tuple(self.samples)
+        object.__setattr__(self, "samples", samples)

@@ -22,7 +22,8 @@ _SHARE_THAT_STAYS = 0.05
 @dataclass(eq=False)
 class _Group:
     backend: str
-    runs: list[Run]
+    span: slice
+    """Of the runs."""
     work: float
     bytes_in: int
     bytes_out: int
@@ -53,7 +54,7 @@ def merge_slivers(
     most: int | None,
 ) -> tuple[list[Run], dict[Unit, str]]:
     """Gives at most `most` runs, and why each unit that moved did. `seconds_for(backend, work)` estimates."""
-    groups = [_group(graph, run, refusals, costs) for run in runs]
+    groups = [_group(graph, run, index, refusals, costs) for index, run in enumerate(runs)]
     for first, second in itertools.pairwise(groups):
         first.after, second.before = second, first
     _mark_those_that_stay(groups)
@@ -76,24 +77,24 @@ def merge_slivers(
         if (unwanted or keep_slivers) and count <= (most or count):
             break
         reason = (
-            f"the plan may have only {most} partitions, and this one cost the least to give up"
+            f"{_cap(most)}, and this one cost the least to give up"
             if unwanted or keep_slivers
             else f"it would be a sliver, whose boundaries cost about {move.saved_seconds * 1000:.2g} ms "
             f"where its layers take about {move.extra_seconds * 1000:.2g} ms on {move.to}"
         )
-        reasons.update((unit, reason) for run in move.group.runs for unit in run.units)
+        reasons.update((unit, reason) for run in runs[move.group.span] for unit in run.units)
         joined, absorbed = _join(move)
         count -= absorbed
         head = head if joined.before else joined
         for changed in (joined.before, joined, joined.after):
             consider(changed)
-    merged = [Run(g.backend, [unit for run in g.runs for unit in run.units]) for g in _from(head)]
+    merged = [Run(g.backend, [unit for run in runs[g.span] for unit in run.units]) for g in _from(head)]
     if most is not None and count > most:
-        return _as_one(merged, head, most, reasons), reasons
+        return _as_one(merged, head, list(refusals), most, reasons), reasons
     return merged, reasons
 
 
-def _group(graph: Graph, run: Run, refusals: Refusals, costs: Costs) -> _Group:
+def _group(graph: Graph, run: Run, index: int, refusals: Refusals, costs: Costs) -> _Group:
     layers = {layer for unit in run.units for layer in unit.layers}
     read = {
         n
@@ -106,7 +107,7 @@ def _group(graph: Graph, run: Run, refusals: Refusals, costs: Costs) -> _Group:
     able = (b for b, refused in refusals.items() if not any(layer.name in refused for layer in layers))
     return _Group(
         run.backend,
-        [run],
+        slice(index, index + 1),
         sum(map(costs.of_unit, run.units)),
         sum(costs.bytes[name] for name in read),
         sum(costs.bytes[name] for name in sent),
@@ -138,11 +139,9 @@ def _join(move: _Move) -> tuple[_Group, int]:
     group = move.group
     parts = [g for g in (group.before, group, group.after) if g is group or (g and g.backend == move.to) if g]
     first, last = parts[0], parts[-1]
-    for part in parts[1:]:
-        first.runs += part.runs
     joined = _Group(
         move.to,
-        first.runs,
+        slice(first.span.start, last.span.stop),
         sum(part.work for part in parts),
         first.bytes_in,
         last.bytes_out,
@@ -160,20 +159,26 @@ def _join(move: _Move) -> tuple[_Group, int]:
     return joined, len(parts) - 1
 
 
+def _cap(most: int | None) -> str:
+    return f"the plan may have only {most} partition{'s' * (most != 1)}"
+
+
 def _from(group: _Group | None) -> Iterator[_Group]:
     while group is not None:
         yield group
         group = group.after
 
 
-def _as_one(runs: Sequence[Run], head: _Group, most: int, reasons: dict[Unit, str]) -> list[Run]:
+def _as_one(
+    runs: Sequence[Run], head: _Group, order: Sequence[str], most: int, reasons: dict[Unit, str]
+) -> list[Run]:
     """No neighbour can take another, but a backend that comes later may take them all."""
     able = frozenset.intersection(*(group.able for group in _from(head)))
     if not able:
         raise ModelError(
             f"The model needs {len(runs)} partitions, not {most}: no backend can take both of two "
-            f"neighbours. Allow more, or add one that runs every layer, such as reference."
+            f"neighbours. Allow more, pin fewer layers, or add one that runs every layer, such as reference."
         )
     units = [unit for run in runs for unit in run.units]
-    reasons.update(dict.fromkeys(units, f"the plan may have only {most} partitions"))
-    return [Run(min(able), units)]
+    reasons.update(dict.fromkeys(units, _cap(most)))
+    return [Run(min(able, key=order.index), units)]

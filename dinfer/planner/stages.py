@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dinfer.graph import Graph
 from dinfer.planner.costs import Costs
-from dinfer.planner.memory import parts_from
+from dinfer.planner.memory import NoRoom, parts_from
 from dinfer.planner.partition import Run
 from dinfer.planner.units import Unit
 
@@ -43,7 +43,14 @@ def cut_into_stages(
     for run in runs:
         rows.setdefault(run.backend, []).extend(run.units)
     work = {backend: list(map(costs.of_unit, row)) for backend, row in rows.items()}
-    reaches = {backend: find_reaches(row, backend) for backend, row in rows.items()}
+    reaches, shortages = {}, []
+    for backend, row in rows.items():
+        try:
+            reaches[backend] = find_reaches(row, backend)
+        except NoRoom as shortage:
+            shortages.append(shortage)
+    if shortages:
+        raise max(shortages, key=lambda shortage: shortage.needed)
     totals = {backend: sum(values) for backend, values in work.items()}
     counts = {backend: parts_from(reaches[backend])[0] for backend in rows}
     for _ in range(min(wanted, sum(map(len, work.values()))) - sum(counts.values())):

@@ -68,7 +68,7 @@ _LOAD = {
     "worker_memory": _Kind("a number of bytes", lambda value: type(value) is int and value > 0),
     "resources": _Kind("a mapping such as {mock.npu: 1}", lambda value: _mapping_of(_is_amount, value)),
     "plan": _Kind(
-        "the name of a file beside it", lambda value: type(value) is str and Path(value).name == value
+        "the name of a file beside it", lambda value: type(value) is str and Path(value).name == value != ""
     ),
 }
 _TUNING = {

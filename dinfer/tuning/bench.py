@@ -35,6 +35,9 @@ class Bench(Protocol):
     def sites(self, backend: str) -> Sequence[str]:
         """The addresses of its standalone workers, which may be unlike. None, if they are started at need."""
 
+    def memory(self, backend: str) -> int | None:
+        """What the smallest of its workers reports."""
+
     def get_ready(self, backends: Sequence[str]) -> None:
         """Lets them start side by side."""
 
@@ -58,6 +61,10 @@ class LocalBench:
 
     def sites(self, backend: str) -> Sequence[str]:
         return ()
+
+    def memory(self, backend: str) -> int | None:
+        """Stages would all be in this process, so no cut makes room."""
+        return None
 
     def get_ready(self, backends: Sequence[str]) -> None:
         pass

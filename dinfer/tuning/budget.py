@@ -19,7 +19,9 @@ class Budget:
         self.seconds, self._quiet = seconds, quiet
         self._start = time.monotonic()
         self._phase_end = self._start + seconds
-        self._shown = -1
+        self._shown = -2
+        self.ran_out = False
+        """Whether anything was left undone for want of time."""
 
     @property
     def spent(self) -> float:
@@ -36,6 +38,7 @@ class Budget:
 
     def check(self) -> None:
         if self.left <= 0:
+            self.ran_out = True
             raise OutOfTime
 
     def show(self, done: float, doing: str) -> None:

@@ -15,6 +15,7 @@ from dinfer.wire.arrays import to_buffer
 from dinfer.wire.graphs import GraphEncoder
 
 _MOST_KEPT = 512
+_FAULTS = (Error, OSError, RuntimeError)  # the last is for a user with no home
 
 
 class CachedPlan:
@@ -25,13 +26,16 @@ class CachedPlan:
         for name, array in (entry for sample in samples for entry in sample.items()):
             key.update(repr((name, array.shape)).encode(errors="replace"))
             key.update(to_buffer(array))
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._path = (
-            Path(os.environ.get("DINFER_CACHE") or root / "dinfer") / "plans" / f"{key.hexdigest()}.json"
-        )
+        self._name = f"{key.hexdigest()}.json"
+
+    @property
+    def _path(self) -> Path:
+        if own := os.environ.get("DINFER_CACHE"):
+            return Path(own, "plans", self._name)
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dinfer", "plans", self._name)
 
     def read(self) -> SavedPlan | None:
-        with contextlib.suppress(Error, OSError):
+        with contextlib.suppress(*_FAULTS):
             checksum = hashlib.sha256(self._path.read_bytes()).hexdigest()
             if self._path.with_suffix(".sha256").read_bytes() == checksum.encode():
                 return read_plan(self._path)
@@ -40,7 +44,7 @@ class CachedPlan:
     def write(self, saved: SavedPlan) -> None:
         text = saved.to_json().encode()
         checksum = hashlib.sha256(text).hexdigest().encode()
-        with contextlib.suppress(Error, OSError):
+        with contextlib.suppress(*_FAULTS):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             replace_files(
                 {
@@ -48,5 +52,9 @@ class CachedPlan:
                     self._path.with_suffix(".sha256"): lambda f: f.write(checksum),
                 }
             )
-            for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[: -2 * _MOST_KEPT]:
+            # Only what this wrote: the user may keep other things in a folder of that name.
+            for old in sorted(self._path.parent.glob(f"{'[0-9a-f]' * 64}.sha256"), key=os.path.getmtime)[
+                :-_MOST_KEPT
+            ]:
                 old.unlink()
+                old.with_suffix(".json").unlink()

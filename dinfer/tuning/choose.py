@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 
 from dinfer.backend.registry import BackendChoice
-from dinfer.errors import Error
-from dinfer.graph import Graph
+from dinfer.errors import Error, InputError
+from dinfer.graph import Graph, Shape
 from dinfer.planner import Plan
 from dinfer.planner.lineup import Lineup, default_backends
 from dinfer.planner.place import place
@@ -14,11 +14,13 @@ from dinfer.planner.planning import Planner
 from dinfer.planner.saved import SavedPlan
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
+from dinfer.runtime.signature import Signature
 from dinfer.tuning.bench import Bench
 from dinfer.tuning.budget import Budget
 
 # A prediction that nobody asked for is made only if it is quick.
 _GLANCE_SECONDS, _SLOWEST_RUN_SECONDS, _LARGEST_MODEL_BYTES = 3.0, 0.5, 512 << 20
+_MOST_LAYERS = 3000  # an engine can take longer than all of planning to compile more
 
 
 def choose_plan(
@@ -30,45 +32,66 @@ def choose_plan(
     predict: bool = False,
 ) -> Plan:
     """Its stages have their replicas and threads. With `predict`, even a plan that is not tuned is timed."""
-    bench.get_ready(lineup.contenders)
-    advisors.may_be_absent.update(lineup.contenders)
-    needed = [*lineup.contenders, *(choice.name for choice in lineup.choices if lineup.contenders)]
-    needed += [stage.backend for stage in settings.saved.stages] if settings.saved else []
+    saved, contenders = settings.saved, () if settings.saved else lineup.contenders
+    bench.get_ready(contenders)
+    advisors.may_be_absent.update(lineup.unnamed)
+    needed = [choice.name for choice in lineup.choices if contenders]
+    needed += [stage.backend for stage in saved.stages] if saved else []
     planner = Planner(
         graph,
         lineup.choices,
         advisors,
-        settings.shapes,
+        settings.shapes or _shapes_of_a_sample(graph, settings),
         settings.optimization,
         settings.constraints,
         needed,
-        bench.served,
+        bench.memory,
     )
-    if settings.saved is not None:
-        return _placed(planner.plan_as_saved(settings.saved), settings, bench)
+    if saved is not None:
+        return _resized(planner.plan_as_saved(saved), settings, bench)
     plan = planner.plan(planner.pieces(settings.stages), settings.stages)
     if not plan.partitions:
         return plan
     stages = Counter(stage.backend for stage in plan.stages)
     may_be_unlike = any(count > 1 and len(bench.sites(backend)) > 1 for backend, count in stages.items())
-    if lineup.contenders or settings.tuning.goal or may_be_unlike:
+    if contenders or settings.tuning.goal or (may_be_unlike and settings.tuning.seconds):
         return _tuned(graph, planner, lineup, advisors, settings, bench)
     if predict and settings.tuning.seconds and _is_quick(planner, plan):
         from dinfer.tuning.tuner import Tuner
 
         budget = Budget(min(_GLANCE_SECONDS, settings.tuning.seconds), quiet=True)
-        return Tuner(planner, bench, settings, budget).measure(plan, may_resize=False)
+        return Tuner(planner, bench, settings, budget).glance(plan)
     return _placed(plan, settings, bench)
 
 
+def _shapes_of_a_sample(graph: Graph, settings: LoadSettings) -> dict[str, Shape]:
+    free = [name for name in graph.inputs if graph.tensors[name].static_shape is None]
+    with contextlib.suppress(InputError):  # whatever runs it will say so
+        if free and settings.tuning.samples:
+            sample = Signature(graph).check_inputs(settings.tuning.samples[0])
+            return {name: sample[name].shape for name in free if graph.tensors[name].dtype is not None}
+    return {}
+
+
 def _is_quick(planner: Planner, plan: Plan) -> bool:
-    work = (
-        (each.backend, sum(planner.costs.work[x] for x in each.subgraph.layers)) for each in plan.partitions
-    )
-    seconds = sum(planner.estimated_seconds(*entry) for entry in work)
+    """A loop may run for ever on made-up inputs."""
+    costs = planner.costs
+    work = ((each.backend, sum(costs.work[x] for x in each.subgraph.layers)) for each in plan.partitions)
+    size = sum(stage.memory_bytes for stage in plan.stages) + max(costs.bytes.values())
     return (
-        seconds <= _SLOWEST_RUN_SECONDS and sum(s.memory_bytes for s in plan.stages) <= _LARGEST_MODEL_BYTES
+        len(plan.graph.layers) <= _MOST_LAYERS
+        and not any(layer.bodies for layer in plan.graph.layers)
+        and sum(planner.estimated_seconds(*entry) for entry in work) <= _SLOWEST_RUN_SECONDS
+        and size <= _LARGEST_MODEL_BYTES
     )
+
+
+def _resized(plan: Plan, settings: LoadSettings, bench: Bench) -> Plan:
+    """A saved prediction holds only for the workers that it was made for."""
+    placed = _placed(plan, settings, bench)
+    if placed.findings is None or placed.stages == plan.stages:
+        return placed
+    return replace(placed, findings=replace(placed.findings, predicted=None, replicated=None))
 
 
 def _placed(plan: Plan, settings: LoadSettings, bench: Bench) -> Plan:
@@ -98,7 +121,7 @@ def _tuned(
     plan = tuner.tune(lineup.contenders)
     if lineup.contenders:
         plan = replace(plan, backends=_with_safe_fallbacks(plan, lineup))
-    if tuner.finished:
+    if tuner.is_worth_keeping:
         cache.write(SavedPlan.of(plan))
     return plan
 

@@ -2,9 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from dinfer.dialects import Trait, get_dialect
 from dinfer.errors import InputError
 from dinfer.graph import Array, Graph
 from dinfer.planner.planning import Planner
@@ -14,13 +17,14 @@ from dinfer.planner.units import Unit
 from dinfer.runtime.signature import Signature
 from dinfer.tuning.bench import Bench, Tensors
 from dinfer.tuning.budget import Budget
-from dinfer.tuning.race import Outcome, Part, one_by_one, race
+from dinfer.tuning.race import Outcome, Part, race
+from dinfer.verify.difference import EXACT, difference
 from dinfer.verify.random_inputs import random_inputs
 
 Site = tuple[str, str]
 """A backend, and the address of a standalone worker or else nothing."""
 
-_RANDOM_SAMPLES = 2
+_REPEATS = 4
 _SECONDS_FOR_A_SEGMENT = 0.08
 
 
@@ -48,6 +52,7 @@ class Course:
         self._answer: Tensors = {}
         self.has_real_samples = bool(tuning.samples)
         self.samples: Sequence[Tensors] = [Signature(planner.graph).check_inputs(s) for s in tuning.samples]
+        self.lost_a_worker = False
         self.known: list[dict[str, Array]] = []
         """For each sample: its inputs, and what crosses between the segments."""
 
@@ -64,32 +69,66 @@ class Course:
     def parts(self, pieces: Sequence[Piece]) -> list[Part]:
         return [self.part(piece.backend, piece.units) for piece in self.planner.pieces(None, pieces)]
 
-    def run(self, entries: Sequence[Sequence[Part]], seconds: float) -> list[Outcome]:
-        """Whole models. Side by side, if there is surely room."""
-        if all(self.planner.room.is_roomy(part.backend, len(entries)) for parts in entries for part in parts):
-            return race(self.bench, self.budget, entries, self.samples, seconds)
-        return [
-            one_by_one(self.bench, self.budget, each, self.samples, seconds / len(entries))
-            for each in entries
-        ]
-
-    def first_run(
-        self, entries: Sequence[Sequence[Part]], seconds: float, samples: int = _RANDOM_SAMPLES
+    def race(
+        self, entries: Sequence[Sequence[Part]], samples: Sequence[Tensors], seconds: float
     ) -> list[Outcome]:
-        """It also finds made-up samples that the first entry takes, if the user gave none."""
-        made_up = zip(
-            *(random_inputs(self.graph, self.planner.shapes, seed) for seed in range(samples)), strict=True
-        )
-        for self.samples in [self.samples] if self.samples else made_up:  # noqa: B020
-            outcomes = self.run(entries, seconds)
+        outcomes = race(self.bench, self.budget, entries, samples, seconds)
+        self.lost_a_worker |= any(outcome.was_lost for outcome in outcomes)
+        return outcomes
+
+    def run(
+        self, entries: Sequence[Sequence[Part]], seconds: float, samples: Sequence[Tensors] = ()
+    ) -> list[Outcome]:
+        """Whole models. Side by side, if there is surely room."""
+        samples = samples or self.samples
+        if all(self.planner.room.is_roomy(part.backend, len(entries)) for parts in entries for part in parts):
+            return self.race(entries, samples, seconds)
+        return [self._one_by_one(parts, samples, seconds / len(entries)) for parts in entries]
+
+    def first_run(self, entries: Sequence[Sequence[Part]], seconds: float, samples: int) -> list[Outcome]:
+        """On up to that many samples. If there are none, it makes up some that the first entry takes."""
+        for tried in [self.samples[:samples]] if self.samples else self._made_up(samples):
+            outcomes = self.run(entries, seconds, tried)
             if (error := outcomes[0].error) is None:
-                self._answer = outcomes[0].values[0]
+                self.samples, self._answer = self.samples or tried, outcomes[0].values[0]
                 return outcomes
             if not isinstance(error, InputError):
                 raise Unmeasurable(f"it failed: {outcomes[0].problem}")
             if self.has_real_samples:
                 raise InputError(f"The model refuses a sample: {error}")
         raise Unmeasurable(f"it refuses made-up inputs, so give a sample ({outcomes[0].problem})")
+
+    def answers_vary(self, parts: Sequence[Part]) -> bool:
+        """A dialect takes any custom operator to be possibly random, so only more runs can tell."""
+        dialect = get_dialect(self.graph.dialect)
+        if not any(Trait.RANDOM in dialect.traits(self.graph, layer) for layer in self.graph.layers):
+            return False
+        (outcome,) = self.run([parts], 0, [self.samples[0]] * _REPEATS)
+        return outcome.error is not None or any(
+            not isinstance(value, np.ndarray) or not EXACT.admits(difference(again[name], value))
+            for again in outcome.values[1:]
+            for name, value in outcome.values[0].items()
+        )
+
+    def _made_up(self, count: int) -> Iterator[Sequence[Tensors]]:
+        sets = (random_inputs(self.graph, self.planner.shapes, seed) for seed in range(count))
+        try:
+            yield from zip(*sets, strict=True)
+        except InputError as error:
+            raise Unmeasurable(f"no inputs can be made up for it ({error})") from None
+
+    def _one_by_one(self, parts: Sequence[Part], samples: Sequence[Tensors], seconds: float) -> Outcome:
+        """As one entry, but with only one part loaded at a time."""
+        whole = Outcome([{} for _ in samples])
+        for part in parts:
+            known = [{**sample, **values} for sample, values in zip(samples, whole.values, strict=True)]
+            (outcome,) = self.race([[part]], known, seconds / len(parts))
+            if outcome.error is not None:
+                return outcome
+            whole.times += outcome.times
+            for values, more in zip(whole.values, outcome.values, strict=True):
+                values.update(more)
+        return whole
 
     def time_segments(self, count: int, rivals: Callable[[Segment], Iterable[str]]) -> None:
         """Each on its own backend and on its rivals, at every site of theirs."""
@@ -103,11 +142,11 @@ class Course:
             sites = [(backend, site) for backend in backends for site in self.bench.sites(backend) or [""]]
             seconds = min(_SECONDS_FOR_A_SEGMENT * len(sites), self.budget.left / (len(segments) - index) / 2)
             entries = [[self.part(backend, segment.units, site)] for backend, site in sites]
-            outcomes = race(self.bench, self.budget, entries, self.known, max(seconds, 1e-9))
-            if outcomes[0].error is not None:
-                raise Unmeasurable(f"a segment failed: {outcomes[0].problem}")
+            outcomes = self.race(entries, self.known, max(seconds, 1e-9))
             segment.outcomes = dict(zip(sites, outcomes, strict=True))
-            for known, values in zip(self.known, outcomes[0].values, strict=True):
+            if (own := segment.on(segment.backend) or outcomes[0]).error is not None:
+                raise Unmeasurable(f"a segment failed: {own.problem}")
+            for known, values in zip(self.known, own.values, strict=True):
                 known.update(values)
         self.segments = segments
 

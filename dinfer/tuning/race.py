@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dinfer.errors import Error, brief
+from dinfer.errors import Error, UnavailableError, brief
 from dinfer.graph import Array, Graph
 from dinfer.planner.predict import Timed
-from dinfer.tuning.bench import Bench, Tensors, Trial
+from dinfer.runtime.retry import with_retries
+from dinfer.tuning.bench import Bench, Ran, Tensors, Trial
 from dinfer.tuning.budget import Budget, OutOfTime
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
@@ -40,6 +41,11 @@ class Outcome:
         return sum(timed.seconds for timed in self.times)
 
     @property
+    def was_lost(self) -> bool:
+        """Whether its worker died or could not be reached."""
+        return isinstance(self.error, UnavailableError)
+
+    @property
     def problem(self) -> str:
         return brief(self.error if isinstance(self.error, Error) else repr(self.error), 300)
 
@@ -58,11 +64,10 @@ def race(
         for parts, outcome in zip(entries, outcomes, strict=True):
             with _blaming(outcome):
                 own = []
-                for backend, subgraph, threads, site in parts:
+                for part in parts:
                     budget.check()
-                    own.append(
-                        _Runner(cleanup.enter_context(bench.open(backend, site, subgraph, threads)), subgraph)
-                    )
+                    trial = bench.open(part.backend, part.site, part.subgraph, part.threads)
+                    own.append(_Runner(cleanup.enter_context(trial), part))
                 outcome.values = [_run_through(own, sample, budget) for sample in reversed(samples)][::-1]
                 runners.append((outcome, own))
         end = time.monotonic() + seconds
@@ -78,41 +83,29 @@ def race(
     return outcomes
 
 
-def one_by_one(
-    bench: Bench, budget: Budget, parts: Sequence[Part], samples: Sequence[Tensors], seconds: float
-) -> Outcome:
-    """As one entry, but with only one part loaded at a time."""
-    whole = Outcome([{} for _ in samples])
-    for part in parts:
-        known = [{**sample, **values} for sample, values in zip(samples, whole.values, strict=True)]
-        (outcome,) = race(bench, budget, [[part]], known, seconds / len(parts))
-        if outcome.error is not None:
-            return outcome
-        whole.times += outcome.times
-        for values, more in zip(whole.values, outcome.values, strict=True):
-            values.update(more)
-    return whole
-
-
 class _Runner:
-    def __init__(self, trial: Trial, subgraph: Graph) -> None:
-        self._trial, self._names = trial, subgraph.inputs
+    def __init__(self, trial: Trial, part: Part) -> None:
+        self._trial, self._names, self._threads = trial, part.subgraph.inputs, part.threads
         self._times: list[float] = []
         self._cpu = self._wall = 0.0
 
     def run(self, known: Tensors) -> Tensors:
         self._inputs = {name: known[name] for name in self._names}
-        return self._trial.run(self._inputs).outputs
+        return self._run().outputs
 
     def take_turn(self) -> None:
-        cpu, times = self._trial.cpu_seconds(), [self._trial.run(self._inputs).seconds]
+        cpu, times = self._trial.cpu_seconds(), [self._run().seconds]
         while sum(times) < _SETTLING_SECONDS and len(times) < 5:
-            times.append(self._trial.run(self._inputs).seconds)
+            times.append(self._run().seconds)
         self._cpu, self._wall = self._cpu + self._trial.cpu_seconds() - cpu, self._wall + sum(times)
         self._times += times[1:] or times
 
     def timed(self) -> Timed:
-        return Timed(statistics.median_low(self._times), self._cpu / (self._wall or 1))
+        """A process also works between its runs, which would swamp the figure for a short one."""
+        return Timed(statistics.median_low(self._times), min(self._cpu / (self._wall or 1), self._threads))
+
+    def _run(self) -> Ran:
+        return with_retries(lambda: self._trial.run(self._inputs))
 
 
 def _run_through(runners: Sequence[_Runner], sample: Tensors, budget: Budget) -> dict[str, Array]:

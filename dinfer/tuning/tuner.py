@@ -2,23 +2,25 @@
 
 import contextlib
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dinfer.dialects import Trait, get_dialect
+from dinfer.dialects import get_dialect
 from dinfer.planner import Plan
 from dinfer.planner.machine import available_cores
 from dinfer.planner.place import place
-from dinfer.planner.plan import Findings
+from dinfer.planner.plan import Findings, Prediction
 from dinfer.planner.planning import Planner
 from dinfer.planner.predict import Link, Timed, predict, predict_replicas
 from dinfer.planner.stages import Piece
+from dinfer.planner.units import Unit
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.tuning.bench import Bench
 from dinfer.tuning.budget import Budget, OutOfTime
 from dinfer.tuning.contest import Contest
 from dinfer.tuning.course import Course, Unmeasurable
-from dinfer.tuning.race import Outcome, Part
+from dinfer.tuning.race import Part
 from dinfer.tuning.staging import Lane, Staging, stage_across, stage_chain
 
 _SEGMENTS, _SEGMENTS_FOR_EACH_STAGE, _MOST_SEGMENTS = 8, 12, 64
@@ -28,6 +30,9 @@ _WORTH_THE_THREADS = 0.93
 # What a boundary between hosts costs, where none could be measured.
 _BETWEEN_HOSTS = Link(3e-4, 1 / 500e6)
 _SHARE_WORTH_A_HOST = 0.1
+_WORTH_THE_DEVICES = 1.05
+_MOST_WORKERS_TIMED = 8
+_UNCHECKABLE = "Other backends cannot be checked, and so were passed over: the model {}."
 
 
 class Tuner:
@@ -41,124 +46,141 @@ class Tuner:
         self.samples = self._course.samples
         self._contest: Contest | None = None
         self._notes: list[str] = []
-        self.finished = True
-        """Whether all that was to be measured was."""
+        self._failed = False
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Whether another tuning, with as much time, should find the same."""
+        return not self._failed and not self._course.lost_a_worker
 
     def tune(self, contenders: Sequence[str]) -> Plan:
-        pieces: Sequence[Piece] = self._planner.pieces(self._settings.stages)
+        graph, wanted = self._planner.graph, self._settings.stages
+        pieces: Sequence[Piece] = self._planner.pieces(wanted)
         lanes: Sequence[Lane] = ()
-        if contenders and (reason := _why_answers_vary(self._planner)):
-            self._notes.append(
-                f"Other backends were not tried: the model {reason}, so one run cannot check them."
-            )
+        if contenders and get_dialect(graph.dialect).keeps_state(graph):
+            self._notes.append(_UNCHECKABLE.format("keeps state"))
         elif contenders:
-            self._contest = Contest(self._course, contenders, self._settings.tuning.tolerance)
+            self._contest = Contest(self._course, contenders, self._settings.tuning.tolerance, self._workers)
         with self._noting_failure():
             pieces, lanes = self._choose_pieces(pieces)
-        plan = self._planner.plan(
-            pieces, self._settings.stages, "another backend was measured to be faster here"
-        )
+        plan = self._planner.plan(pieces, wanted, "another backend was chosen here, by measuring")
         stages = (replace(stage, workers=lane.sites) for stage, lane in zip(plan.stages, lanes, strict=False))
-        self._budget.allow_until(1)
-        return self.measure(replace(plan, stages=tuple(stages) or plan.stages), may_resize=True)
+        plan = replace(plan, stages=tuple(stages) or plan.stages)
 
-    def measure(self, plan: Plan, may_resize: bool) -> Plan:
-        """Times the plan as it will run, and predicts from that."""
-        placed = self._place(plan, None)
+        self._budget.allow_until(1)
+        self._budget.show(0.9, "timing the plan")
         times: Sequence[Timed] = ()
         with self._noting_failure():
-            self._budget.show(0.9, "timing the plan")
-            if may_resize:
-                plan, times = self._time_with_best_threads(plan)
-                placed = self._place(plan, self.goal)
-            else:
-                threads = [stage.threads or 1 for stage in placed.stages]
-                times = self._time(plan, [threads])[0].times
-                placed = _with_times(placed, times)
-        findings = Findings(
-            self.goal if may_resize else None,
-            self._budget.spent,
-            tuple(self._contest.candidates if self._contest else ()),
-        )
-        if times and self._bench.served:
-            findings = self._with_predictions(findings, placed, times)
-        return replace(placed, findings=findings, notes=(*plan.notes, *self._notes))
+            plan, times = self._time_with_best_threads(plan)
+        if self._budget.ran_out:
+            self._notes.append(
+                f"Not all could be measured in {self._budget.seconds:g} s; --tune-seconds gives more."
+            )
+        return self._with_findings(self._place(plan, self.goal if times else None), times, self.goal)
+
+    def glance(self, plan: Plan) -> Plan:
+        """Times the plan as it is, to predict from that."""
+        plan = self._place(plan, None)
+        times: Sequence[Timed] = ()
+        with self._noting_failure():
+            (times,) = self._time(plan, [[stage.threads or 1 for stage in plan.stages]])
+            plan = _with_times(plan, times)
+        return plan if self._budget.ran_out else self._with_findings(plan, times, None)
+
+    def _workers(self, backend: str) -> int:
+        """Those that would share a backend's requests, if that counts for the goal."""
+        if self.goal != "throughput" or not self._bench.served:
+            return 1
+        return len(self._bench.sites(backend)) or self._settings.replicas or self._bench.cores or 1
 
     def _choose_pieces(self, static: Sequence[Piece]) -> tuple[Sequence[Piece], Sequence[Lane]]:
-        course, contest, budget = self._course, self._contest, self._budget
+        course, budget = self._course, self._budget
         wanted = max(self._settings.stages or 1, len({piece.stage for piece in static}))
-        devices = [name for name in (contest.contenders if contest else ()) if self._bench.sites(name)]
-        spreads = self.goal == "throughput" and len(devices) > 1 and self._settings.stages is None
         cuts = wanted > len({piece.backend for piece in static})
+        budget.allow_until(0.6)
+        if self._contest and not self._contest.run_heats():
+            self._notes.append(_UNCHECKABLE.format("gives random answers"))
+            self._contest = None
+        contest = self._contest
         if contest is None and not cuts:
             return static, ()
-        budget.allow_until(0.6)
-        if contest is None:
+        if not course.samples or (contest is None and course.has_real_samples):
             course.first_run([course.parts(static)], 0, samples=1)
-        else:
-            contest.run_heats()
+        devices = [name for name in (contest.contenders if contest else ()) if self._bench.sites(name)]
+        spreads = self.goal == "throughput" and len(devices) > 1 and self._settings.stages is None
         count = _SEGMENTS_FOR_EACH_STAGE * max(wanted, len(devices)) if cuts or spreads else _SEGMENTS
         with self._noting_failure():
-            course.time_segments(
-                min(count, _MOST_SEGMENTS), contest.rivals if contest else lambda _segment: ()
-            )
+            rivals = contest.rivals if contest else lambda _segment: ()
+            course.time_segments(max(wanted, min(count, _MOST_SEGMENTS)), rivals)
         budget.allow_until(0.92)
         winner = contest.choose() if contest else None
         chosen = self._planner.pieces(self._settings.stages, winner) if winner else static
         if not course.segments:
             return chosen, ()
         backends = {unit: piece.backend for piece in chosen for unit in piece.units}
-        staging = stage_chain(
-            course, [backends[segment.units[0]] for segment in course.segments], self._settings.stages or 1
-        )
+        chain = [backends[segment.units[0]] for segment in course.segments]
+        staging = stage_chain(course, chain, self._settings.stages or 1)
         if contest and spreads:
             with contextlib.suppress(OutOfTime):
-                staging = self._better(staging, stage_across(course, devices, contest.admits), contest)
-        most = self._planner.constraints.max_partitions
-        if staging is None or len(staging.pieces) > (most or math.inf):
-            return chosen, ()
-        return staging.pieces, staging.lanes
+                spread = stage_across(course, devices, contest.admits)
+                if spread and self._beats(spread, staging) and contest.passes(spread.pieces):
+                    contest.prefer(spread.pieces, spread.slowest)
+                    staging = spread
+        return (staging.pieces, staging.lanes) if staging and self._is_allowed(staging) else (chosen, ())
 
-    def _better(self, chain: Staging | None, spread: Staging | None, contest: Contest) -> Staging | None:
-        if (
-            spread is None
-            or (chain and chain.slowest <= 1.05 * spread.slowest)
-            or not contest.passes(spread.pieces)
-        ):
-            return chain
-        contest.prefer(spread.pieces, spread.slowest)
-        return spread
+    def _is_allowed(self, staging: Staging) -> bool:
+        return len(staging.pieces) <= (self._planner.constraints.max_partitions or math.inf)
+
+    def _beats(self, spread: Staging, chain: Staging | None) -> bool:
+        if chain is None:
+            return self._is_allowed(spread)
+        # A lane's time covers all its standalone workers, but only one of those that are started for it.
+        replicas = min(1 if lane.sites else self._workers(lane.backend) for lane in chain.lanes)
+        return self._is_allowed(spread) and _WORTH_THE_DEVICES * spread.slowest < chain.slowest / replicas
 
     def _time_with_best_threads(self, plan: Plan) -> tuple[Plan, Sequence[Timed]]:
         threads = self._course.threads
         choices = [threads] if self._settings.threads or threads == 1 else [threads, 1]
-        many, *one = self._time(plan, [[count] * len(plan.stages) for count in choices])
-        stages, times = [], list(many.times)
+        found = self._time(self._place(plan, None), [[count] * len(plan.stages) for count in choices])
+        many, one = found[0], found[-1] or found[0]
+        stages, times = [], list(many)
         for stage in plan.stages:
-            seconds = [
-                sum(each.times[index].seconds for index in stage.partitions)
-                for each in (many, *one)
-                if each.times
-            ]
-            if alone := len(seconds) > 1 and seconds[0] > _WORTH_THE_THREADS * seconds[1]:
-                for index in stage.partitions:
-                    times[index] = one[0].times[index]
+            with_many, with_one = (sum(each[i].seconds for i in stage.partitions) for each in (many, one))
+            alone = one is not many and with_many > _WORTH_THE_THREADS * with_one
+            for index in stage.partitions if alone else ():
+                times[index] = one[index]
             stages.append(replace(stage, threads=1 if alone else threads))
         return _with_times(replace(plan, stages=tuple(stages)), times), times
 
-    def _time(self, plan: Plan, choices: Sequence[Sequence[int]]) -> list[Outcome]:
-        """Once for each choice of the stages' threads. Where a stage has unlike workers, on its first."""
-        sites = [next(iter(s.workers or self._bench.sites(s.backend)), "") for s in plan.stages]
+    def _time(self, placed: Plan, choices: Sequence[Sequence[int]]) -> list[list[Timed]]:
+        """Each partition's time, for each choice of the stages' threads. A choice that fails has none.
+
+        On a stage's standalone workers, it is the time that as many alike ones would need to do as much.
+        """
+        sites = [stage.workers[:_MOST_WORKERS_TIMED] or ("",) for stage in placed.stages]
+        ranks = range(max(map(len, sites)))
         entries = [
             [
-                Part(each.backend, each.subgraph, threads[each.stage], sites[each.stage])
-                for each in plan.partitions
+                Part(p.backend, p.subgraph, threads[p.stage], sites[p.stage][rank % len(sites[p.stage])])
+                for p in placed.partitions
             ]
             for threads in choices
+            for rank in ranks
         ]
-        self._course.samples = self._course.samples[:1]
         seconds = max(min(_LAST_TIMING_SECONDS * len(entries), self._budget.left / 2), 1e-9)
-        return self._course.first_run(entries, seconds, samples=1)
+        outcomes = iter(self._course.first_run(entries, seconds, samples=1))
+        found = []
+        for _ in choices:
+            own = [next(outcomes) for _ in ranks]
+            each = (
+                [o.times[p.index] for o in own[: len(sites[p.stage])] if o.times] for p in placed.partitions
+            )
+            found.append(
+                [Timed(statistics.harmonic_mean(t.seconds for t in times), times[0].busy) for times in each]
+                if own[0].times
+                else []
+            )
+        return found
 
     def _place(self, plan: Plan, goal: str | None) -> Plan:
         settings, bench = self._settings, self._bench
@@ -178,30 +200,42 @@ class Tuner:
             stages.append(replace(stage, near_previous=pays))
         return replace(placed, stages=tuple(stages))
 
-    def _with_predictions(self, findings: Findings, plan: Plan, times: Sequence[Timed]) -> Findings:
+    def _with_findings(self, plan: Plan, times: Sequence[Timed], goal: str | None) -> Plan:
+        candidates = tuple(self._contest.candidates if self._contest else ())
+        findings = Findings(goal, self._budget.spent, candidates)
+        if times and self._bench.served:
+            predicted = predict(
+                plan, times, self._bench.link(), self._course.sizes_at_the_ends(), self._bench.cores
+            )
+            findings = replace(findings, predicted=predicted, replicated=self._replicated(plan, times))
+        return replace(plan, findings=findings, notes=(*plan.notes, *self._notes))
+
+    def _replicated(self, plan: Plan, times: Sequence[Timed]) -> Prediction | None:
         bench = self._bench
-        sizes = self._course.sizes_at_the_ends()
-        planned = predict(plan, times, bench.link(), sizes, bench.cores)
-        seconds = sum(timed.seconds for timed in times)
-        whole = Timed(seconds, sum(timed.seconds * timed.busy for timed in times) / seconds)
-        whole = (self._contest and self._contest.replicated) or whole
-        workers = sum(stage.replicas or 1 for stage in plan.stages)
-        alone = all(stage.workers for stage in plan.stages) and not self._contest
-        replicated = predict_replicas(whole, workers, bench.link(), sizes, None if alone else bench.cores)
-        need = sum(stage.memory_bytes for stage in plan.stages)
-        fits = all(need <= (stage.memory_limit or need) for stage in plan.stages)
-        return replace(findings, predicted=planned, replicated=replicated if fits else None)
+        units = [Unit(list(partition.subgraph.layers)) for partition in plan.partitions]
+        if not all(self._planner.room.fits(units, stage.backend) for stage in plan.stages):
+            return None
+        standalone = {site for stage in plan.stages for site in stage.workers}
+        started = sum(stage.replicas or 1 for stage in plan.stages if not stage.workers)
+        workers, cores = len(standalone) + started, bench.cores if started else None
+        if self._contest and self._contest.replicated:
+            whole, cores = self._contest.replicated, bench.cores
+            workers = max(workers, self._settings.replicas or bench.cores or 1)
+        else:
+            seconds = sum(timed.seconds for timed in times)
+            whole = Timed(seconds, sum(timed.seconds * timed.busy for timed in times) / seconds)
+        return predict_replicas(whole, workers, bench.link(), self._course.sizes_at_the_ends(), cores)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
         """What cannot be measured is planned by estimates, as it is with no tuning."""
         try:
-            yield
-        except (OutOfTime, Unmeasurable) as failure:
-            reason = str(failure) or f"{self._budget.seconds:g} s were too few; --tune-seconds gives more"
-            note = f"Not all could be measured: {reason.rstrip('.')}."
-            self._notes += [] if note in self._notes else [note]
-            self.finished = False
+            with contextlib.suppress(OutOfTime):
+                yield
+        except Unmeasurable as failure:
+            if not self._failed:
+                self._notes.append(f"The model could not be measured: {str(failure).rstrip('.')}.")
+            self._failed = True
 
 
 def _with_times(plan: Plan, times: Sequence[Timed]) -> Plan:
@@ -212,12 +246,3 @@ def _with_times(plan: Plan, times: Sequence[Timed]) -> Plan:
         busy = sum(times[index].seconds * times[index].busy for index in stage.partitions) / seconds
         stages.append(replace(stage, seconds=seconds, busy=busy, cost_share=seconds / total))
     return replace(plan, stages=tuple(stages))
-
-
-def _why_answers_vary(planner: Planner) -> str:
-    graph, dialect = planner.graph, get_dialect(planner.graph.dialect)
-    if dialect.keeps_state(graph):
-        return "keeps state"
-    return (
-        "draws random numbers" if any(Trait.RANDOM in dialect.traits(graph, x) for x in graph.layers) else ""
-    )

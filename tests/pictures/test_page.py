@@ -12,6 +12,8 @@ from dinfer.pictures import plan_to_html
 from tests.pictures.plans import ODD_NAMES, chain_file, odd_plan, split_plan
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.models import onnx_file
+from tests.tuning import scripted
+from tests.tuning.scripted import Script, ScriptedBench
 
 
 @pytest.fixture
@@ -78,6 +80,16 @@ def test_each_layer_says_why_it_is_there(show, tmp_path):
     assert reasons["unpack"].startswith("Carried")
     assert reasons["product"].startswith("Not mockit must stay with 'pack'")
     assert reasons["product"].endswith("Bondedby a quantize/dequantize group")
+
+
+def test_what_was_measured_is_shown(show, tmp_path):
+    chain = scripted.chain_file(tmp_path)
+    assert not show(ScriptedBench().plan(chain, "onnxruntime")).locator("#measured").is_visible()
+    tab = show(ScriptedBench(npu=Script(0.1, errors={7: 0.01})).plan(chain))
+    rows = texts(tab, "#findings .choice")
+    assert rows[0].startswith("This plan · predicted, ")
+    assert rows[2] == "npu > onnxruntime · every layer · Chosen.1.71 ms"
+    assert any(row.startswith("npu · the layer 't7' · Less accurate") for row in rows)
 
 
 def test_a_hint_is_a_reason(show):

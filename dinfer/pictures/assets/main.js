@@ -105,6 +105,22 @@ function drawStages() {
   }));
 }
 
+function drawFindings() {
+  const milliseconds = (value) => (value === null ? "" : `${number(Number(value.toPrecision(3)))} ms`);
+  const row = (name, about, figure) => html("div", { class: "choice" },
+    html("span", {}, name, html("span", { class: "soft" }, ` · ${about}`)), html("span", {}, milliseconds(figure)));
+  const predictions = [["This plan", plan.predicted], ["Plain replication", plan.plain_replication]];
+  const rows = [
+    ...predictions.filter(([, found]) => found).map(([name, found]) =>
+      row(name, `predicted, ${number(Number(found.throughput.toPrecision(3)))} requests a second`, found.latency_ms)),
+    ...[...(plan.tuning?.candidates ?? [])].sort((a, b) => b.chosen - a.chosen).map((each) =>
+      row(each.backends, `${each.layers} · ${each.verdict}`, each.measured_ms)),
+  ];
+  put("goal", plan.tuning ? `Tuned for ${plan.tuning.goal}` : "");
+  put("findings", rows);
+  byId("measured").hidden = !rows.length;
+}
+
 function drawReasons() {
   const ranked = [...grouped(layers.flatMap((layer) => layer.reasons), (reason) => reason.key).values()];
   ranked.sort((a, b) => b.length - a.length);
@@ -135,6 +151,7 @@ function layOutOverview() {
 drawHeader();
 drawLanes();
 drawStages();
+drawFindings();
 drawReasons();
 drawModel();
 layOutOverview();
