@@ -14,6 +14,8 @@ for name in (
     "DINFER_SHARED_MEMORY",
 ):
     os.environ.pop(name, None)
+for name in [name for name in os.environ if name.startswith("OTEL_")]:
+    del os.environ[name]
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(

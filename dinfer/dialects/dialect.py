@@ -36,6 +36,8 @@ class ModelFile:
     content: MappedFile
     fetch: Callable[[str], None]
     """Makes a file that the model names, relative to its folder, present there."""
+    private: bool = False
+    """Whether such a file is to be mapped as a private copy."""
 
 
 class Dialect(ABC):

@@ -20,9 +20,12 @@ _LOOKALIKES = {
 }
 
 
-def read_signatures(source: str | os.PathLike[str]) -> Mapping[str, Graph]:
-    """Every signature of the model at a path or at `hf://owner/repo/file`, the default one first."""
-    with _reading(source) as (dialect, file):
+def read_signatures(source: str | os.PathLike[str], private: bool = False) -> Mapping[str, Graph]:
+    """Every signature of the model at a path or at `hf://owner/repo/file`, the default one first.
+
+    With `private` it is read from copies, so that its files may then be overwritten.
+    """
+    with _reading(source, private) as (dialect, file):
         return dialect.read(file)
 
 
@@ -39,7 +42,7 @@ def read_subgraph(source: str | os.PathLike[str], index: int) -> Graph:
 
 
 @contextlib.contextmanager
-def _reading(source: str | os.PathLike[str]) -> Iterator[tuple[Dialect, ModelFile]]:
+def _reading(source: str | os.PathLike[str], private: bool = False) -> Iterator[tuple[Dialect, ModelFile]]:
     label = os.fspath(source)
     on_hub = label.startswith(hub.SCHEME)
     path = hub.download(label) if on_hub else Path(label)
@@ -48,10 +51,10 @@ def _reading(source: str | os.PathLike[str]) -> Iterator[tuple[Dialect, ModelFil
         if on_hub:
             hub.download(hub.sibling(label, relative))
 
-    content = _open(path, label)
+    content = _open(path, label, private)
     dialect = get_dialect(_recognise(content, label))
     try:
-        yield dialect, ModelFile(path, content, fetch)
+        yield dialect, ModelFile(path, content, fetch, private)
     except ModelError as error:
         raise ModelError(f"{label} is not a valid {dialect.name} model: {error}.") from error
     except Error:
@@ -75,13 +78,13 @@ def pick_signature(graphs: Mapping[str, Graph], signature: str | None, label: st
     return graphs[signature]
 
 
-def _open(path: Path, label: str) -> MappedFile:
+def _open(path: Path, label: str, private: bool) -> MappedFile:
     try:
         if path.is_dir():
             raise ModelError(f"{label} is a folder; give the .onnx or .tflite file itself.")
         if path.exists() and not path.is_file():
             raise ModelError(f"{label} is not a regular file; save the model to one first.")
-        return MappedFile.open(path)
+        return MappedFile.open(path, private)
     except OSError as error:
         raise ModelError(f"Cannot read {label}: {error.strerror}.") from error
 

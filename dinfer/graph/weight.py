@@ -7,6 +7,7 @@ always safe: it stays in the system's cache, or in its file, and comes back if i
 import hashlib
 import mmap
 import os
+import shutil
 import threading
 import weakref
 from collections.abc import Iterator
@@ -37,13 +38,6 @@ class MappedFile:
         self.size = os.fstat(file.fileno()).st_size
         self.bytes = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b"")
 
-    def detach(self) -> None:
-        """Maps a private copy from now on, so that the file may be overwritten or cut short."""
-        with scratch_file(self.size) as copy:
-            Weight(self, 0, self.size).write_to(copy)
-            copy.flush()
-            self.bytes = MappedFile(copy, self.name).bytes
-
     def release(self, offset: int, length: int) -> None:
         start = offset - offset % _HUGE_PAGE_BYTES
         if isinstance(mapping := self.bytes.obj, mmap.mmap) and start < self.size:
@@ -51,9 +45,15 @@ class MappedFile:
             mapping.madvise(mmap.MADV_DONTNEED, start, min(end, self.size) - start)
 
     @classmethod
-    def open(cls, path: Path) -> "MappedFile":
+    def open(cls, path: Path, private: bool = False) -> "MappedFile":
+        """A private one is a copy, since a mapped file that is cut short ends the process that reads it."""
         with path.open("rb") as file:
-            return cls(file, str(path))
+            if not private:
+                return cls(file, str(path))
+            with scratch_file(os.fstat(file.fileno()).st_size) as copy:
+                shutil.copyfileobj(file, copy, _PIECE_BYTES)
+                copy.flush()
+                return cls(copy, str(path))
 
 
 @dataclass(frozen=True, eq=False)

@@ -100,8 +100,7 @@ def test_one_huge_weight_is_hashed_and_copied_in_pieces(folder):
         file.write(b"end")
     with path.open("rb") as file:
         expected = hashlib.file_digest(file, "sha256").hexdigest()
-    growth, content = Growth(), MappedFile.open(path)
-    content.detach()
+    growth, content = Growth(), MappedFile.open(path, private=True)
     path.write_bytes(b"")
     assert Weight(content, 0, size).digest == expected
     assert growth.peak < 1.5 * RESIDENT_BYTES

@@ -45,6 +45,6 @@ class ExternalData:
         if not path.is_file():
             raise ModelError(f"the external data of {tensor!r}, {location!r}, is missing from its folder")
         try:
-            return MappedFile.open(path)
+            return MappedFile.open(path, self._model.private)
         except OSError as error:
             raise ModelError(f"its external data {location!r} cannot be read: {error.strerror}") from error
