@@ -36,6 +36,7 @@ from dinfer_workers.backends.onnxruntime_provider import (
     onnxruntime,
     session_options,
 )
+from dinfer_workers.backends.onnxruntime_saturation import kernels_saturate
 from dinfer_workers.backends.onnxruntime_unsigned import with_unsigned_activations
 from dinfer_workers.backends.onnxruntime_versions import changed_since, restated
 from dinfer_workers.backends.probing import kind_of
@@ -96,7 +97,7 @@ class OnnxRuntimeBackend(Backend):
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         # Without it the int8 kernels saturate on AVX2, which can move an answer by a quarter of its peak.
         # It makes every weight uint8, though, which no kernel for int8 activations takes.
-        if not has_signed_products(subgraph):
+        if not has_signed_products(subgraph) and kernels_saturate():
             options.add_session_config_entry("session.x64quantprecision", "1")
         # A pool that spins after its run would take the cores from the next stage.
         options.add_session_config_entry("session.force_spinning_stop", "1")
