@@ -10,7 +10,8 @@ from dinfer_workers.backends.onnxruntime_provider import Provider, onnxruntime
 _CHANNELS = 64
 # Its matrix products and its convolutions have kernels of their own.
 _PROBE = f"""<ir_version: 10, opset_import: ["" : 21]>
-probe (uint8[1, {_CHANNELS}, 8, 8] image, uint8[8, {_CHANNELS}] rows) => (uint8[] convolved, int32[] product) {{
+probe (uint8[1, {_CHANNELS}, 8, 8] image, uint8[8, {_CHANNELS}] rows) =>
+(uint8[] convolved, int32[] product) {{
     convolved = QLinearConv(image, one, zero, filters, one, signed_zero, scale, zero)
     product = MatMulInteger(rows, matrix)
 }}"""
