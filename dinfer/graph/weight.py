@@ -97,6 +97,7 @@ class Weight:
         for start in range(0, self.length, _PIECE_BYTES):
             piece = Weight(self.source, self.offset + start, min(_PIECE_BYTES, self.length - start))
             yield piece.view()
+            piece.release()  # another thread's views may have released it before it was read
 
     def write_to(self, file: BinaryIO) -> None:
         """At the file's end. A weight that was left out becomes a hole, which takes no room."""

@@ -106,6 +106,18 @@ def test_one_huge_weight_is_hashed_and_copied_in_pieces(folder):
     assert growth.peak < 1.5 * RESIDENT_BYTES
 
 
+def test_weights_that_are_sent_side_by_side_are_all_released(folder):
+    size, count = 8 * MIB, 32
+    (path := folder / "weights").write_bytes(bytes(size) * count)
+    content, growth = MappedFile.open(path), Growth()
+    streams = [Weight(content, index * size, size).pieces() for index in range(count)]
+    taken = [next(stream) for stream in streams]  # as threads do, each before any has read its piece
+    for piece, stream in zip(taken, streams, strict=True):
+        assert not np.frombuffer(piece, np.uint8).any()
+        assert next(stream, None) is None
+    assert growth.now < RESIDENT_BYTES
+
+
 def test_computed_weights_spill_to_files():
     value, growth = floats(MIB + 1), Growth()
     weights = [Weight.computed(value + index) for index in range(100)]

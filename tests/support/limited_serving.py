@@ -3,7 +3,7 @@
 import contextlib
 import resource
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +47,7 @@ def serve_limited(path, answers, backend, workers, limit, *flags, allocation_lim
             used = [worker["pid"] for worker in client.status()["workers"] if worker["partitions"]]
         for pid, memory in (*memories.items(), (server.pid, coordinator)):
             _sample(pid, memory)
-    return coordinator, [memories[pid] for pid in used]
+        return replace(coordinator), [replace(memories[pid]) for pid in used]  # before the unloading
 
 
 def _sample(pid, memory):
