@@ -1,6 +1,11 @@
-"""Names and sizes as people read them, in a terminal or a picture."""
+"""Names and sizes as people read and write them."""
+
+import re
+
+from dinfer.errors import UsageError
 
 _HEAD, _TAIL = 36, 23  # the characters that are kept of a long name
+_SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def printable(value: object) -> str:
@@ -22,3 +27,11 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1024
     return f"{count:.3g} GiB"
+
+
+def parse_size(text: str) -> int:
+    """64MiB and 64M are powers of 1024; 64MB is a power of 1000."""
+    match = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]+)?)\s*([kmgt]?)(i?b?)", text.strip().lower())
+    if match is None:
+        raise UsageError(f"{text!r} is not a size; expected one such as 64MiB or 1GiB.")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _SIZE_UNITS[match[2]])

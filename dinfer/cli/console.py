@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dinfer.wording import format_bytes as format_bytes
 from dinfer.wording import printable
 
 
@@ -53,10 +52,12 @@ def showing_progress(of: str = "dinfer") -> Iterator[None]:
                 print(text, file=sys.stderr, flush=True)
 
     logger, handler = logging.getLogger(of), Handler()
+    level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
         spinner.stop()

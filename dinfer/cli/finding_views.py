@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dinfer.cli.console import format_bytes, print_line, print_table
+from dinfer.cli.console import print_line, print_table
+from dinfer.wording import format_bytes
 
 
 def print_findings(plan: Mapping[str, Any]) -> None:

@@ -73,8 +73,6 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 DEFAULT_URL = "127.0.0.1:8001"
 
-_SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-
 
 def parse_options(entries: list[str] | None) -> dict[str, str]:
     options = {}
@@ -94,14 +92,6 @@ def parse_shapes(entries: list[str] | None) -> dict[str, tuple[int, ...]]:
             raise UsageError(f"--shape takes NAME=1,128, not {entry!r}.")
         shapes[match[1]] = tuple(map(int, re.split("[,x]", match[2])))
     return shapes
-
-
-def parse_size(text: str) -> int:
-    """64MiB and 64M are powers of 1024; 64MB is a power of 1000."""
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*([kmgt]?)(i?b?)", text.strip().lower())
-    if match is None:
-        raise UsageError(f"{text!r} is not a size; expected one such as 64MiB or 1GiB.")
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _SIZE_UNITS[match[2]])
 
 
 def split_commas(entries: list[str] | None) -> list[str]:

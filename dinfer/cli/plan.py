@@ -7,6 +7,7 @@ from dinfer.cli import options as flags
 from dinfer.cli import planning_flags as planning
 from dinfer.cli import tensor_flags
 from dinfer.errors import UsageError
+from dinfer.wording import parse_size
 
 
 def plan(
@@ -80,7 +81,7 @@ def plan(
             pins=planning.parse_pins(pin),
             keep_slivers=keep_slivers,
             max_partitions=max_partitions,
-            worker_memory=None if worker_memory is None else flags.parse_size(worker_memory),
+            worker_memory=None if worker_memory is None else parse_size(worker_memory),
         ),
         tuning=Tuning(
             goal=goal,

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 from dinfer.cli import tensor_flags, tensor_outputs
 from dinfer.cli.console import showing_progress
-from dinfer.cli.options import parse_options, parse_shapes, parse_size
+from dinfer.cli.options import parse_options, parse_shapes
 from dinfer.cli.planning_flags import parse_pins, read_samples
 from dinfer.cli.run_flags import RunFlags
 from dinfer.cli.run_report import JsonReport, TextReport, notice
@@ -38,6 +39,7 @@ from dinfer.trial.backends import Selection, select_backends
 from dinfer.trial.comparisons import Comparison, Expected, ExpectedFiles, by_input_set
 from dinfer.trial.iterations import Iteration, Timings, iterate
 from dinfer.verify.bounds import Bounds, result_info
+from dinfer.wording import parse_size
 
 _MOST_SAMPLES = 8  # of the inputs of -d, for tuning
 
@@ -70,7 +72,7 @@ class Session:
         self._files = tensor_outputs.OutputFileList("-w", flags.write, self._outputs)
         self._dot_file = self._beside_the_model(".dot") if flags.draw else None
         self._layer_file = Path(f"{self._name}.layers.jsonl") if flags.write_layers else None
-        check_writable(filter(None, [*self._files.paths, self._dot_file, self._layer_file, flags.trace]))
+        _check_targets(self._source, [*set(self._files.paths), self._dot_file, self._layer_file, flags.trace])
         self._sets = tensor_flags.input_sets(
             inputs,
             data=flags.data,
@@ -323,11 +325,22 @@ def _check_usage(flags: RunFlags) -> None:
         raise UsageError("Give one model: `dinfer run MODEL`, or `dinfer run -m MODEL`.")
     if flags.subgraph is not None and flags.signature is not None:
         raise UsageError("-x and --signature each pick a subgraph; give one of them.")
+    if math.isnan(flags.threshold_ms):
+        raise UsageError("-r takes a time in milliseconds, or 0 for none.")
     if flags.counters is not None:
         check_period(flags.counters)
     for name, entries in (("-d", flags.data), ("-w", flags.write), ("-C", flags.compare_files)):
         if entries and not tensor_flags.split_list(entries):
             raise UsageError(f"{name} names no file.")
+
+
+def _check_targets(model: str, given: Sequence[Path | None]) -> None:
+    taken = {Path(model).resolve()}
+    for path in filter(None, given):
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is the model itself, or would be written twice; give another name.")
+        taken.add(path.resolve())
+    check_writable(filter(None, given))
 
 
 def _settings_of(flags: RunFlags) -> LoadSettings:

@@ -10,6 +10,7 @@ from dinfer.cli import tensor_flags
 from dinfer.cli.lifetime import stopping_on_signals
 from dinfer.cli.logs import LogFormat, ServerLog
 from dinfer.errors import UnavailableError
+from dinfer.wording import parse_size
 
 if TYPE_CHECKING:
     from dinfer import Server
@@ -134,16 +135,16 @@ def serve(
                 samples=planning.read_samples(model, signature, sample, shape, scale, mean, std),
                 tolerance=tolerance,
                 plan=plan_file,
-                worker_memory=None if worker_memory is None else flags.parse_size(worker_memory),
+                worker_memory=None if worker_memory is None else parse_size(worker_memory),
                 resources=planning.parse_resources(resource),
                 host=host,
                 grpc_port=grpc_port,
                 ray=ray,
                 remote=remote or (),
                 token_file=token_file,
-                max_request_bytes=flags.parse_size(max_request_size),
+                max_request_bytes=parse_size(max_request_size),
                 max_queue=max_queue,
-                max_queue_bytes=flags.parse_size(max_queue_size),
+                max_queue_bytes=parse_size(max_queue_size),
                 fallback=not no_fallback,
                 hang_timeout=hang_timeout,
                 http_port=_port(http_port, 8000, host, grpc_port),

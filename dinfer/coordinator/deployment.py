@@ -192,7 +192,9 @@ class Deployment:
     def _announce(self) -> None:
         with self._lock:
             placements = dict(self._placements)
-            seats = [seat for seat in self.seats if seat.shares or seat.empty_since is not None]
+            in_use = [seat for seat in self.seats if seat.shares or seat.empty_since is not None]
+            by_stage = (s for each in placements.values() for stage in each.stages for s in stage.seats)
+            seats = [seat for seat in dict.fromkeys([*by_stage, *in_use]) if seat in in_use]
             self._publish(
                 RoutingTable(
                     next(self._versions),

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_OPEN_IN_A_SAVED_PLAN = ("threads", "replicas", "max_replicas", "resources", "fallback")
+
 
 @dataclass(frozen=True)
 class Defaults:
@@ -52,22 +54,19 @@ class VersionLoader:
     def __init__(
         self, repository: Repository, deployment: Deployment, front: "Front", defaults: Defaults
     ) -> None:
-        self._repository, self._deployment, self._front, self._defaults = (
-            repository,
-            deployment,
-            front,
-            defaults,
-        )
+        self._repository, self._deployment = repository, deployment
+        self._front, self._defaults = front, defaults
 
     def load(self, entry: Entry, version: Version, warm: bool) -> LoadedVersion:
         """A failure leaves nothing of it."""
         own = dict(entry.configuration.load)
-        signature, plan_file = (
-            own.pop("signature", self._defaults.signature),
-            own.pop("plan", self._defaults.plan),
-        )
+        usual = self._defaults.load
+        if "plan" in own:  # it overrides the server's planning flags, as the model's other keys do
+            usual = LoadSettings(**{key: getattr(usual, key) for key in _OPEN_IN_A_SAVED_PLAN})
+        signature = own.pop("signature", self._defaults.signature)
+        plan_file = own.pop("plan", self._defaults.plan)
         graphs = self._repository.read(version)
-        settings = self._settings(next(iter(graphs.values())), own)
+        settings = self._settings(next(iter(graphs.values())), usual, own)
         first, settings = pick_graph(version.source, graphs, signature, settings, plan_file)
         models = {entry.name: first}
         if signature is None and plan_file is None:
@@ -88,10 +87,8 @@ class VersionLoader:
                 for note in offers[-1].notes:
                     logger.warning("%s: %s", name, note)
                 # These were for the first signature.
-                tuning, constraints = (
-                    replace(settings.tuning, samples=()),
-                    replace(settings.constraints, pins={}),
-                )
+                tuning = replace(settings.tuning, samples=())
+                constraints = replace(settings.constraints, pins={})
                 settings, notes = replace(settings, shapes=None, tuning=tuning, constraints=constraints), []
         except Error:
             for plan_id in plan_ids:
@@ -99,8 +96,7 @@ class VersionLoader:
             raise
         return LoadedVersion(version.stamp, entry.configuration, plans, offers)
 
-    def _settings(self, graph: Graph, own: dict[str, Any]) -> LoadSettings:
-        usual = self._defaults.load
+    def _settings(self, graph: Graph, usual: LoadSettings, own: dict[str, Any]) -> LoadSettings:
         optimization = Optimization(
             own.pop("optimize", usual.optimization.enabled), own.pop("fp16", usual.optimization.fp16)
         )
@@ -113,9 +109,8 @@ class VersionLoader:
         choices = line_up(graph, backends, None, remote, constraints.pins.values()).choices
         prefixes = {name for choice in choices for name in (choice.name, choice.kind)}
         for key, shared in (("options", usual.options), ("resources", usual.resources)):
-            own[key] = {k: v for k, v in (shared or {}).items() if k.partition(".")[0] in prefixes} | own.get(
-                key, {}
-            )
+            fitting = {k: v for k, v in (shared or {}).items() if k.partition(".")[0] in prefixes}
+            own[key] = fitting | own.get(key, {})
         return replace(usual, optimization=optimization, constraints=constraints, tuning=tuning, **own)
 
     def _offer(

@@ -41,6 +41,8 @@ class Configuration:
     """The inputs and outputs that it speaks of."""
     reshapes: list[Reshape] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    stamp: Stamp = frozenset()
+    """Of the files that it names and that are read later."""
 
 
 class Version(NamedTuple):

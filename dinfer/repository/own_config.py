@@ -1,6 +1,7 @@
 """A model's dinfer.yaml."""
 
 import difflib
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +10,15 @@ import yaml
 
 from dinfer.errors import ModelError, brief
 from dinfer.planner.settings import GOALS
-from dinfer.repository.entries import Configuration
+from dinfer.repository.entries import Configuration, stamp_of
 from dinfer.repository.text_files import read_text
 from dinfer.runtime.load_settings import replica_range
+from dinfer.wording import parse_size
 
 OWN_CONFIG = "dinfer.yaml"
 FORMAT_VERSION = 1
+
+_FILE_NAME = re.compile(r"[^./\0][^/\0]*")  # hidden files are no part of a repository
 
 
 class _Kind(NamedTuple):
@@ -65,10 +69,12 @@ _LOAD = {
     ),
     "keep_slivers": _SWITCH,
     "max_partitions": _COUNT,
-    "worker_memory": _Kind("a number of bytes", lambda value: type(value) is int and value > 0),
+    "worker_memory": _Kind(
+        "a size such as 2GiB", lambda value: type(value) is str or (type(value) is int and value > 0)
+    ),
     "resources": _Kind("a mapping such as {mock.npu: 1}", lambda value: _mapping_of(_is_amount, value)),
     "plan": _Kind(
-        "the name of a file beside it", lambda value: type(value) is str and Path(value).name == value != ""
+        "the name of a file beside it", lambda value: type(value) is str and bool(_FILE_NAME.fullmatch(value))
     ),
 }
 _TUNING = {
@@ -118,6 +124,9 @@ def read_own_config(path: Path, into: Configuration) -> None:
         into.load.update(replica_range(settings["replicas"]))
     if "plan" in settings:
         into.load["plan"] = path.with_name(settings["plan"])
+        into.stamp = stamp_of([into.load["plan"]])
+    if isinstance(size := settings.get("worker_memory"), str):
+        into.load["worker_memory"] = parse_size(size)
     if tuning := {key.removeprefix("tune_"): value for key, value in settings.items() if key in _TUNING}:
         into.load["tuning"] = tuning
     into.policy.update((key, value) for key, value in settings.items() if key in _POLICY)

@@ -284,3 +284,10 @@ def test_on_ray(ray_address):
     report = json.loads(result.stdout)
     assert [each["data"] for each in report["outputs"]] == [[8, 10], [4, 5]]
     assert len({each["pid"] for each in report["profile"]["workers"]}) == 3
+
+
+@pytest.mark.parametrize("flags", ["--trace model.tflite", "-w y.json --trace ./y.json", "-r nan"])
+def test_flags_that_would_lose_something_are_refused(flags):
+    before = Path("model.tflite").read_bytes()
+    assert command(f"run model.tflite {flags}").status == 2
+    assert Path("model.tflite").read_bytes() == before
