@@ -40,13 +40,15 @@ def launch(
     elif node:
         strategy = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
     custom = dict(resources or {})
+    # An actor that asks for nothing at all goes to a random node, unless its affinity is hard.
+    token_bytes = None if on_this_node or custom else 1
     try:
         return (
             _actor_class(import_path)
             .options(
                 num_cpus=custom.pop(CPU, 0),
                 num_gpus=custom.pop(GPU, None),
-                memory=int(custom.pop(MEMORY, 0)) or None,
+                memory=int(custom.pop(MEMORY, 0)) or token_bytes,
                 resources=custom,
                 max_concurrency=8 if on_this_node else 1,
                 scheduling_strategy=strategy,

@@ -19,6 +19,7 @@ from dinfer.runtime.load_settings import LoadSettings
 
 # Any node has room for a smaller stage, as it has for the worker's own process.
 LARGE_STAGE_BYTES = 256 << 20
+_MOST_OF_A_NODE = 0.99  # since other workers there hold a byte each
 
 _PLANNING = "planning"  # in place of a plan's id
 _QUESTIONS = Tenancy("", 0)
@@ -97,4 +98,6 @@ class Staffing:
         offers = [
             node.total.get(MEMORY, 0) for node in cluster.nodes.values() if covers(node.total, order.needs)
         ]
-        return replace(order, reserved={MEMORY: min(size, int(max(offers, default=size)))})
+        return replace(
+            order, reserved={MEMORY: min(size, int(_MOST_OF_A_NODE * max(offers)) if offers else size)}
+        )
