@@ -10,12 +10,13 @@ from dinfer.planner.carried import CarriedLayers
 from dinfer.planner.costs import Costs
 from dinfer.planner.units import Unit
 
-# An engine packs its weights anew, and for a moment has some of them twice.
+# An engine packs its weights anew, and for a moment has some of them twice: at least the largest.
 _PER_WEIGHT_BYTE = 1.15
 # A layer's input and output, and a copy of each on its way between workers.
 _LARGEST_TENSORS = 4
 # For the process itself. A limit too small to have meant that gives it only a share.
 _PROCESS_BYTES, _PROCESS_SHARE = 256 << 20, 0.1
+_SPARE_BYTES = 64 << 20  # of those, what is free for the copy of a weight that is being packed
 # With this much to spare, a model's tensors are taken to fit without working out their shapes.
 _AMPLE_BYTES = 1 << 30
 
@@ -73,9 +74,8 @@ class Room:
         if self.fits(units, backend):
             return [len(units)] * len(units)
         weights = list(map(self._weights_of, units))
-        room = (
-            (self.usable(backend) or 0) - _need((), _largest_tensor(self._costs(), units))
-        ) / _PER_WEIGHT_BYTE
+        free = (self.usable(backend) or 0) - _need((), _largest_tensor(self._costs(), units))
+        room = min(free / _PER_WEIGHT_BYTE, free - _second_copy(self._largest_weight(units)))
         held: Counter[Weight] = Counter()
         ends, end, size = [], 0, 0
         for start, own in enumerate(weights):
@@ -97,13 +97,15 @@ class Room:
         read = (constants[name] for layer in layers for name in layer.reads if name in constants)
         return {*read, *(weight for layer in layers for body in layer.bodies for weight in body.weights())}
 
+    def _largest_weight(self, units: Iterable[Unit]) -> int:
+        return max((weight.length for unit in units for weight in self._weights_of(unit)), default=0)
+
     def _too_large(self, units: Sequence[Unit], backend: str) -> NoRoom:
         costs = self._costs()
         unit = max(units, key=lambda each: self.need([each], costs))
         layer = max(unit.layers, key=lambda each: self.need([Unit([each])], costs))
-        most = max(_need(self._weights_of(each), 0) for each in units) + _need(
-            (), _largest_tensor(costs, units)
-        )
+        tensor, weight = _largest_tensor(costs, units), self._largest_weight(units)
+        most = max(_need(self._weights_of(each), tensor, weight) for each in units)
         needed = min(most + _PROCESS_BYTES, int(most / (1 - _PROCESS_SHARE))) + 2
         bonded = f", with the {len(unit.layers) - 1} that must stay with it," if len(unit.layers) > 1 else ""
         return NoRoom(
@@ -122,11 +124,16 @@ def parts_from(reaches: Sequence[int]) -> list[int]:
     return parts
 
 
-def _need(weights: Iterable[Weight], largest_tensor: int) -> int:
-    return (
-        int(_PER_WEIGHT_BYTE * sum(weight.length for weight in set(weights)))
-        + _LARGEST_TENSORS * largest_tensor
+def _need(weights: Iterable[Weight], largest_tensor: int, largest_weight: int = 0) -> int:
+    lengths = [weight.length for weight in set(weights)]
+    packing = max(
+        int(_PER_WEIGHT_BYTE * sum(lengths)), sum(lengths) + _second_copy(max([largest_weight, *lengths]))
     )
+    return packing + _LARGEST_TENSORS * largest_tensor
+
+
+def _second_copy(length: int) -> int:
+    return max(length - _SPARE_BYTES, 0)
 
 
 def _largest_tensor(costs: Costs, units: Iterable[Unit]) -> int:

@@ -54,7 +54,8 @@ def choose_plan(
         return plan
     stages = Counter(stage.backend for stage in plan.stages)
     may_be_unlike = any(count > 1 and len(bench.sites(backend)) > 1 for backend, count in stages.items())
-    if contenders or settings.tuning.goal or (may_be_unlike and settings.tuning.seconds):
+    is_small = sum(stage.memory_bytes for stage in plan.stages) <= _LARGEST_MODEL_BYTES
+    if contenders or settings.tuning.goal or (may_be_unlike and is_small and settings.tuning.seconds):
         return _tuned(graph, planner, lineup, advisors, settings, bench)
     if predict and settings.tuning.seconds and _is_quick(planner, plan):
         from dinfer.tuning.tuner import Tuner

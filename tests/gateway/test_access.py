@@ -6,7 +6,6 @@ import dataclasses
 import http.client
 import logging
 import re
-import secrets
 from unittest import mock
 
 import grpc
@@ -25,7 +24,7 @@ from dinfer.wire.pool import POOL
 from tests.support.certificates import client_context, issue
 from tests.support.triton import fetch
 
-TOKEN, CONTROL_TOKEN = secrets.token_urlsafe(), secrets.token_urlsafe()
+TOKEN, CONTROL_TOKEN = "the-inference-token-of-these-tests", "the-control-token-of-these-tests"
 OPEN_CALLS = {"ServerLive", "ServerReady", "ModelReady", "Check", "Watch"}
 CONTROL_CALLS = {"RepositoryModelLoad", "RepositoryModelUnload", "Faults"}
 WRONG = ["", TOKEN, f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}x", f"Token {TOKEN}", "Bearer "]
