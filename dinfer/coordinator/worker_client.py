@@ -91,11 +91,9 @@ class WorkerClient:
                 for piece in encoder.weights[digest].pieces():
                     yield from (pb.LoadRequest(weight_chunk=part) for part in split(piece))
 
-        if self._closed:
-            raise UnavailableError(f"The worker at {self.address} has been given up.")
         self._plans.add(spec.key.plan_id)
         try:
-            with rpc.calling(self.address):
+            with self._calling():
                 for reply in self._stub.Load(requests(), metadata=self._metadata):
                     if reply.failed_layers:
                         raise LayersFailed(dict(reply.failed_layers), self.info.backend, spec.key.model)
@@ -121,10 +119,19 @@ class WorkerClient:
         self._channel.close()
 
     def _call(self, method: str, request: Any, seconds: float = _QUICK_SECONDS) -> Any:
-        if self._closed:
-            raise UnavailableError(f"The worker at {self.address} has been given up.")
-        with rpc.calling(self.address):
+        with self._calling():
             return getattr(self._stub, method)(request, metadata=self._metadata, timeout=seconds)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        """Another thread may close this at any moment. gRPC then cancels a call, or raises ValueError."""
+        try:
+            with rpc.calling(self.address):
+                yield
+        except (Error, ValueError):
+            if self._closed:
+                raise UnavailableError(f"The worker at {self.address} has been given up.") from None
+            raise
 
 
 def _without_weights(graph: Graph) -> pb.SupportRequest:

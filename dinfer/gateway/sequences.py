@@ -36,7 +36,7 @@ class Sequences:
     def __init__(self, dispatcher: Dispatcher, driver: Driver) -> None:
         self._dispatcher, self._driver = dispatcher, driver
         self._open: dict[tuple[str, int | str], dict[str, _Sequence]] = {}  # by model and id, then version
-        self._by_host: Counter[str] = Counter()
+        self.by_host: Counter[str] = Counter()
         self.by_plan: Counter[str] = Counter()
         """How many hold state."""
 
@@ -116,10 +116,10 @@ class Sequences:
             routes = await self._dispatcher.await_routes(job)
             router = self._driver.router
             sequence.route = tuple(
-                min(hosts, key=lambda host: (not router.has_healthy([host]), self._by_host[host]), default="")
+                min(hosts, key=lambda host: (not router.has_healthy([host]), self.by_host[host]), default="")
                 for hosts in routes.replicas
             )
-            self._by_host.update(sequence.route)
+            self.by_host.update(sequence.route)
         job.sequence, job.sequence_starts = sequence.name, step.starts
         outcome = await self._dispatcher.attempt(job, [(host,) for host in sequence.route])
         if isinstance(outcome, UnavailableError):
@@ -140,7 +140,7 @@ class Sequences:
     def _free_if_done(self, sequence: _Sequence) -> None:
         if sequence.closed and not sequence.steps:
             self._driver.end_sequence(sequence.name, sequence.route)
-            self._by_host -= Counter(sequence.route)
+            self.by_host -= Counter(sequence.route)
             self.by_plan -= Counter([sequence.served.wiring.plan_id])
 
 

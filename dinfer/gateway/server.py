@@ -117,7 +117,7 @@ class _Server:
             plan_id: Traffic(
                 requests[plan_id],
                 self._dispatcher.workers_in_use(plan_id).union(
-                    sequences._by_host if sequences.by_plan[plan_id] else ()
+                    sequences.by_host if sequences.by_plan[plan_id] else ()
                 ),
             )
             for plan_id in self._dispatcher.table.plans

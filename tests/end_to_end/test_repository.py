@@ -261,7 +261,7 @@ def test_a_worker_that_is_added_gets_traffic_from_a_connection_that_was_open(wat
 
 def test_a_load_that_failed_for_a_passing_reason_is_tried_again(watched, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "copyfile", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+        patch.setattr(shutil, "copyfileobj", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
         put(watched.folder, {"m.onnx": scaler(1)})
         assert "No space left" in until_index(watched, "m", failed="1")["1"]
     until_index(watched, "m", "1")
