@@ -4,12 +4,14 @@ import contextlib
 import pkgutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from functools import cache
 from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray._private.worker import _connect_or_shutdown_lock
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dinfer.coordinator.resources import CPU, GPU, MEMORY, Cluster, Node, Resources, in_words
@@ -74,34 +76,43 @@ def result(
     call: Any, what: str, seconds: float = START_SECONDS, cancelled: threading.Event | None = None
 ) -> Any:
     deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        if cancelled is not None and cancelled.is_set():
+            raise UnavailableError(f"There is no longer a need for {what}.")
+        if time.monotonic() > deadline:
+            raise UnavailableError(f"Ray did not start {what} within {seconds:.0f} s.")
+
     try:
-        while True:
-            if cancelled is not None and cancelled.is_set():
-                raise UnavailableError(f"There is no longer a need for {what}.")
-            _check_running()
-            with contextlib.suppress(ray.exceptions.GetTimeoutError):
-                return ray.get(call, timeout=_POLL_SECONDS)
-            if time.monotonic() > deadline:
-                raise UnavailableError(f"Ray did not start {what} within {seconds:.0f} s.")
+        return _wait_for(lambda: call, check)
     except ray.exceptions.RayError as error:
-        cause = getattr(error, "cause", None)
-        if isinstance(cause, Error):
-            raise cause from None
-        raise UnavailableError(f"Could not start {what}: {brief(cause or error, 600)}") from error
+        raise UnavailableError(f"Could not start {what}: {brief(_cause(error) or error, 600)}") from error
 
 
 def call(actor: Any, method: str, arguments: Sequence[Any], who: str) -> Any:
     """For a running actor. It waits for as long as that lives."""
-    _check_running()
     try:
-        return ray.get(getattr(actor, method).remote(*arguments))
+        return _wait_for(lambda: getattr(actor, method).remote(*arguments), lambda: None)
     except ray.exceptions.RayError as error:
-        cause = getattr(error, "cause", None)
-        if isinstance(cause, Error):
-            raise cause from None
-        raise UnavailableError(
-            f"{who} failed: {brief(repr(cause), 600)}" if cause else f"{who} has died."
-        ) from error
+        outcome = f"failed: {brief(repr(cause), 600)}" if (cause := _cause(error)) else "has died."
+        raise UnavailableError(f"{who} {outcome}") from error
+
+
+def _wait_for(submit: Callable[[], Any], check: Callable[[], None]) -> Any:
+    """Not with `ray.get`: Ray ends the process if it is shut down while another thread is in there."""
+    with _connect_or_shutdown_lock:
+        _check_running()
+        future = submit().future()
+    while not wait([future], _POLL_SECONDS).done:
+        check()
+        _check_running()
+    if isinstance(cause := _cause(future.exception()), Error):
+        raise cause from None
+    return future.result()
+
+
+def _cause(error: BaseException | None) -> Any:
+    return getattr(error, "cause", None)
 
 
 def is_alive(actor: Any) -> bool:

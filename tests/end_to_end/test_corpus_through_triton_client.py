@@ -29,30 +29,36 @@ def random_inputs(server, name, model="m", seed=0):
     return corpus.random_inputs(name, [graph.tensors[tensor] for tensor in graph.inputs], seed)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mobilenet_v2_224_int8.tflite",
-        "mediapipe_face_sparse_fp16.tflite",
-        "keras_ocr_bilstm_while_hybrid.tflite",
-        "microwakeword_okay_nabu_int8.tflite",
-        "retinaface_qdq_int8.onnx",
-        "shufflenet_v2_qoperator_int8.onnx",
-        "silero_vad_if.onnx",
-    ],
-)
-def test_a_model_in_three_stages_gives_its_own_engines_answer(name):
-    with (
-        dinfer.serve(corpus.path(name), name="m", stages=3, replicas=1) as server,
-        dinfer.Client(server.address) as client,
-    ):
-        for seed in range(2):
-            inputs = random_inputs(server, name, seed=seed)
-            compare = assert_identical if name.endswith(".tflite") else assert_close
-            compare(infer(server, "m", inputs), own_engine(corpus.path(name), inputs))
-        assert (
-            len({worker["pid"] for worker in client.status()["workers"]}) == len(server.plans["m"].stages) > 1
-        )
+IN_THREE_STAGES = [
+    "mobilenet_v2_224_int8.tflite",
+    "mediapipe_face_sparse_fp16.tflite",
+    "keras_ocr_bilstm_while_hybrid.tflite",
+    "microwakeword_okay_nabu_int8.tflite",
+    "retinaface_qdq_int8.onnx",
+    "shufflenet_v2_qoperator_int8.onnx",
+    "silero_vad_if.onnx",
+]
+
+
+@pytest.fixture(scope="module")
+def three_stages(ray_address, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in IN_THREE_STAGES:
+        (folder / name).symlink_to(corpus.path(name))
+    with dinfer.serve(folder, stages=3, replicas=1) as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", IN_THREE_STAGES)
+def test_a_model_in_three_stages_gives_its_own_engines_answer(three_stages, name):
+    server, model = three_stages, corpus.path(name).stem
+    for seed in range(2):
+        inputs = random_inputs(server, name, model, seed)
+        compare = assert_identical if name.endswith(".tflite") else assert_close
+        compare(infer(server, model, inputs), own_engine(corpus.path(name), inputs))
+    with dinfer.Client(server.address) as client:
+        workers = [w for w in client.status()["workers"] if model in {p["model"] for p in w["partitions"]}]
+        assert len({worker["pid"] for worker in workers}) == len(server.plans[model].stages) > 1
         wait_until_idle(client)
 
 

@@ -141,7 +141,7 @@ def test_a_wrong_config_is_explained(tmp_path, text, message):
 def test_a_damaged_config_raises_only_dinfer_s_errors(tmp_path_factory, start, length, insert):
     with contextlib.suppress(dinfer.Error):
         found = configured(
-            tmp_path_factory.getbasetemp() / "damaged", FULL[:start] + insert + FULL[start + length :]
+            tmp_path_factory.getbasetemp() / "damaged_config", FULL[:start] + insert + FULL[start + length :]
         )
         assert all(isinstance(note, str) for note in found.notes)
 
