@@ -31,7 +31,14 @@ from dinfer.coordinator.ray_session import ray_session
 COMMAND = Path(sys.executable).with_name("dinfer")
 LAYERS, LAYER_MS = 40, 1.5
 UNLIKE_LAYER_MS = (LAYER_MS, 3 * LAYER_MS, LAYER_MS, LAYER_MS)
-CORPUS = ("st_mobilenet_v2_035_f32", "ultraface_rfb_320", "mobilenet_v2_224_int8")
+CORPUS = (
+    "deeplabv3_257_f32",
+    "magika_v3_3",
+    "mlperf_vww_int8",
+    "mobilenet_v2_224_int8",
+    "st_mobilenet_v2_035_f32",
+    "ultraface_rfb_320",
+)
 TINY_INPUTS = {"x0": np.ones((1, 8), np.float32)}
 CLIENTS_PER_WORKER = 3
 WARM_SECONDS, LOAD_SECONDS, LATENCY_SECONDS = 0.5, 3.0, 1.0

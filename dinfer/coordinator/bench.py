@@ -9,11 +9,12 @@ from functools import cached_property
 from dinfer.backend import Device
 from dinfer.backend.registry import BackendChoice
 from dinfer.coordinator.deployment import Deployment
+from dinfer.coordinator.front_cost import measure_front
 from dinfer.coordinator.remote_hosts import RemoteDriver
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import Error
 from dinfer.graph import Graph
-from dinfer.planner.predict import Link
+from dinfer.planner.predict import Link, Timed
 from dinfer.runtime.driver import Job
 from dinfer.runtime.profiling import run_job
 from dinfer.runtime.retry import with_retries
@@ -78,6 +79,9 @@ class WorkerBench:
         slopes = [(seconds - small) / size for size, seconds in self._trips if size >= least + _LARGE_BYTES]
         slope = statistics.median(slopes) if slopes else _ON_ONE_HOST.seconds_per_byte
         return Link(max(small / 2, 1e-5), max(slope, 0.0))
+
+    def front(self, request_bytes: int, answer_bytes: int) -> Timed:
+        return measure_front(request_bytes, answer_bytes)
 
     def fingerprint(self, backend: str) -> str:
         return " ".join(f"{worker.info.fingerprint} {device}" for worker, device in self._devices(backend))

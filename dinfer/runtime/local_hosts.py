@@ -39,9 +39,8 @@ class LocalHosts:
         for partition, spec in zip(plan.partitions, specs, strict=True):
             threads = plan.stages[partition.stage].threads or 1
             self._hosts[partition.stage].load(spec, threads, hand_back=bool(fallbacks))
-        signature = self.wiring.signature
-        ends = [(len(spec.subgraph.inputs), len(spec.results)) for spec in specs]
-        self._whole = specs[0].key if ends == [(len(signature.inputs), len(signature.outputs))] else None
+        is_whole = [len(spec.results) for spec in specs] == [len(self.wiring.signature.outputs)]
+        self._whole = specs[0] if is_whole else None
 
     def degraded(self) -> Mapping[int, Degradation]:
         loaded = (partition for host in self._hosts for partition in host.partitions)
@@ -55,7 +54,11 @@ class LocalHosts:
         recorder: Recorder | None,
     ) -> Mapping[str, Array]:
         if self._whole is not None and recorder is None:
-            return self._hosts[0].run_alone(self._whole, inputs, sequence)
+            if len(inputs) > len(
+                names := self._whole.subgraph.inputs
+            ):  # the model has some that nothing reads
+                inputs = {name: inputs[name] for name in names}
+            return self._hosts[0].run_alone(self._whole.key, inputs, sequence)
         # No state gets lost here, so a sequence that a host does not know is a new one.
         job = Job(self.wiring, inputs, tuple(outputs.values()), None, sequence, sequence_starts=True)
         return run_job(self._driver, job, self._replicas, recorder, lend_thread=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from dinfer.backend import Backend
 from dinfer.graph import Array, Graph
 from dinfer.planner.machine import fingerprint
-from dinfer.planner.predict import Link
+from dinfer.planner.predict import Link, Timed
 
 Tensors = Mapping[str, Array]
 
@@ -48,6 +48,9 @@ class Bench(Protocol):
     def link(self) -> Link:
         """As the trials so far have shown it."""
 
+    def front(self, request_bytes: int, answer_bytes: int) -> Timed:
+        """What a client's call to a gateway takes, beside the work behind it."""
+
     def fingerprint(self, backend: str) -> str:
         """Of the hardware and software that it runs on."""
 
@@ -81,8 +84,11 @@ class LocalBench:
         yield Trial(run, time.process_time)
 
     def link(self) -> Link:
-        """An array is handed on as it is, so a boundary is only the driver's bookkeeping."""
-        return Link(2e-5, 0.0)
+        """An array is handed on as it is, so a boundary is only the driver's bookkeeping, on cold caches."""
+        return Link(6e-5, 0.0)
+
+    def front(self, request_bytes: int, answer_bytes: int) -> Timed:
+        return Timed(0.0, 0.0)
 
     def fingerprint(self, backend: str) -> str:
         return f"{fingerprint()} {self._backend(backend).device()}"

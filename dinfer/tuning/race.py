@@ -16,7 +16,7 @@ from dinfer.tuning.budget import Budget, OutOfTime
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
 # The first run of a turn finds the caches full of another's data, and perhaps its threads still spinning.
-_SETTLING_SECONDS = 0.005
+_SETTLING_SECONDS, _MOST_RUNS_IN_A_TURN = 0.012, 5
 
 
 class Part(NamedTuple):
@@ -76,8 +76,8 @@ def race(
                 break
             for outcome, own in runners:
                 with _blaming(outcome):
-                    for runner in own if outcome.error is None else ():
-                        runner.take_turn()
+                    if outcome.error is None:
+                        _take_turn(own)
         for outcome, own in runners if seconds else ():
             outcome.times = [runner.timed() for runner in own] if outcome.error is None else []
     return outcomes
@@ -86,26 +86,34 @@ def race(
 class _Runner:
     def __init__(self, trial: Trial, part: Part) -> None:
         self._trial, self._names, self._threads = trial, part.subgraph.inputs, part.threads
-        self._times: list[float] = []
+        self.times: list[float] = []
         self._cpu = self._wall = 0.0
 
     def run(self, known: Tensors) -> Tensors:
         self._inputs = {name: known[name] for name in self._names}
-        return self._run().outputs
+        return self.run_again().outputs
 
-    def take_turn(self) -> None:
-        cpu, times = self._trial.cpu_seconds(), [self._run().seconds]
-        while sum(times) < _SETTLING_SECONDS and len(times) < 5:
-            times.append(self._run().seconds)
-        self._cpu, self._wall = self._cpu + self._trial.cpu_seconds() - cpu, self._wall + sum(times)
-        self._times += times[1:] or times
+    def run_for_cpu(self) -> float:
+        """A run that also shows how busy it keeps its process. Gives its time."""
+        before, seconds = self._trial.cpu_seconds(), self.run_again().seconds
+        self._cpu, self._wall = self._cpu + self._trial.cpu_seconds() - before, self._wall + seconds
+        return seconds
 
     def timed(self) -> Timed:
         """A process also works between its runs, which would swamp the figure for a short one."""
-        return Timed(statistics.median_low(self._times), min(self._cpu / (self._wall or 1), self._threads))
+        return Timed(statistics.median_low(self.times), min(self._cpu / (self._wall or 1), self._threads))
 
-    def _run(self) -> Ran:
+    def run_again(self) -> Ran:
         return with_retries(lambda: self._trial.run(self._inputs))
+
+
+def _take_turn(runners: Sequence[_Runner]) -> None:
+    """The parts run in their order, as they will: each finds the caches as the one before left them."""
+    laps = [[runner.run_for_cpu() for runner in runners]]
+    while sum(map(sum, laps)) < _SETTLING_SECONDS and len(laps) < _MOST_RUNS_IN_A_TURN:
+        laps.append([runner.run_again().seconds for runner in runners])
+    for runner, *times in zip(runners, *(laps[1:] or laps), strict=True):
+        runner.times += times
 
 
 def _run_through(runners: Sequence[_Runner], sample: Tensors, budget: Budget) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from dinfer.planner.machine import available_cores
 from dinfer.planner.place import place
 from dinfer.planner.plan import Findings, Prediction
 from dinfer.planner.planning import Planner
-from dinfer.planner.predict import Link, Timed, predict, predict_replicas
+from dinfer.planner.predict import Front, Link, Timed, predict, predict_replicas
 from dinfer.planner.stages import Piece
 from dinfer.planner.units import Unit
 from dinfer.runtime.load_settings import LoadSettings
@@ -204,13 +204,13 @@ class Tuner:
         candidates = tuple(self._contest.candidates if self._contest else ())
         findings = Findings(goal, self._budget.spent, candidates)
         if times and self._bench.served:
-            predicted = predict(
-                plan, times, self._bench.link(), self._course.sizes_at_the_ends(), self._bench.cores
-            )
-            findings = replace(findings, predicted=predicted, replicated=self._replicated(plan, times))
+            sizes = self._course.sizes_at_the_ends()
+            front = Front(*sizes, self._bench.front(*sizes))
+            predicted = predict(plan, times, self._bench.link(), front, self._bench.cores)
+            findings = replace(findings, predicted=predicted, replicated=self._replicated(plan, times, front))
         return replace(plan, findings=findings, notes=(*plan.notes, *self._notes))
 
-    def _replicated(self, plan: Plan, times: Sequence[Timed]) -> Prediction | None:
+    def _replicated(self, plan: Plan, times: Sequence[Timed], front: Front) -> Prediction | None:
         bench = self._bench
         units = [Unit(list(partition.subgraph.layers)) for partition in plan.partitions]
         if not all(self._planner.room.fits(units, stage.backend) for stage in plan.stages):
@@ -224,7 +224,7 @@ class Tuner:
         else:
             seconds = sum(timed.seconds for timed in times)
             whole = Timed(seconds, sum(timed.seconds * timed.busy for timed in times) / seconds)
-        return predict_replicas(whole, workers, bench.link(), self._course.sizes_at_the_ends(), cores)
+        return predict_replicas(whole, workers, bench.link(), front, cores)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dinfer.backend import Device
 from dinfer.dialects.files import read_model
-from dinfer.planner.predict import Link
+from dinfer.planner.predict import Link, Timed
 from dinfer.planner.settings import Constraints, Tuning
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
@@ -76,6 +76,9 @@ class ScriptedBench:
 
     def link(self):
         return self._link
+
+    def front(self, request_bytes, answer_bytes):
+        return Timed(2 * self._link.seconds, 1.0)
 
     def fingerprint(self, backend):
         return self.scripts[backend].version
