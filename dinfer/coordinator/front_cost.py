@@ -36,7 +36,7 @@ def measure_front(request_bytes: int, answer_bytes: int) -> Timed:
         return server, address
 
     server, address = run_on_loop(start())
-    times = []
+    times: list[float] = []
     try:
         with rpc.calling(address), rpc.worker_channel(address, None) as channel:
             ask = channel.unary_unary("/front/Ask")
