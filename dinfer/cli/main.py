@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dinfer.cli import backends, convert, infer, plan, run, serve, status, verify, worker
+from dinfer.cli import backends, convert, infer, loadtest, plan, run, serve, status, verify, worker
 from dinfer.errors import Error, UsageError, brief
 from dinfer.wording import printable
 
@@ -22,6 +22,7 @@ for command in (
     serve.serve,
     infer.infer,
     status.status,
+    loadtest.loadtest,
     run.run,
     plan.plan,
     verify.verify,
