@@ -35,3 +35,7 @@ def parse_size(text: str) -> int:
     if match is None:
         raise UsageError(f"{text!r} is not a size; expected one such as 64MiB or 1GiB.")
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _SIZE_UNITS[match[2]])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dinfer.cli import backends, convert, infer, loadtest, plan, run, serve, status, verify, worker
+from dinfer.cli import backends, convert, infer, loadtest, plan, run, serve, status, stop, verify, worker
 from dinfer.errors import Error, UsageError, brief
 from dinfer.wording import printable
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for command in (
     serve.serve,
+    stop.stop,
     infer.infer,
     status.status,
     loadtest.loadtest,

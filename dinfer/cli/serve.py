@@ -1,6 +1,5 @@
-import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,11 +8,10 @@ from dinfer.cli import planning_flags as planning
 from dinfer.cli import tensor_flags
 from dinfer.cli.lifetime import stopping_on_signals
 from dinfer.cli.logs import LogFormat, ServerLog
-from dinfer.errors import UnavailableError
 from dinfer.wording import parse_size
 
 if TYPE_CHECKING:
-    from dinfer import Server
+    from dinfer.coordinator.detached import Summary
 
 _MOST_PLANS_SHOWN = 3
 
@@ -77,6 +75,13 @@ def serve(
             metavar="ADDRESS", help="A Ray to join. [default: RAY_ADDRESS, else local: an embedded one]"
         ),
     ] = None,
+    deployment: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its name on a cluster. [default: the model's]")
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Leave it running on the cluster, until `dinfer stop`.")
+    ] = False,
+    gateways: Annotated[int, typer.Option(min=1, metavar="N", help="Each has its own node.")] = 1,
     remote: flags.Remote = None,
     token_file: flags.TokenFile = None,
     control_token_file: Annotated[
@@ -113,10 +118,10 @@ def serve(
     """Serve models over gRPC and REST, until Ctrl-C or SIGTERM."""
     with stopping_on_signals(), ServerLog(log_format) as log:
         import dinfer
+        from dinfer.coordinator.detached import Summary, serve_detached
 
         with log.starting():
-            server = dinfer.serve(
-                model,
+            arguments: dict[str, Any] = dict(  # noqa: C408
                 name=name,
                 backends=compute,
                 stages=stages,
@@ -140,6 +145,8 @@ def serve(
                 host=host,
                 grpc_port=grpc_port,
                 ray=ray,
+                deployment=deployment,
+                gateways=gateways,
                 remote=remote or (),
                 token_file=token_file,
                 max_request_bytes=parse_size(max_request_size),
@@ -147,8 +154,8 @@ def serve(
                 max_queue_bytes=parse_size(max_queue_size),
                 fallback=not no_fallback,
                 hang_timeout=hang_timeout,
-                http_port=_port(http_port, 8000, host, grpc_port),
-                metrics_port=_port(metrics_port, 8002, host, grpc_port),
+                http_port=_port(http_port, 8000, grpc_port),
+                metrics_port=_port(metrics_port, 8002, grpc_port),
                 max_batch=max_batch,
                 batch_delay=batch_delay,
                 sequence_timeout=sequence_timeout,
@@ -165,45 +172,45 @@ def serve(
                 allow_client_shm=allow_client_shm,
                 allow_fault_injection=allow_fault_injection,
             )
-        with server:
+            left = serve_detached(model, arguments, _MOST_PLANS_SHOWN) if detach else None
+            server = None if left else dinfer.serve(model, **arguments)
+        if server is not None:
+            with server:
+                with log.announcing():
+                    _announce(Summary.of(server, _MOST_PLANS_SHOWN), as_json or log.is_json)
+                server.wait()
+        elif left is not None:
             with log.announcing():
-                _announce(server, as_json or log.is_json)
-            server.wait()
+                _announce(left, as_json or log.is_json)
 
 
-def _port(given: int | None, usual: int, host: str, grpc_port: int) -> int:
+def _port(given: int | None, usual: int, grpc_port: int) -> int:
     """One that nobody asked for gives way, so that a second server needs only another gRPC port."""
-    from dinfer.wire.address import check_port_is_free
+    from dinfer.wire.address import UsualPort
 
-    if given is not None or grpc_port in (0, usual):
-        return given or 0
-    try:
-        check_port_is_free(host, usual)
-    except UnavailableError:
-        logging.getLogger(__name__).warning("Port %d is not free, so another is used in its place.", usual)
-        return 0
-    return usual
+    return given or 0 if given is not None or grpc_port in (0, usual) else UsualPort(usual)
 
 
-def _announce(server: "Server", as_json: bool) -> None:
+def _announce(server: "Summary", as_json: bool) -> None:
     from dinfer.cli import console, views
     from dinfer.cli.finding_views import print_findings
     from dinfer.errors import listing
-    from dinfer.planner.explain import explain
 
     plans = server.plans
     if as_json:
-        addresses = {key: getattr(server, key) for key in ("address", "http_address", "metrics_address")}
-        console.print_json({**addresses, "models": list(plans)}, one_line=True)
+        facts = {key: value for key, value in server._asdict().items() if key != "plans"}
+        console.print_json({**facts, "models": list(plans)}, one_line=True)
         return
-    for plan in plans.values() if len(plans) <= _MOST_PLANS_SHOWN else ():
-        views.print_plan(explained := explain(plan))
+    for explained in filter(None, plans.values()):
+        views.print_plan(explained)
         print_findings(explained)
         console.print_line()
     names = (
         ", ".join(plans) if 0 < len(plans) <= _MOST_PLANS_SHOWN else f"{len(plans)} models ({listing(plans)})"
     )
-    console.print_line(f"Serving {names} on {server.address}")
+    console.print_line(f"Serving {names} on {', '.join(server.gateways)}")
     console.print_line(
         f"REST and the status page are on {server.http_address}, and metrics on {server.metrics_address}"
     )
+    if server.deployment:
+        console.print_line(f"`dinfer stop {server.deployment}` removes it from the cluster")

@@ -4,8 +4,7 @@ import contextlib
 import pkgutil
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,36 +13,49 @@ from ray._private.state import available_resources_per_node
 from ray._private.worker import _connect_or_shutdown_lock
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from dinfer.coordinator import portable
 from dinfer.coordinator.resources import CPU, GPU, MEMORY, Cluster, Node, Resources, in_words
 from dinfer.errors import Error, UnavailableError, UsageError, brief
+from dinfer.wire.address import join_address
 
-WORKER = "dinfer_workers.actor:WorkerActor"
-GATEWAY = "dinfer.gateway.server:Gateway"
+WORKER, GATEWAY, COORDINATOR = "worker", "gateway", "coordinator"
 
 START_SECONDS = 180.0
 _STOP_SECONDS = 3.0
-_POLL_SECONDS = 0.1
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.05
 # Ray's cluster launcher and KubeRay give it to their nodes. One that was started by hand has none.
 _NODE_GROUP_LABEL = "ray.io/node-group"
 
+_ROLES: Mapping[str, tuple[str, Mapping[str, int]]] = {
+    WORKER: ("dinfer_workers.actor:WorkerActor", {}),
+    GATEWAY: ("dinfer.gateway.server:Gateway", {"max_concurrency": 8}),  # new routes pass calls that wait
+    COORDINATOR: ("dinfer.coordinator.detached:Coordinator", {"max_restarts": -1}),
+}
+
+ray.cloudpickle.register_pickle_by_value(portable)
+
+
+class ActorLost(UnavailableError):
+    """It has died, or Ray cannot reach it."""
+
 
 def launch(
-    import_path: str, on_this_node: bool = False, resources: Resources | None = None, node: str = ""
+    role: str, resources: Resources | None, node: str, arguments: Sequence[Any], **options: Any
 ) -> Any:
     """By itself it asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start.
 
-    It goes to `node` if there is room. The gateway, which is the one on this node, takes new routes while
-    other calls wait.
+    A worker goes to `node` if there is room, and any other actor goes there in any case.
     """
     _check_running()
+    import_path, usual = _ROLES[role]
     strategy: Any = "SPREAD"
-    if on_this_node:
-        strategy = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    if role != WORKER:
+        strategy = _on(node)
     elif node:
         strategy = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
     custom = dict(resources or {})
     # An actor that asks for nothing at all goes to a random node, unless its affinity is hard.
-    token_bytes = None if on_this_node or custom else 1
+    token_bytes = None if role != WORKER or custom else 1
     try:
         return (
             _actor_class(import_path)
@@ -52,32 +64,94 @@ def launch(
                 num_gpus=custom.pop(GPU, None),
                 memory=int(custom.pop(MEMORY, 0)) or token_bytes,
                 resources=custom,
-                max_concurrency=8 if on_this_node else 1,
                 scheduling_strategy=strategy,
+                **usual,
+                **options,
             )
-            .remote()
+            .remote(*arguments)
         )
     except ValueError as error:
         if not resources:
             raise
-        raise UsageError(f"Ray refuses a worker with {in_words(resources)}: {brief(error, 400)}") from error
+        raise UsageError(f"Ray refuses a {role} with {in_words(resources)}: {brief(error, 400)}") from error
+
+
+def launch_portable(actor_class: type, **options: Any) -> Any:
+    """On this node."""
+    _check_running()
+    remote: Any = ray.remote(actor_class)
+    return remote.options(
+        num_cpus=0, max_restarts=-1, scheduling_strategy=_on(own_node()), **options
+    ).remote()
+
+
+def run_on(
+    node: str,
+    function: Callable[[Any], Any],
+    argument: Any,
+    environment: Mapping[str, Any] | None = None,
+    seconds: float = START_SECONDS,
+) -> Any:
+    """In a process that then ends, and so keeps no engine or device."""
+    _check_running()
+    task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(function)
+    call = task.options(scheduling_strategy=_on(node), runtime_env=dict(environment or {})).remote(argument)
+    return result(call, "a process there", seconds)
+
+
+def avoiding(nodes: Sequence[str]) -> dict[str, Any]:
+    """An actor's options. Nodes that are yet to come are not ruled out, so an autoscaler sees the demand."""
+    return {"label_selector": {"ray.io/node-id": f"!in({','.join(nodes)})"}} if nodes else {}
+
+
+def is_running() -> bool:
+    return bool(ray.is_initialized())
+
+
+def own_node() -> str:
+    _check_running()
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def own_environment() -> Mapping[str, Any]:
+    """Actors inherit each key of it that they do not set."""
+    _check_running()
+    return dict(ray.get_runtime_context().runtime_env)
+
+
+def named() -> list[Any]:
+    _check_running()
+    return list(ray.util.list_named_actors(all_namespaces=True))
 
 
 def cluster() -> Cluster:
     _check_running()
     nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
     return Cluster(
-        {node["NodeID"]: Node(node["Resources"], free.get(node["NodeID"], {})) for node in nodes},
+        {
+            node["NodeID"]: Node(
+                node["Resources"],
+                free.get(node["NodeID"], {}),
+                join_address(node["NodeManagerAddress"], node["NodeManagerPort"]),
+            )
+            for node in nodes
+        },
         any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes),
     )
 
 
 def result(
-    call: Any, what: str, seconds: float = START_SECONDS, cancelled: threading.Event | None = None
+    call: Any,
+    what: str,
+    seconds: float = START_SECONDS,
+    cancelled: threading.Event | None = None,
+    also: Callable[[], None] = lambda: None,
 ) -> Any:
+    """`also` is called while it waits, and may raise."""
     deadline = time.monotonic() + seconds
 
     def check() -> None:
+        also()
         if cancelled is not None and cancelled.is_set():
             raise UnavailableError(f"There is no longer a need for {what}.")
         if time.monotonic() > deadline:
@@ -86,42 +160,52 @@ def result(
     try:
         return _wait_for(lambda: call, check)
     except ray.exceptions.RayError as error:
-        raise UnavailableError(f"Could not start {what}: {brief(_cause(error) or error, 600)}") from error
+        raise UnavailableError(f"Could not start {what}: {_reason(error)}") from error
 
 
-def call(actor: Any, method: str, arguments: Sequence[Any], who: str) -> Any:
-    """For a running actor. It waits for as long as that lives."""
+def call(
+    actor: Any, method: str, arguments: Sequence[Any], who: str, check: Callable[[], None] = lambda: None
+) -> Any:
+    """For a running actor. It waits for as long as that lives, or until `check` raises."""
     try:
-        return _wait_for(lambda: getattr(actor, method).remote(*arguments), lambda: None)
+        return _wait_for(lambda: getattr(actor, method).remote(*arguments), check)
     except ray.exceptions.RayError as error:
-        outcome = f"failed: {brief(repr(cause), 600)}" if (cause := _cause(error)) else "has died."
-        raise UnavailableError(f"{who} {outcome}") from error
+        if cause := _cause(error):
+            raise UnavailableError(f"{who} failed: {brief(repr(cause), 600)}") from error
+        raise ActorLost(f"{who} has died.") from error
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 def _wait_for(submit: Callable[[], Any], check: Callable[[], None]) -> Any:
-    """Not with `ray.get`: Ray ends the process if it is shut down while another thread is in there."""
-    with _connect_or_shutdown_lock:
-        _check_running()
-        future = submit().future()
-    while not wait([future], _POLL_SECONDS).done:
+    """It polls, as Ray ends the process if it is shut down while another thread waits in `ray.get`."""
+    call, start = None, time.monotonic()
+    while True:
+        try:
+            with _connect_or_shutdown_lock:
+                _check_running()
+                call = submit() if call is None else call
+                return ray.get(call, timeout=0)
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := _cause(error), Error):
+                raise cause from None
+            if not isinstance(error, ray.exceptions.GetTimeoutError):
+                raise
         check()
-        _check_running()
-    if isinstance(cause := _cause(future.exception()), Error):
-        raise cause from None
-    return future.result()
+        time.sleep(min(max((time.monotonic() - start) / 4, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, ray.exceptions.RuntimeEnvSetupError):  # a traceback, with all that pip has said
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        return f"its runtime_env failed: {brief(lines[-1], 300)}"
+    return brief(_cause(error) or error, 600)
 
 
 def _cause(error: BaseException | None) -> Any:
     return getattr(error, "cause", None)
-
-
-def is_alive(actor: Any) -> bool:
-    try:
-        return ray.is_initialized() and bool(ray.get(actor.__ray_ready__.remote(), timeout=_STOP_SECONDS))
-    except ray.exceptions.GetTimeoutError:
-        return True  # only busy
-    except ray.exceptions.RayError:
-        return False
 
 
 def kill(actor: Any) -> None:

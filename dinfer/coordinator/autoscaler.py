@@ -14,6 +14,7 @@ from dinfer.coordinator.seat import Seat
 from dinfer.errors import Error, brief
 from dinfer.gateway.table import Traffic
 from dinfer.planner.machine import available_cores, available_memory
+from dinfer.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Autoscaler:
             for index, stage in enumerate(placement.stages):
                 if stage in earlier:
                     self._scalers[stage] = earlier.pop(stage)
-                elif stage.elasticity is not None:
+                elif stage.elasticity is not None and stage.elasticity.most > stage.elasticity.least:
                     self._scalers[stage] = _StageScaler(
                         self._deployment, placement, index, stage.elasticity, self._one_machine
                     )
@@ -66,6 +67,7 @@ class Autoscaler:
             scaler.withdraw()
         if not self._scalers:
             return
+        self._deployment.drop_drained(self._traffic)
         traffic = self._traffic()
         before, readings = self._readings, self._reader.read(self._deployment.seats)
         self._readings = readings
@@ -101,11 +103,7 @@ class _StageScaler:
         self._retry_at, self._retry_seconds = -math.inf, _RETRY_SECONDS
 
     def scale(self, traffic: Traffic, readings: Mapping[Seat, Reading], cores: Mapping[Seat, float]) -> None:
-        """`traffic` is from after every change of routes that this has made."""
         stage = self._stage
-        for seat in stage.leaving:
-            if seat.worker.info.id not in traffic.workers:
-                self._deployment.drop_replica(self._placement, stage, seat)
         # Counted in this order, a replica that has just come is counted twice, and never missed.
         self._coming = [event for event in self._coming if not event.is_set()]
         seats = stage.seats
@@ -120,11 +118,11 @@ class _StageScaler:
             self.withdraw()
         if wanted < len(seats):
             self._deployment.set_routed(stage, _least_missed(seats, self.plan_id, readings), False)
-            logger.info("Scaled %s down to %s.", self._name, _replicas(len(stage.seats)))
+            logger.info("Scaled %s down to %s.", self._name, counted(len(stage.seats), "replica"))
         for turn in range(len(seats) + len(self._coming), wanted):
             if stage.leaving:
                 self._deployment.set_routed(stage, stage.leaving[-1], True)
-                logger.info("Scaled %s up to %s.", self._name, _replicas(len(stage.seats)))
+                logger.info("Scaled %s up to %s.", self._name, counted(len(stage.seats), "replica"))
             elif time.monotonic() >= self._retry_at:
                 self._coming.append(over := threading.Event())
                 threading.Thread(
@@ -141,7 +139,7 @@ class _StageScaler:
             asks = not self._one_machine and self._is_bound_by_cores(self._stage.seats)
             self._deployment.add_replica(self._placement, self._index, turn, asks, over)
             self._retry_seconds = _RETRY_SECONDS
-            logger.info("Scaled %s up to %s.", self._name, _replicas(len(self._stage.seats)))
+            logger.info("Scaled %s up to %s.", self._name, counted(len(self._stage.seats), "replica"))
         except Exception as error:
             if not over.is_set():
                 self._retry_at = time.monotonic() + self._retry_seconds
@@ -181,7 +179,3 @@ def _least_missed(seats: Sequence[Seat], plan_id: str, readings: Mapping[Seat, R
         return works, readings[seat].info.live_sequences if works else 0
 
     return min(reversed(seats), key=worth)
-
-
-def _replicas(count: int) -> str:
-    return "1 replica" if count == 1 else f"{count} replicas"

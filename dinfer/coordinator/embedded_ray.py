@@ -4,6 +4,7 @@ By default Ray listens on every interface, asks cloud metadata addresses where i
 """
 
 import contextlib
+import importlib
 import os
 import shutil
 import site
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dinfer.errors import UnavailableError, brief
@@ -73,10 +75,17 @@ def embedded_ray() -> Iterator[str]:
             shutil.rmtree(folder, ignore_errors=True)  # in case it was killed
 
 
+def import_ray() -> None:
+    """On a thread that no Ctrl-C reaches: a Ray that is half imported prints a traceback at exit."""
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(importlib.import_module, "ray").result()
+
+
 @contextlib.contextmanager
 def _joining(settings: Mapping[str, str]) -> Iterator[None]:
     """Ray reads its settings once, perhaps before dinfer was called, so they are also set in place."""
     saved = {name: os.environ.get(name) for name in settings}
+    import_ray()
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 

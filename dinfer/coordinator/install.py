@@ -16,7 +16,7 @@ from dinfer.planner import Plan
 from dinfer.planner.place import size_for_one_machine
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
-from dinfer.runtime.wiring import Wiring, wire
+from dinfer.runtime.wiring import Wiring
 from dinfer.tuning import choose_plan
 
 logger = logging.getLogger(__name__)
@@ -76,9 +76,11 @@ def install(
             plan = planning.plan()
             if check is not None:
                 check(plan)
-            wiring, specs = wire(plan, name, plan.backends if settings.fallback else (), version)
+            wiring, specs, mark = deployment.wire(
+                plan, name, version, plan.backends if settings.fallback else ()
+            )
             try:
-                replicas = deployment.add(plan, wiring, specs, settings)
+                replicas = deployment.add(plan, wiring, specs, mark, settings)
             except LayersFailed as failure:
                 planning.advisors.hand_back(failure)
             except WorkerDied as error:

@@ -67,7 +67,7 @@ class ModelManager:
         self._changing = threading.Lock()
         self._models: dict[str, _Model] = {}
         self._last_scan: Mapping[str, Stamp] = {}
-        self._offered: set[str] = set()
+        self._offered = deployment.inheritance.plan_ids
         self._draining: set[str] = set()
         self._started = False
         self._held_back: list[Error] | None = None  # failures that may be raised, and so are not yet logged

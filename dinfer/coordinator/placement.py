@@ -12,7 +12,7 @@ from dinfer.runtime.wiring import Wiring
 
 @dataclass(frozen=True)
 class Elasticity:
-    """How a stage scales with its load."""
+    """What it takes to give a stage another replica, and how many it may have."""
 
     least: int
     most: int
@@ -29,6 +29,7 @@ class PlacedStage:
     neighbours: Collection[int]
     """The stages that it sends tensors to, or gets some from."""
     elasticity: Elasticity | None = None
+    """None on standalone workers."""
     leaving: Sequence[Seat] = ()
     """Those that are off its routes, and may still have its requests or sequences."""
 
@@ -41,6 +42,7 @@ class PlacedStage:
 class Placement:
     wiring: Wiring
     stages: Sequence[PlacedStage]
+    testament: object = None
     joining: threading.Lock = field(default_factory=threading.Lock)
     """So that new replicas of neighbouring stages do not miss each other."""
 
@@ -50,4 +52,4 @@ class Placement:
             found = [seat.unloadable.get(self.wiring.plan_id, "") for seat in seats]
             replicas.append([seat.worker.info.id for seat, why in zip(seats, found, strict=True) if not why])
             problem = problem or (found[0] if all(found) else "")
-        return Routes(self.wiring, replicas, problem)
+        return Routes(self.wiring, replicas, problem, self.testament)

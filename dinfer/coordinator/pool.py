@@ -1,14 +1,16 @@
 """Starts workers, and ends every one that it started."""
 
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from dinfer.backend.registry import BackendChoice
 from dinfer.coordinator.backends import Remotes
-from dinfer.coordinator.launchers import Launcher, Traits
-from dinfer.coordinator.resources import Cluster, Order
+from dinfer.coordinator.launchers import Launcher
+from dinfer.coordinator.resources import Cluster, Order, Traits
 from dinfer.coordinator.worker_client import WorkerClient
-from dinfer.errors import UnavailableError
+from dinfer.errors import Error, UnavailableError
 
 
 class WorkerPool:
@@ -21,12 +23,23 @@ class WorkerPool:
         self._clients: dict[WorkerClient, Any] = {}  # each with its handle, or None if it stands alone
         self._yielding: dict[threading.Event, set[str]] = {}  # each with the resources that it waits for
 
-    def traits(self, kind: str) -> Traits:
+    def traits(self, choice: BackendChoice) -> Traits:
         self._check_open()
-        return self._launcher.traits(kind)
+        return self._launcher.traits(choice)
 
-    def cluster(self) -> Cluster | None:
-        return self._launcher.cluster()
+    def cluster(self, choices: Sequence[BackendChoice] = (), patient: bool = True) -> Cluster | None:
+        return self._launcher.cluster(choices, patient)
+
+    def adopt(self) -> list[tuple[Order, WorkerClient, str]]:
+        """The workers that an earlier coordinator left and that still answer, each with its node."""
+        adopted = []
+        for handle, order, (address, node) in self._launcher.left_running():
+            self._handles.append(handle)
+            try:
+                adopted.append((order, self._connect(address, handle), node))
+            except Error:
+                self._stop([handle], gently=False)
+        return adopted
 
     def start(
         self, orders: Sequence[Order], cancelled: threading.Event | None = None, yielding: bool = False
@@ -65,12 +78,12 @@ class WorkerPool:
         return started
 
     def successor(
-        self, lost: WorkerClient, order: Order, cancelled: threading.Event
+        self, lost: WorkerClient, order: Callable[[], Order], cancelled: threading.Event
     ) -> tuple[WorkerClient, str]:
         """A new worker; or for a standalone one, whatever answers at its address now."""
         if not lost.standalone:
             self.discard(lost)
-            return self.start([order], cancelled)[0]
+            return self.start([order()], cancelled)[0]
         if lost.is_still_there():
             return lost, ""
         client = self._connect(lost.address, None)
@@ -88,14 +101,14 @@ class WorkerPool:
         if handle is not None:
             self._stop([handle], gently)
 
-    def close(self) -> None:
+    def close(self, leave_running: bool = False) -> None:
         with self._lock:
             self._closed = True
             clients, self._clients = list(self._clients), {}
-        for client in clients:
-            client.close()
+        for client in itertools.chain(clients, *self.remotes.workers.values()):
+            client.close(unload=not leave_running)
         self._launcher.close()
-        self._stop(list(self._handles), gently=True)
+        self._stop([] if leave_running else list(self._handles), gently=True)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from dinfer.coordinator.embedded_ray import embedded_ray
+from dinfer.coordinator.embedded_ray import embedded_ray, import_ray
 from dinfer.errors import UnavailableError, UsageError, brief
 from dinfer.transport.shared_memory import remove_abandoned
 from dinfer.wire.address import split_address
@@ -53,6 +53,11 @@ def ray_session(address: str | None = None) -> Iterator[bool]:
             remove_abandoned()
 
 
+def ray_address(given: str | None) -> str | None:
+    """The Ray that a session would join or start. None if this process has one already."""
+    return None if _is_running() else given or os.environ.get("RAY_ADDRESS") or EMBEDDED
+
+
 def _is_running() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
@@ -62,13 +67,13 @@ def _own_address() -> str:
 
 
 def _connect(address: str | None) -> None:
-    if _is_running():
+    if (address := ray_address(address)) is None:
         _session.address = None
         return
-    address = address or os.environ.get("RAY_ADDRESS") or EMBEDDED
     logger.info("Starting Ray" if address == EMBEDDED else f"Joining the Ray at {address}")
     with contextlib.ExitStack() as cleanup:
         target = cleanup.enter_context(embedded_ray()) if address == EMBEDDED else _checked(address)
+        import_ray()
         import ray
 
         try:

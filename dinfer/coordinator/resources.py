@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import NamedTuple
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import UsageError, listing
@@ -14,6 +15,13 @@ CPU, GPU, MEMORY = "CPU", "GPU", "memory"
 
 _FINEST, _MOST = 1e-4, 1e14  # Ray counts in ten-thousandths, in 64 bits
 _RAYS_OWN = ("object_store_memory", "bundle")
+
+
+class Traits(NamedTuple):
+    """From a backend's class."""
+
+    resources: Resources
+    concurrency: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class Order:
 class Node:
     total: Resources
     free: Resources
+    address: str = ""
+    """The HOST:PORT of its raylet."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,20 @@ class Cluster:
     """By Ray's id for each."""
     may_grow: bool = False
     """Whether an autoscaler could add one."""
+    barred: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For each backend that was asked about, the nodes that cannot run it, and why."""
+
+
+def gateway_resources(given: Resources | None) -> tuple[Resources, Resources]:
+    """Those of the gateways, and the rest."""
+    own, rest = {}, {}
+    for key, amount in (given or {}).items():
+        prefix, _, name = str(key).partition(".")
+        if prefix == "gateway" and name:
+            own[name] = _checked(key, name, amount)
+        else:
+            rest[key] = amount
+    return overridden({}, own), rest
 
 
 def resources_by_backend(
@@ -59,13 +83,13 @@ def resources_by_backend(
             raise UsageError(f"The resource {key!r} must be BACKEND.NAME, for one of {listing(prefixes)}.")
         if prefix in standalone:
             raise UsageError(f"The resource {key!r} has no use: Ray does not start standalone workers.")
-        if name in _RAYS_OWN:
-            raise UsageError(f"Ray lets no worker ask for {name!r}.")
         grouped.setdefault(prefix, {})[name] = _checked(key, name, amount)
     return {each.name: grouped.get(each.kind, {}) | grouped.get(each.name, {}) for each in choices}
 
 
 def _checked(key: str, name: str, amount: object) -> float:
+    if name in _RAYS_OWN:
+        raise UsageError(f"Ray lets no worker ask for {name!r}.")
     number = float(amount) if isinstance(amount, Real) and not isinstance(amount, bool) else -1.0
     if not (number == 0 or _FINEST <= number <= _MOST):
         raise UsageError(f"The resource {key!r} takes 0, or {_FINEST:g} to {_MOST:g}; not {amount!r}.")
@@ -98,9 +122,30 @@ def in_words(resources: Resources) -> str:
     )
 
 
+def barred_in_words(cluster: Cluster, name: str, among: Collection[str]) -> list[str]:
+    """A sentence for each reason."""
+    hosts: dict[str, list[str]] = {}
+    for node, reason in cluster.barred.get(name, {}).items():
+        if node in among:
+            hosts.setdefault(reason, []).append(cluster.nodes[node].address.rpartition(":")[0])
+    return [
+        f"The node{'s' * (len(found) > 1)} {listing(sorted(found))} cannot run {name!r}: {reason}"
+        for reason, found in hosts.items()
+    ]
+
+
+def with_resources(cluster: Cluster, need: Resources) -> list[str]:
+    """The nodes that have them, free or not."""
+    return [key for key, node in cluster.nodes.items() if covers(node.total, need)]
+
+
 def shortage(order: Order, lacking: int, cluster: Cluster) -> str:
     """Why that many workers like this one cannot start."""
-    need, totals = order.resources, [node.total for node in cluster.nodes.values()]
+    name, suited = order.choice.name, with_resources(cluster, order.needs)
+    barred = cluster.barred.get(name, {})
+    if suited and all(node in barred for node in suited):
+        return " ".join(barred_in_words(cluster, name, suited))
+    need, totals = order.resources, [node.total for key, node in cluster.nodes.items() if key not in barred]
     opening = f"A worker for {order.choice.name!r} needs {in_words(need)}"
     if absent := [name for name in need if not any(total.get(name) for total in totals)]:
         return f"{opening}, but no node of this Ray has any {listing(absent)}."

@@ -11,7 +11,10 @@ from dinfer.coordinator.pool import WorkerPool
 from dinfer.coordinator.resources import CPU, Cluster, Node, Order, Resources, less, shortage
 from dinfer.coordinator.seat import Seat
 from dinfer.coordinator.seating import Seating, Want, choose_seats
+from dinfer.coordinator.spreading import best_move, home_for
+from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import UnavailableError
+from dinfer.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +27,14 @@ class Roster:
         self._lock = threading.Lock()
         self._closed = False
         self._past_replacements = 0
-        self.seats: Sequence[Seat] = [
-            Seat(Order(BackendChoice(name, worker.info.kind)), worker, "", pool, on_change)
+        self._warnings: set[str] = set()
+        standalone = [
+            (Order(BackendChoice(name, worker.info.kind)), worker, "")
             for name, workers in pool.remotes.workers.items()
             for worker in workers
         ]
+        self.seats: Sequence[Seat] = ()
+        self.seats = [self._seat(*found) for found in (*standalone, *pool.adopt())]
 
     @property
     def replacements(self) -> int:
@@ -47,11 +53,12 @@ class Roster:
         If `patient`, it waits for resources that other jobs hold, or that an autoscaler may add.
         With `extra` it waits for any, until that is set. It is set if other workers need the same.
         """
-        matters = any(want.order.resources or want.near_previous for want in wants)
-        cluster = self._pool.cluster() if matters else None
+        cluster = self._pool.cluster([want.order.choice for want in wants], patient=not extra)
         with self._lock:
             seating = self._choose(plan_id, wants, beside, cluster, patient and not extra)
-            if seating.unmet and cluster and not extra and not (patient and cluster.may_grow):
+            # An autoscaler goes by resources. It knows nothing of the backends that a node can run.
+            may_come = patient and cluster and cluster.may_grow and all(o.resources for o in seating.unmet)
+            if seating.unmet and cluster and not extra and not may_come:
                 raise UnavailableError(
                     shortage(seating.unmet[0], seating.unmet.count(seating.unmet[0]), cluster)
                 )
@@ -103,6 +110,28 @@ class Roster:
         for seat in self.seats:
             seat.close()
 
+    def warn_once(self, sentence: str) -> None:
+        """Every model of a folder would say the same."""
+        if sentence not in self._warnings:
+            self._warnings.add(sentence)
+            logger.warning("%s", sentence)
+
+    def best_move(self, movable: Collection[Seat]) -> tuple[Seat, str] | None:
+        choices = {seat.order.choice.name: seat.order.choice for seat in movable}
+        cluster = self._pool.cluster(list(choices.values()), patient=False)
+        working = [seat for seat in self.seats if seat.tenancies]
+        return best_move(movable, working, cluster) if cluster else None
+
+    def _seat(self, order: Order, worker: WorkerClient, node: str) -> Seat:
+        return Seat(order, worker, node, self._pool, self._on_change, self._find_home)
+
+    def _find_home(self, seat: Seat) -> str:
+        cluster = self._pool.cluster([seat.order.choice], patient=False)
+        seat.node = (
+            home_for(seat, self.seats, cluster) if cluster else ""
+        )  # so the next to ask counts it there
+        return seat.node
+
     def _choose(
         self, plan_id: str, wants: Sequence[Want], beside: str, cluster: Cluster | None, patient: bool
     ) -> Seating[Seat]:
@@ -120,9 +149,17 @@ class Roster:
             key: {name: min(amount, node.free.get(name, 0)) for name, amount in unheld[key].items()}
             for key, node in cluster.nodes.items()
         }
-        seating = choose_seats(wants, others, free, beside)
+        own = [seat for seat in started if seat not in others]
+        seating = choose_seats(wants, others, free, beside, cluster.barred, own)
         if seating.unmet and patient:
-            return choose_seats([replace(want, most=want.least) for want in wants], others, unheld, beside)
+            return choose_seats(
+                [replace(want, most=want.least) for want in wants],
+                others,
+                unheld,
+                beside,
+                cluster.barred,
+                own,
+            )
         return seating
 
     def _start_the_rest(
@@ -130,14 +167,14 @@ class Roster:
     ) -> list[list[Seat]]:
         orders = [order for found in seating.stages for order in found if isinstance(order, Order)]
         if orders and not extra:
-            logger.info("Starting %d %s", len(orders), "worker" if len(orders) == 1 else "workers")
+            logger.info("Starting %s", counted(len(orders), "worker"))
         started = iter(self._pool.start(orders, extra, yielding=extra is not None))
         stages: list[list[Seat]] = [[] for _ in wants]
         with self._lock:
             for want, found, seats in zip(wants, seating.stages, stages, strict=True):
                 for seat in found:
                     if isinstance(seat, Order):
-                        seat = Seat(seat, *next(started), self._pool, self._on_change)
+                        seat = self._seat(seat, *next(started))
                         seat.claims[plan_id] = want.tenancy
                         self.seats = [*self.seats, seat]
                     seats.append(seat)

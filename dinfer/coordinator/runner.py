@@ -37,7 +37,7 @@ class _WorkerRunner(Runner):
     ) -> None:
         from dinfer.coordinator.backends import open_remotes
         from dinfer.coordinator.deployment import Deployment
-        from dinfer.coordinator.launchers import Launcher, RayLauncher, ThreadLauncher
+        from dinfer.coordinator.launchers import Launcher, ThreadLauncher
         from dinfer.coordinator.pool import WorkerPool
         from dinfer.coordinator.ray_session import ray_session
         from dinfer.coordinator.remote_hosts import RemoteDriver
@@ -48,8 +48,12 @@ class _WorkerRunner(Runner):
         remotes = cleanup.enter_context(open_remotes(remote, control_token(token_file), worker_tls()))
         launcher: Launcher = ThreadLauncher(remotes.tls)
         if ray is not None:
-            cleanup.enter_context(ray_session(ray))
-            launcher = RayLauncher(WorkerSettings(tls=remotes.tls))
+            embedded = cleanup.enter_context(ray_session(ray))
+            from dinfer.coordinator.ray_launcher import RayLauncher
+            from dinfer.coordinator.site import Site
+            from dinfer.coordinator.survey import Survey
+
+            launcher = RayLauncher(Site(Survey(embedded)), WorkerSettings(tls=remotes.tls))
         pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, launcher)))
         self._remote = cleanup.enter_context(contextlib.closing(RemoteDriver(remotes.token, remotes.tls)))
         self._deployment = cleanup.enter_context(contextlib.closing(Deployment(pool, self._remote.publish)))

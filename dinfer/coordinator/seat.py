@@ -48,8 +48,15 @@ class Share:
 
 class Seat:
     def __init__(
-        self, order: Order, worker: WorkerClient, node: str, pool: WorkerPool, on_change: Callable[[], None]
+        self,
+        order: Order,
+        worker: WorkerClient,
+        node: str,
+        pool: WorkerPool,
+        on_change: Callable[[], None],
+        find_home: Callable[["Seat"], str],
     ) -> None:
+        """`find_home` gives the node for its worker's successor."""
         self.order, self.worker, self.node = order, worker, node
         self.shares: dict[str, Share] = {}
         """By plan id, as are the next two."""
@@ -61,7 +68,7 @@ class Seat:
         self.empty_since: float | None = None
         """None until it has had a share, and while it has one."""
         self._neighbours: set[Seat] = set()
-        self._pool, self._on_change = pool, on_change
+        self._pool, self._on_change, self._find_home = pool, on_change, find_home
         self._changing = threading.Lock()  # so that a new worker misses no share
         self._closed = threading.Event()
         _in_background(self._keep)
@@ -86,13 +93,14 @@ class Seat:
             self.unloadable[share.plan_id] = reason
         _in_background(self._load_later, self.worker, _RELOAD_SECONDS)
 
-    def drop(self, plan_id: str) -> None:
+    def drop(self, plan_id: str, unload: bool = True) -> None:
         with self._changing:
             self.unloadable.pop(plan_id, None)
             if self.shares.pop(plan_id, None) and not self.shares:
                 self.empty_since = time.monotonic()
             with contextlib.suppress(Error):
-                self.worker.unload(plan_id)
+                if unload:
+                    self.worker.unload(plan_id)
 
     def link_with(self, other: "Seat") -> None:
         """If either is away, the link is made when it is back."""
@@ -160,7 +168,9 @@ class Seat:
 
     def _replace(self, crashes: Counter[str]) -> None:
         lost = self.worker
-        worker, node = self._pool.successor(lost, replace(self.order, node=self._home()), self._closed)
+        worker, node = self._pool.successor(
+            lost, lambda: replace(self.order, node=self._find_home(self)), self._closed
+        )
         if worker is not lost:
             with self._changing:
                 try:
@@ -183,11 +193,6 @@ class Seat:
         self._on_change()
         if not self._closed.is_set():
             logger.warning("The worker for %r at %s has taken over.", worker.info.backend, worker.address)
-
-    def _home(self) -> str:
-        """Its node, if it was placed there and a neighbour shows that the node is well."""
-        beside = [each for each in list(self._neighbours) if self.order.node and each.node == self.node]
-        return self.node if beside and beside[0].worker.is_still_there() else ""
 
     def _reload(self, worker: WorkerClient, crashes: Counter[str]) -> dict[str, str]:
         """A model that cannot be loaded is left out, so that the others go on."""

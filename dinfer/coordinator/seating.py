@@ -66,13 +66,20 @@ def fit_together(tenancies: Collection[Tenancy]) -> bool:
 
 
 def choose_seats(
-    wants: Sequence[Want], seats: Sequence[Seat], free: Mapping[str, Resources], beside: str = ""
+    wants: Sequence[Want],
+    seats: Sequence[Seat],
+    free: Mapping[str, Resources],
+    beside: str = "",
+    barred: Mapping[str, Collection[str]] | None = None,
+    own: Sequence[Seat] = (),
 ) -> Seating[Seat]:
     """`free` is by node. `beside` is the node of whatever comes before the first stage.
 
-    No two replicas get the same worker. Each stage gets its least before any gets more.
+    `barred` has the nodes that cannot run each backend, and `own` the seats that the plan has already.
+    No two replicas get the same worker, nor the same node if another will do.
+    Each stage gets its least before any gets more.
     """
-    chooser, seating = _Chooser(seats, free), Seating[Seat]([[] for _ in wants])
+    chooser, seating = _Chooser(seats, free, barred or {}, own), Seating[Seat]([[] for _ in wants])
     turns = [(turn >= want.least, turn, i) for i, want in enumerate(wants) for turn in range(want.most)]
     for optional, turn, index in sorted(turns):
         want, before = wants[index], seating.stages[index - 1] if index else []
@@ -80,6 +87,7 @@ def choose_seats(
         follower = next((each for each in wants[index + 1 : index + 2] if each.near_previous), None)
         if found := chooser.choose(want, near, follower):
             seating.stages[index].append(found)
+            chooser.replicas[want.tenancy[:2], found.node] += 1
         elif not optional:
             seating.stages[index].append(want.order)
             seating.unmet.append(want.order)
@@ -88,13 +96,21 @@ def choose_seats(
 
 
 class _Chooser(Generic[Seat]):
-    def __init__(self, seats: Sequence[Seat], free: Mapping[str, Resources]) -> None:
+    def __init__(
+        self,
+        seats: Sequence[Seat],
+        free: Mapping[str, Resources],
+        barred: Mapping[str, Collection[str]],
+        own: Sequence[Seat],
+    ) -> None:
         self.evicted: list[Seat] = []
-        self._open, self._free = list(seats), dict(free)
-        self._workers = Counter(seat.node for seat in seats)
+        self.replicas = Counter((tenancy[:2], seat.node) for seat in own for tenancy in seat.tenancies)
+        """By model and stage, and node."""
+        self._open, self._free, self._barred = list(seats), dict(free), barred
+        self._workers = Counter(seat.node for seat in (*seats, *own))
 
     def choose(self, want: Want, near: str, follower: Want | None) -> Seat | Order | None:
-        order, tenancy = want.order, want.tenancy
+        order, tenancy, stage = want.order, want.tenancy, want.tenancy[:2]
         roomy = [
             seat
             for seat in self._open
@@ -102,19 +118,26 @@ class _Chooser(Generic[Seat]):
             and fit_together([*seat.tenancies, tenancy])
         ]
         # One with another version of this stage may have the weights.
-        roomy.sort(key=lambda s: (all(t[:2] != tenancy[:2] for t in s.tenancies), len(s.tenancies)))
+        roomy.sort(
+            key=lambda s: (
+                all(t[:2] != stage for t in s.tenancies),
+                self.replicas[stage, s.node],
+                len(s.tenancies),
+            )
+        )
+        fit = [node for node in self._free if node not in self._barred.get(order.choice.name, ())]
         suited = [s for s in roomy if _has_reserved(s, order) and not (want.alone and s.tenancies)]
         if close := [seat for seat in suited if near in ("", seat.node)]:
             return self._take(close[0])
-        if near in self._free and self._has_room(near, order.resources):
+        if near in fit and self._has_room(near, order.resources):
             return self._start(order, near)
         if suited:
             return self._take(suited[0])
-        if nodes := [node for node in self._free if self._has_room(node, order.resources)]:
-            started = self._start(order, min(nodes, key=lambda node: self._rank(node, order, follower)))
-            return started if follower or order.resources else order  # which Ray spreads
+        if nodes := [node for node in fit if self._has_room(node, order.resources)]:
+            started = self._start(order, min(nodes, key=lambda node: self._rank(node, want, follower)))
+            return started if follower or order.resources or len(self._free) > 1 else order
         # With all devices taken, a reservation is less to lose than the model.
-        no_device = not any(self._has_room(node, order.needs) for node in self._free)
+        no_device = not any(self._has_room(node, order.needs) for node in fit)
         return self._take(roomy[0]) if roomy and no_device else None
 
     def _take(self, seat: Seat) -> Seat:
@@ -130,11 +153,12 @@ class _Chooser(Generic[Seat]):
             free = plus(free, seat.order.resources)
         return covers(free, need)
 
-    def _rank(self, node: str, order: Order, follower: Want | None) -> tuple[bool, bool, bool, int]:
+    def _rank(self, node: str, want: Want, follower: Want | None) -> tuple[int, ...]:
         """A node with no CPU is a head that wants no work."""
+        order, twins = want.order, self.replicas[want.tenancy[:2], node]
         both = plus(order.resources, follower.order.resources if follower else {})
         evicts = not covers(self._free[node], order.resources)
-        return not self._has_room(node, both), evicts, CPU not in self._free[node], self._workers[node]
+        return not self._has_room(node, both), evicts, CPU not in self._free[node], twins, self._workers[node]
 
     def _start(self, order: Order, node: str) -> Order:
         for seat in self._idle_on(node):

@@ -8,17 +8,17 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from dinfer.backend.registry import check_installed, installed, parse_choices
 from dinfer.coordinator.autoscaler import Autoscaler
 from dinfer.coordinator.backends import Remotes, open_remotes
 from dinfer.coordinator.deployment import Deployment
-from dinfer.coordinator.launchers import RayLauncher
 from dinfer.coordinator.manager import ModelManager
 from dinfer.coordinator.pool import WorkerPool
-from dinfer.coordinator.ray_session import ray_session
-from dinfer.coordinator.resources import resources_by_backend
+from dinfer.coordinator.ray_session import EMBEDDED, ray_address, ray_session
+from dinfer.coordinator.rebalancer import Rebalancer
+from dinfer.coordinator.resources import gateway_resources, resources_by_backend
 from dinfer.coordinator.upkeep import Upkeep
 from dinfer.coordinator.versions import Defaults
 from dinfer.errors import ModelError, UnavailableError, UsageError
@@ -36,11 +36,13 @@ from dinfer.repository import Folder, Repository, SingleModel
 from dinfer.runtime.load_settings import LoadSettings, replica_range
 from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, WorkerSettings
 from dinfer.wire import tls as wire_tls
+from dinfer.wire.address import is_loopback, is_wildcard
 from dinfer.wire.tls import File, Tls
 from dinfer.wire.tokens import CONTROL_VARIABLE, configured_token
 
 if TYPE_CHECKING:
     from dinfer.coordinator.front import Front
+    from dinfer.coordinator.site import Site
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +50,25 @@ logger = logging.getLogger(__name__)
 class Server:
     """What `dinfer.serve` returns. It serves until it is closed, or the program ends."""
 
-    def __init__(self, front: "Front", manager: ModelManager, cleanup: contextlib.ExitStack) -> None:
-        self.address, self.http_address, self.metrics_address = front.addresses
-        """Each is a HOST:PORT. The first is for gRPC."""
-        self._is_alive, self._manager = front.is_alive, manager
-        self._closed = threading.Event()
-        cleanup.callback(self._closed.set)
-        self._close = cleanup.close
-        atexit.register(self._close)
+    def __init__(
+        self, front: "Front", site: "Site", manager: ModelManager, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.address, self.http_address, self.metrics_address = front.addresses[0]
+        """Each is a HOST:PORT of the first gateway. The first is for gRPC."""
+        self.deployment = site.name
+        """Its name on a cluster, for `dinfer stop`. With none, it ends with this process."""
+        self._front, self._manager, self._cleanup = front, manager, cleanup
+        self._closing, self._closed = threading.Lock(), threading.Event()
+        atexit.register(self.close)
+        if site.name is not None:
+            threading.Thread(
+                target=self._close_when, args=(site.revoked,), name="dinfer-stop", daemon=True
+            ).start()
+
+    @property
+    def gateways(self) -> list[str]:
+        """The gRPC address of each gateway that there is now."""
+        return [addresses.grpc for addresses in self._front.addresses]
 
     @property
     def plans(self) -> Mapping[str, Plan]:
@@ -63,15 +76,22 @@ class Server:
         return self._manager.plans
 
     def wait(self) -> None:
-        """Blocks until the server is closed. Raises an Error if it loses its gateway, and so its port."""
+        """Blocks until the server is closed. Raises an Error if it loses its gateway for good."""
         while not self._closed.wait(0.5):
-            if not self._is_alive() and not self._closed.is_set():
+            if not self._front.is_alive() and not self._closed.is_set():
                 raise UnavailableError(f"The gateway at {self.address} has died, or its Ray has.")
 
     def close(self) -> None:
         """Lets requests under way finish, then stops the workers, and Ray too if dinfer started it."""
-        atexit.unregister(self._close)
-        self._close()
+        self._closed.set()
+        with self._closing:
+            self._cleanup.close()
+        atexit.unregister(self.close)
+
+    def _close_when(self, revoked: threading.Event) -> None:
+        while not self._closed.is_set():
+            if revoked.wait(0.5):
+                self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -114,6 +134,8 @@ def serve(
     http_port: int | None = 0,
     metrics_port: int | None = None,
     ray: str | None = None,
+    deployment: str | None = None,
+    gateways: int = 1,
     remote: str | Sequence[str] = (),
     token_file: File = None,
     control_token_file: File = None,
@@ -140,7 +162,7 @@ def serve(
         threads: For each worker's engine. By default an embedded Ray's cores are divided among them.
         signature: Serve only this one. By default each after the first is the model `NAME.SIGNATURE`.
         worker_memory: Cut the model so that no worker needs more bytes. The default is what workers report.
-        resources: What each worker of a backend asks Ray for, as in `{"mock.npu": 1}`.
+        resources: What each worker of a backend asks Ray for, as in `{"mock.npu": 1}`, or each gateway.
         max_batch: Join waiting requests into batches of up to this many rows.
         batch_delay: The seconds that a request may wait for others, even while a worker is idle.
         sequence_timeout, max_sequences: When an idle sequence ends, and how many a model may have.
@@ -148,6 +170,9 @@ def serve(
         grpc_port, http_port, metrics_port: 0 is any free port, and None is no port. See `Server.address`.
         ray: A Ray's address, or "local" for an embedded one. The default is the Ray that is running in this
             process, else RAY_ADDRESS, else "local".
+        deployment: A name, under which the workers and gateways go on if this process crashes, and are
+            adopted by the next. On a cluster that dinfer joins itself, the default is the model's name.
+        gateways: How many to run, each on its own node of a cluster.
         remote: The addresses of `dinfer worker` processes. Their backends run only there.
         token_file, control_token_file: In place of DINFER_TOKEN and DINFER_CONTROL_TOKEN.
         insecure: Listen beyond loopback with no token.
@@ -161,6 +186,7 @@ def serve(
         allow_client_shm: Let clients on this machine pass tensors in shared memory.
         allow_fault_injection: Take rules from `dinfer.testing.RemoteFaults`. Only for tests.
     """
+    gateway_needs, resources = gateway_resources(resources)
     load = LoadSettings(
         backends=backends,
         options=options,
@@ -185,7 +211,7 @@ def serve(
         sequence_timeout=sequence_timeout,
         max_sequences=max_sequences,
     )
-    check_counts(max_batch=max_batch)
+    check_counts(max_batch=max_batch, gateways=gateways)
     access = Access(_token(token_file), _token(control_token_file, CONTROL_VARIABLE))
     workers = WorkerSettings(None, hang_timeout, allow_fault_injection, wire_tls.worker_tls(worker_tls))
     settings = GatewaySettings(
@@ -205,6 +231,16 @@ def serve(
         worker_tls=workers.tls,
     )
     settings.check_can_listen(insecure)
+    target = ray_address(ray)
+    joins = target not in (None, EMBEDDED)
+    if gateways > 1 and (target == EMBEDDED or not (is_wildcard(host) or is_loopback(host))):
+        raise UsageError(
+            "Each gateway has a node of its own, so several need --ray ADDRESS and --host 0.0.0.0."
+        )
+    if deployment is not None and target == EMBEDDED:
+        raise UsageError("An embedded Ray ends with its server, so a named deployment needs --ray ADDRESS.")
+    if not joins and deployment is None and not gateway_needs:  # or they may be its own, or another node's
+        settings.check_ports_are_free()
     changes = watch or allow_model_control
 
     with contextlib.ExitStack() as cleanup:
@@ -214,21 +250,50 @@ def serve(
         repository = _open_repository(model, name, signature, plan, load, remotes, changes)
         embedded = cleanup.enter_context(ray_session(ray))
         # Left until now, Ray is imported while an embedded one starts.
+        from dinfer.coordinator.estate import find_estate
         from dinfer.coordinator.front import Front
+        from dinfer.coordinator.ray_launcher import RayLauncher
+        from dinfer.coordinator.site import Site
+        from dinfer.coordinator.survey import Survey
 
-        pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, RayLauncher(workers))))
-        repairs = cleanup.enter_context(contextlib.ExitStack())  # they go on while the gateway drains
-        front = cleanup.enter_context(
-            contextlib.closing(Front(replace(settings, worker_token=remotes.token)))
+        named = joins or deployment is not None or gateways > 1
+        survey = Survey(embedded, "otel" if settings.trace_variables else "")
+        site = Site(survey, deployment_name(deployment, model, name) if named else None)
+        cleanup.enter_context(site.leased())
+        estate = find_estate(site, settings, workers, remotes.token if remotes.workers else None)
+        remotes = replace(remotes, token=estate.token or remotes.token)
+        spared = bool(estate)  # a coordinator that fails to start leaves in service what it found so
+
+        pool = WorkerPool(remotes, RayLauncher(site, workers, estate.workers))
+        cleanup.callback(lambda: pool.close(leave_running=spared))
+        repairs = cleanup.enter_context(contextlib.ExitStack())  # they go on while the gateways drain
+        front = Front(site, settings, remotes.token, gateways, gateway_needs, estate)
+        cleanup.callback(lambda: front.close(leave_running=spared))
+        front.start()
+        placed = repairs.enter_context(
+            contextlib.closing(Deployment(pool, front.publish, estate.table, named))
         )
-        deployment = repairs.enter_context(contextlib.closing(Deployment(pool, front.publish)))
-        manager = ModelManager(
-            repository, deployment, front, Defaults(load, policy, signature, plan, embedded)
-        )
+        manager = ModelManager(repository, placed, front, Defaults(load, policy, signature, plan, embedded))
         manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
+        spared = False
         cleanup.enter_context(contextlib.closing(Upkeep(manager, front, watch, allow_model_control)))
-        cleanup.enter_context(contextlib.closing(Autoscaler(deployment, front.traffic, embedded)))
-        return Server(front, manager, cleanup.pop_all())
+        cleanup.enter_context(contextlib.closing(Autoscaler(placed, front.traffic, embedded)))
+        if not embedded:
+            cleanup.enter_context(contextlib.closing(Rebalancer(placed, front.traffic)))
+        return Server(front, site, manager, cleanup.pop_all())
+
+
+def deployment_name(given: str | None, model: ModelSource, name: str | None) -> str:
+    from dinfer.coordinator.site import check_name, choose_name
+
+    if given is None:
+        return choose_name(name or default_name(os.path.abspath(model) if _is_folder(model) else model))
+    check_name(given)
+    return given
+
+
+def _is_folder(source: ModelSource) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)
 
 
 def _token(file: File, *variable: str) -> str | None:
@@ -245,7 +310,7 @@ def _open_repository(
     changes: bool,
 ) -> Repository:
     """It finds what mistakes it can before Ray is started."""
-    if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
+    if not _is_folder(source):
         logger.info("Reading %s", label_of(source))
         model = SingleModel(source, name or default_name(source), changes)
         graph, load = pick_graph(source, model.graphs, signature, load, plan)

@@ -8,7 +8,16 @@ from dataclasses import replace
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.coordinator.pool import WorkerPool
-from dinfer.coordinator.resources import CPU, MEMORY, Order, Resources, covers, overridden
+from dinfer.coordinator.resources import (
+    CPU,
+    MEMORY,
+    Order,
+    Resources,
+    barred_in_words,
+    covers,
+    overridden,
+    with_resources,
+)
 from dinfer.coordinator.roster import Roster
 from dinfer.coordinator.seat import REPLACEMENT_SECONDS, Seat
 from dinfer.coordinator.seating import Tenancy, Want
@@ -32,6 +41,7 @@ class Staffing:
         """`given` are the user's resources. No one waits for those of an `optional` backend."""
         self._pool, self._roster, self._given, self._optional = pool, roster, given, optional
         self._scarce = threading.Lock()  # or two backends might each count on the last device
+        self._named: set[str] = set()
 
     def advisor(self, choice: BackendChoice) -> WorkerClient:
         """One to put the planner's questions to. It stays until `dismiss_advisors`."""
@@ -77,14 +87,27 @@ class Staffing:
                 s for s in self._roster.seats if s.worker.standalone and s.order.choice.name == choice.name
             ]
         want = Want(self._order(choice), _QUESTIONS)
+        self._name_barred_nodes(want.order)
         with self._scarce if want.order.needs else contextlib.nullcontext():
             return (
                 self._roster.claim_any(_PLANNING, want)
                 or self._roster.claim(_PLANNING, [want], patient=choice.name not in self._optional)[0]
             )
 
+    def _name_barred_nodes(self, order: Order) -> None:
+        """If all are, the backend's absence says it."""
+        name = order.choice.name
+        if name in self._optional or name in self._named:
+            return
+        self._named.add(name)
+        if cluster := self._pool.cluster([order.choice]):
+            suited = with_resources(cluster, order.needs)
+            if not cluster.barred.get(name, {}).keys() >= set(suited):
+                for sentence in barred_in_words(cluster, name, suited):
+                    self._roster.warn_once(sentence)
+
     def _order(self, choice: BackendChoice) -> Order:
-        own = self._pool.traits(choice.kind).resources
+        own = self._pool.traits(choice).resources
         return Order(choice, overridden(own, self._given.get(choice.name, {})))
 
     def _with_memory(self, order: Order, size: int) -> Order:

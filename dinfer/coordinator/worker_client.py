@@ -45,6 +45,7 @@ class WorkerClient:
         except Error:
             self._channel.close()
             raise
+        self._found = {(each.key.plan_id, each.key.index) for each in self.info.partitions}
 
     def describe(self) -> pb.WorkerInfo:
         info: pb.WorkerInfo = self._call("Describe", pb.DescribeRequest())
@@ -80,6 +81,10 @@ class WorkerClient:
         return {}
 
     def load(self, spec: PartitionSpec, threads: int, hand_back: bool = False) -> None:
+        """One that an earlier coordinator loaded stays as it is."""
+        self._plans.add(spec.key.plan_id)
+        if (spec.key.plan_id, spec.key.position) in self._found:
+            return
         encoder = GraphEncoder(digests=True)
         partition = encode_partition(spec, encoder)
         partition.threads, partition.hand_back = threads, hand_back
@@ -91,7 +96,6 @@ class WorkerClient:
                 for piece in encoder.weights[digest].pieces():
                     yield from (pb.LoadRequest(weight_chunk=part) for part in split(piece))
 
-        self._plans.add(spec.key.plan_id)
         try:
             with self._calling():
                 for reply in self._stub.Load(requests(), metadata=self._metadata):
@@ -108,12 +112,13 @@ class WorkerClient:
         self._call("Connect", pb.ConnectRequest(address=address, forget=True))
 
     def unload(self, plan_id: str) -> None:
+        self._found = {key for key in self._found if key[0] != plan_id}
         self._call("Unload", pb.UnloadRequest(plan_id=plan_id), _PROBE_SECONDS)
         self._plans.discard(plan_id)
 
-    def close(self) -> None:
+    def close(self, unload: bool = True) -> None:
         with contextlib.suppress(Error):
-            for plan_id in list(self._plans) if self.standalone else ():
+            for plan_id in list(self._plans) if self.standalone and unload and not self._closed else ():
                 self.unload(plan_id)
         self._closed = True
         self._channel.close()

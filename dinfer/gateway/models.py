@@ -35,7 +35,10 @@ class Models:
 
     def update(self, catalogue: Catalogue) -> None:
         known = {served.offer.plan_id: served for served in self}
-        offered = [known.get(offer.plan_id) or self._serve(offer) for offer in catalogue.offers]
+        offered = [
+            served if (served := known.get(offer.plan_id)) and served.offer == offer else self._serve(offer)
+            for offer in catalogue.offers
+        ]
         versions: dict[str, dict[str, Served]] = {}
         for served in sorted(offered, key=lambda each: (each.wiring.name, -int(each.wiring.version))):
             versions.setdefault(served.wiring.name, {})[served.wiring.version] = served

@@ -28,7 +28,7 @@ class Outbox(logging.Handler):
         super().__init__()
         self._items: queue.SimpleQueue[Command | logging.LogRecord] = queue.SimpleQueue()
         self._numbers = itertools.count()
-        self._asked: dict[int, asyncio.Future[Error | None]] = {}
+        self._asked: dict[int, tuple[Command, asyncio.Future[Error | None]]] = {}
         self._dropped = 0
         self._caught_up = threading.Event()
         self._caught_up.set()
@@ -53,13 +53,21 @@ class Outbox(logging.Handler):
         """The coordinator sees a command through even if its client gives up."""
         if len(self._asked) >= _MOST_COMMANDS:
             raise LimitError(f"{_MOST_COMMANDS} loads and unloads are waiting already. Try again later.")
-        outcome = self._asked[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
-        self._items.put(Command(number, action, model[:1000]))
+        command = Command(next(self._numbers), action, model[:1000])
+        outcome: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
+        self._asked[command.number] = command, outcome
+        self._items.put(command)
         if error := await asyncio.shield(outcome):
             raise error
 
     async def answer(self, number: int, error: Error | None) -> None:
-        self._asked.pop(number).set_result(error)
+        if asked := self._asked.pop(number, None):
+            asked[1].set_result(error)
+
+    def ask_again(self) -> None:
+        """To load or unload twice does no harm."""
+        for command, _ in list(self._asked.values()):
+            self._items.put(command)
 
     def take(self, seconds: float) -> list[Command | logging.LogRecord]:
         """From one thread, which is not the event loop's."""

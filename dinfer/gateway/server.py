@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -35,12 +36,14 @@ from dinfer.runtime.driver import Driver
 from dinfer.runtime.mesh import Mesh
 from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.wire import rpc
-from dinfer.wire.address import listen
+from dinfer.wire.address import UsualPort, check_port_is_free, listen
 from dinfer.wire.loop import Tasks, run_on_loop
 from dinfer.wire.pool import POOL
 
 if TYPE_CHECKING:
     from dinfer.gateway.otel import Tracer
+
+logger = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 0.5
 
@@ -53,25 +56,35 @@ class Gateway:
     """
 
     def __init__(self) -> None:
-        self._started = False
+        self._addresses: Addresses | None = None
+        self._table = RoutingTable()
+        self._catalogue: Catalogue | None = None
         self._outbox = Outbox()
         self._server = _Server(self._outbox)
 
-    def start(self, settings: GatewaySettings) -> Addresses:
-        """It is live from now, and ready once it has a catalogue."""
+    def start(self, settings: GatewaySettings, worker_token: str = "", deed: object = None) -> Addresses:
+        """It is live from now, and ready once it has a catalogue. `deed` is for the next coordinator."""
         logging.getLogger("dinfer").setLevel(logging.INFO)
         for name in ("dinfer", "opentelemetry") if settings.trace_variables else ("dinfer",):
             logging.getLogger(name).addHandler(self._outbox)
             logging.getLogger(name).propagate = False
-        addresses = run_on_loop(self._server.start(settings))
-        self._started = True
-        return addresses
+        self._addresses, self._deed = run_on_loop(self._server.start(settings, worker_token)), deed
+        return self._addresses
+
+    def papers(self) -> tuple[object, bytes] | None:
+        """For a new coordinator, which is also given the commands that the last one left unanswered."""
+        if self._addresses is None:
+            return None
+        self._outbox.ask_again()
+        return self._deed, pickle.dumps((self._addresses, self._table, self._catalogue))
 
     def publish(self, table: RoutingTable) -> None:
+        self._table = table
         run_on_loop(self._server.publish(table))
 
     def offer(self, catalogue: Catalogue) -> None:
         run_on_loop(self._server.offer(catalogue))
+        self._catalogue = catalogue
 
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
         run_on_loop(self._server.trials(plan_id, shapes).warm())
@@ -93,7 +106,7 @@ class Gateway:
         run_on_loop(self._outbox.answer(number, error))
 
     def stop(self) -> None:
-        if self._started:
+        if self._addresses is not None:
             run_on_loop(self._server.stop())
             self._outbox.wait_until_taken(_PERIOD_SECONDS)
 
@@ -123,9 +136,9 @@ class _Server:
             for plan_id in self._dispatcher.table.plans
         }
 
-    async def start(self, settings: GatewaySettings) -> Addresses:
+    async def start(self, settings: GatewaySettings, worker_token: str) -> Addresses:
         self._tasks = Tasks()
-        mesh = self._mesh = Mesh(settings.worker_token, settings.worker_tls)
+        mesh = self._mesh = Mesh(worker_token, settings.worker_tls)
         driver = self._driver = Driver(mesh.id, mesh.links)
         dispatcher = self._dispatcher = Dispatcher(driver, mesh.links)
         models = self._models = Models(dispatcher)
@@ -166,6 +179,12 @@ class _Server:
     ) -> str | None:
         if port is None:
             return None
+        if isinstance(port, UsualPort):
+            try:
+                check_port_is_free(settings.host, port)
+            except Error:
+                logger.warning("Port %d is not free, so another is used in its place.", port)
+                port = 0
         self._http_ports.append(HttpPort(settings, routes))
         return await self._http_ports[-1].start(port)
 

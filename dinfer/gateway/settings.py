@@ -1,14 +1,14 @@
 """How a gateway is to behave."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dinfer.errors import UsageError
 from dinfer.gateway.access import Access
 from dinfer.gateway.tracing import trace_variables
 from dinfer.planner.settings import check_counts
-from dinfer.wire.address import check_port_is_free, is_loopback
+from dinfer.wire.address import UsualPort, check_port_is_free, is_loopback, join_address, split_address
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
 from dinfer.wire.tls import Tls, server_context
 
@@ -20,6 +20,10 @@ class Addresses(NamedTuple):
     grpc: str
     http: str | None
     metrics: str | None
+
+    def on_host(self, host: str) -> "Addresses":
+        others = (each and join_address(host, split_address(each)[1]) for each in self[1:])
+        return Addresses(join_address(host, split_address(self.grpc)[1]), *others)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +42,6 @@ class GatewaySettings:
     access: Access
     tls: Tls | None
     worker_tls: Tls | None
-    worker_token: str = field(default="", repr=False)
     trace_variables: Mapping[str, str] = field(default_factory=trace_variables, repr=False)
     """Those of the process that makes the settings. They may hold a collector's key."""
 
@@ -61,5 +64,11 @@ class GatewaySettings:
             )
         if self.tls is not None:
             server_context(self.tls)
+
+    def check_ports_are_free(self) -> None:
         for port in (self.grpc_port, self.http_port, self.metrics_port):
-            check_port_is_free(self.host, port or 0)
+            check_port_is_free(self.host, 0 if isinstance(port, UsualPort) else port or 0)
+
+    def on_ports_of(self, earlier: Addresses) -> "GatewaySettings":
+        http, metrics = (UsualPort(split_address(each)[1]) if each else None for each in earlier[1:])
+        return replace(self, grpc_port=split_address(earlier.grpc)[1], http_port=http, metrics_port=metrics)

@@ -15,6 +15,8 @@ class Routes:
     replicas: Replicas
     problem: str = ""
     """Set if a stage has no worker that could load it."""
+    testament: object = None
+    """For the next coordinator. A gateway only keeps it."""
 
 
 @dataclass(frozen=True)

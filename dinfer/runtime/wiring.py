@@ -62,11 +62,11 @@ class Wiring:
 
 
 def wire(
-    plan: Plan, name: str, backends: Sequence[BackendChoice] = (), version: str = "1"
+    plan: Plan, name: str, backends: Sequence[BackendChoice] = (), version: str = "1", plan_id: str = ""
 ) -> tuple[Wiring, Sequence[PartitionSpec]]:
     """A partition may fall back to those of `backends` that come after its own."""
     places = {choice.name: place for place, choice in enumerate(backends)}
-    plan_id, graph = secrets.token_hex(8), plan.graph
+    plan_id, graph = plan_id or secrets.token_hex(8), plan.graph
     feeds: list[Destination] = []
     destinations: list[list[Destination]] = [[] for _ in plan.partitions]
     for partition in plan.partitions:

@@ -27,6 +27,14 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+class UsualPort(int):
+    """One that nobody asked for. If it is taken, any free one will do."""
+
+
 def check_port_is_free(host: str, port: int) -> None:
     """gRPC says only that it failed to bind. The operating system says why."""
     bound_socket(host, port).close()
@@ -36,7 +44,7 @@ def bound_socket(host: str, port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise UsageError(f"A port is a number from 0 to 65535, not {port}.")
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, address = socket.getaddrinfo(host, int(port), type=socket.SOCK_STREAM)[0]
         return socket.create_server(address[:2], family=family)
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0].lower()

@@ -103,14 +103,6 @@ def test_the_embedded_ray_listens_and_connects_on_loopback_only(tmp_path, scratc
     assert "53" not in {port for _, port, _ in calls}  # a resolver may be on loopback too
 
 
-def test_a_dead_gateway_ends_the_command(tmp_path, ray_address):
-    arguments = "serve", onnx_file(tmp_path, CHAIN), "--grpc-port", 0, "--ray", ray_address
-    with running(*arguments, stderr=subprocess.PIPE) as server, dinfer.Client(server.address) as client:
-        os.kill(client.status(timeout=float("inf"))["gateway"]["pid"], signal.SIGKILL)
-        assert server.wait(60) == 1
-        assert "has died" in server.stderr.read()
-
-
 def test_a_forked_child_or_a_stopped_ray_does_not_keep_a_server_from_closing(tmp_path, scratch):
     script = """if True:
         import os, sys, dinfer, ray

@@ -166,7 +166,7 @@ def test_a_backend_whose_resource_no_node_has_is_absent(chain, caplog):
 def test_where_a_node_may_come_it_is_waited_for(chain, monkeypatch, caplog):
     nodes = actors.cluster().nodes
     monkeypatch.setattr(actors, "cluster", lambda: Cluster(nodes, may_grow=True))
-    monkeypatch.setattr("dinfer.coordinator.launchers.NEW_NODE_SECONDS", 0.5)
+    monkeypatch.setattr("dinfer.coordinator.ray_launcher.NEW_NODE_SECONDS", 0.5)
     with (
         caplog.at_level(logging.WARNING),
         pytest.raises(dinfer.Error, match=r"did not start .* with 1 'npu'"),

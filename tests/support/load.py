@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 from tests.support.processes import wait_until
@@ -30,12 +30,18 @@ def steady_load(ask_and_check, threads=4):
             if call.done():
                 call.result()
 
+    def finish():
+        if not stop.is_set():
+            goes_on()
+            stop.set()
+            wait(calls)
+
     with ThreadPoolExecutor(threads) as pool:
         calls = [pool.submit(work) for _ in range(threads)]
         try:
             goes_on()
-            yield SimpleNamespace(goes_on=goes_on)
-            goes_on()
+            yield SimpleNamespace(goes_on=goes_on, end=finish)
+            finish()
         finally:
             stop.set()
     for call in calls:

@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import typer
+
+from dinfer.cli import options as flags
+
+
+def stop(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[DEPLOYMENT]", help="[default: the only one]", show_default=False)
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Its Ray. [default: RAY_ADDRESS, else this node's]")
+    ] = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Remove a deployment from a Ray cluster, once its requests have been answered."""
+    import os
+
+    from dinfer.cli import console
+    from dinfer.coordinator.ray_session import EMBEDDED, ray_session
+    from dinfer.errors import UsageError
+
+    if (address := ray or os.environ.get("RAY_ADDRESS") or "auto") == EMBEDDED:
+        raise UsageError("An embedded Ray ends with its command; stop that with Ctrl-C or SIGTERM.")
+    with ray_session(address):
+        from dinfer.coordinator.site import remove
+
+        name = remove(name)
+    if as_json:
+        console.print_json({"deployment": name})
+    else:
+        console.print_line(f"Stopped {name}")

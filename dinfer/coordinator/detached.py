@@ -1,0 +1,130 @@
+"""A coordinator as a Ray actor, which outlives the command that made it. Ray restarts it if it dies."""
+
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dinfer.coordinator.ray_session import EMBEDDED, ray_address, ray_session
+from dinfer.coordinator.server import Server, deployment_name, serve
+from dinfer.errors import Error, UsageError, brief
+from dinfer.gateway.outbox import Outbox
+from dinfer.planner.explain import explain
+
+logger = logging.getLogger(__name__)
+
+_HANDED_DOWN = ("DINFER_", "OTEL_", "HF_", "XDG_")
+_POLL_SECONDS, _RETRY_SECONDS = 0.2, 15.0
+
+
+class Summary(NamedTuple):
+    """What there is to say of a server that has started."""
+
+    address: str
+    http_address: str | None
+    metrics_address: str | None
+    gateways: Sequence[str]
+    deployment: str | None
+    plans: Mapping[str, Any]
+    """By model, as `explain` gives them. Each is None if there are more than are shown."""
+
+    @classmethod
+    def of(cls, server: Server, most_plans: int) -> "Summary":
+        plans = server.plans
+        explained = {
+            name: explain(plan) if len(plans) <= most_plans else None for name, plan in plans.items()
+        }
+        addresses = server.address, server.http_address, server.metrics_address
+        return cls(*addresses, server.gateways, server.deployment, explained)
+
+
+def serve_detached(model: str, arguments: Mapping[str, Any], most_plans: int) -> Summary:
+    """`arguments` are those of `serve`. The coordinator stays on this node, which has the files."""
+    if ray_address(arguments["ray"]) == EMBEDDED:
+        raise UsageError("An embedded Ray ends with its command, so --detach needs --ray ADDRESS.")
+    with ray_session(arguments["ray"]):
+        from dinfer.coordinator import actors, site
+        from dinfer.coordinator.gateway_client import log_again
+        from dinfer.coordinator.survey import GATEWAY, Survey
+
+        name = deployment_name(arguments["deployment"], model, arguments["name"])
+        if site.has_coordinator(name):
+            raise site.already_running(name)
+        place, node = site.Site(Survey(embedded=False), name), actors.own_node()
+        if problem := place.survey.cluster([GATEWAY]).barred.get(GATEWAY.name, {}).get(node):
+            raise Error(f"Ray cannot run a coordinator on this node: {problem}")
+        variables = {key: value for key, value in os.environ.items() if key.startswith(_HANDED_DOWN)}
+        start = model, {**arguments, "ray": None, "deployment": name}, os.getcwd(), variables, most_plans
+        actor = place.launch(actors.COORDINATOR, GATEWAY, None, node, start)
+        try:
+            while True:
+                records, outcome = actors.result(actor.progress.remote(), "the coordinator")
+                for record in records:
+                    log_again(record)
+                if isinstance(outcome, Error):
+                    raise outcome
+                if isinstance(outcome, Summary):
+                    return outcome
+        except BaseException:
+            actors.stop([actor], actors.START_SECONDS)
+            raise
+
+
+class Coordinator:
+    def __init__(
+        self,
+        model: str,
+        arguments: Mapping[str, Any],
+        folder: str,
+        variables: Mapping[str, str],
+        most_plans: int,
+    ) -> None:
+        import ray
+
+        os.environ.update(variables)
+        with warnings.catch_warnings(action="ignore"):  # it calls what Ray itself has deprecated
+            self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._outbox, self._stopped = Outbox(), threading.Event()
+        self._server: Server | None = None
+        self._outcome: Summary | Error | None = None
+        logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
+        logging.getLogger("dinfer").setLevel(logging.INFO)
+        if not self._restarted:  # the command is waiting, and would show each line twice
+            logging.getLogger("dinfer").addHandler(self._outbox)
+            logging.getLogger("dinfer").propagate = False
+        self._starting = threading.Thread(
+            target=self._start, args=(model, arguments, folder, most_plans), daemon=True
+        )
+        self._starting.start()
+
+    def progress(self) -> tuple[list[Any], Summary | Error | None]:
+        if self._restarted:
+            return [], Error("The coordinator crashed as it started; Ray's log of that actor may say why.")
+        outcome = self._outcome
+        return self._outbox.take(0 if outcome else _POLL_SECONDS), outcome
+
+    def stop(self) -> None:
+        """For a command that has given up."""
+        self._stopped.set()
+        self._starting.join()
+        if self._server is not None:
+            self._server.close()
+
+    def _start(self, model: str, arguments: Mapping[str, Any], folder: str, most_plans: int) -> None:
+        """After a restart it goes on trying, and what it would adopt serves meanwhile."""
+        while self._server is None:
+            try:
+                os.chdir(folder)
+                self._server = serve(model, **arguments)
+                self._outcome = Summary.of(self._server, most_plans)
+            except Exception as error:
+                self._outcome = error if isinstance(error, Error) else Error(brief(repr(error)))
+                if not self._restarted:
+                    return
+                logger.warning("Cannot take the deployment up again yet: %s", self._outcome)
+                if self._stopped.wait(_RETRY_SECONDS):
+                    return
+        logging.getLogger("dinfer").removeHandler(self._outbox)
+        logging.getLogger("dinfer").propagate = True

@@ -1,0 +1,136 @@
+"""Three hosts joined by a real `ray start`, and a fourth outside the cluster.
+
+The first is the head, and the only one with the model files. The third has no dinfer, and the second
+no OpenVINO.
+"""
+
+import json
+import sysconfig
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trustme
+
+import dinfer
+from tests.support.certificates import issue
+from tests.support.engines import assert_close, own_engine
+from tests.support.hosts import isolated_hosts
+from tests.support.load import steady_load
+from tests.support.models import floats, minilm, minilm_inputs, onnx_file
+from tests.support.processes import DINFER, wait_until
+
+CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
+TOKEN = "open-sesame"
+PACKAGES = Path(sysconfig.get_path("purelib"))
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with isolated_hosts(4) as hosts:
+        hosts[1].hide(PACKAGES / "openvino")
+        for path in PACKAGES.glob("*dinfer*"):
+            hosts[2].hide(path)
+        hosts[2].env["PYTHONPATH"] = ""
+        assert hosts[2].run(DINFER, "--version", check=False).returncode
+        hosts.ray = hosts.form_ray(hosts[:3])
+        for host in (hosts[0], hosts[3]):
+            host.env["DINFER_TOKEN"] = TOKEN
+        yield hosts
+
+
+def serving(hosts, model, *options):
+    return hosts[0].running("serve", hosts[0].put(model), "--ray", hosts.ray, "--host", "0.0.0.0", *options)
+
+
+def connect(hosts, address):
+    return dinfer.Client(hosts.forward(address.replace("0.0.0.0", hosts[0].address)), token=TOKEN)
+
+
+def asking(client, size=4):
+    def ask(number):
+        x = floats(size, seed=number)
+        np.testing.assert_array_equal(client.infer("model", {"x": x}, timeout=60)["y"], -2 * x)
+
+    return ask
+
+
+def places(client):
+    """The hosts of each stage's replicas that answer."""
+    status = client.status()
+    hosts = {worker["id"]: worker["host"] for worker in status["workers"] if worker["reachable"]}
+    return [
+        sorted(hosts[w] for w in stage["workers"] if w in hosts) for stage in status["models"][0]["stages"]
+    ]
+
+
+def test_minilm_goes_from_host_to_host_and_not_through_the_gateway(hosts):
+    inputs = minilm_inputs(8, 128)
+    boundary_bytes = 8 * 128 * 384 * 4
+    with serving(hosts, minilm(), "--stages", 3) as server, connect(hosts, server.ready["address"]) as client:
+        assert server.ready["http_address"] == "0.0.0.0:8000"
+        assert sorted(places(client)) == [["h1"], ["h2"], ["h3"]]
+        before = Counter({host.name: host.bytes_received() for host in hosts})
+        outputs = client.infer("model", inputs)
+        received = Counter({host.name: host.bytes_received() for host in hosts}) - before
+        assert_close(outputs["last_hidden_state"], own_engine(minilm(), inputs)[0])
+        (_, (second,), (last,)) = places(client)
+        due = Counter([second, last] + ([] if last == "h1" else ["h1"]))  # the gateway gets only the answer
+        for name in ("h1", "h2", "h3"):
+            assert due[name] <= received[name] / boundary_bytes < due[name] + 0.7, (received, due)
+        assert not any(
+            worker["handles_sent"]["stream"] == 0
+            for worker in client.status()["workers"]
+            if worker["host"] != "h1"
+        )
+
+
+def test_no_request_fails_while_a_host_is_cut_off_and_it_is_used_again_when_it_is_back(hosts, tmp_path):
+    options = "--stages", 2, "--replicas", 2, "--gateways", 2
+    with serving(hosts, onnx_file(tmp_path, CHAIN), *options) as server:
+        first, second = server.ready["gateways"]
+        (victim,) = (host for host in hosts[1:] if second.startswith(f"{host.address}:"))
+        with connect(hosts, first) as client, steady_load(asking(client, 50_000), threads=3) as load:
+            assert all(len(set(stage)) == 2 for stage in places(client))
+            assert any(victim.name in stage for stage in places(client))
+            with hosts.cutting_off(victim):
+                wait_until(lambda: all(len(s) == 2 and victim.name not in s for s in places(client)), 90)
+                wait_until(lambda: "has taken over" in server.log().partition("Lost the gateway")[2], 60)
+                load.goes_on()
+            wait_until(lambda: any(victim.name in stage for stage in places(client)), 90)
+            wait_until(lambda: len(client.status()["workers"]) == 4)
+        (other,) = (host for host in hosts[1:3] if host is not victim)
+        with connect(hosts, f"{other.address}:8001") as client:
+            asking(client)(0)
+
+
+def test_a_node_that_cannot_run_a_backend_is_named_and_left_out(hosts, tmp_path):
+    with (
+        serving(hosts, onnx_file(tmp_path, CHAIN), "-c", "openvino", "--replicas", 2) as server,
+        connect(hosts, server.ready["address"]) as client,
+    ):
+        assert places(client) == [["h1", "h3"]]
+        asking(client)(0)
+        warning = server.log().index(f"The node '{hosts[1].address}' cannot run 'openvino': ")
+        assert warning < server.log().index("Starting 1 worker")
+
+
+def test_a_standalone_worker_takes_its_partition_and_is_taken_up_after_a_restart(hosts, tmp_path):
+    issue(hosts.shared / "tls", trustme.CA(), "dinfer-worker")
+    secure, address = ("--worker-tls", hosts.shared / "tls"), f"{hosts[3].address}:8100"
+    board = "worker", "-c", "npu=mock", "-O", "npu.ops=Add", "--listen", address, *secure
+    options = "--remote", address, "--keep-slivers", "--detach", "--deployment", "mixed", *secure
+    with hosts[3].running(*board) as worker, serving(hosts, onnx_file(tmp_path, CHAIN), *options) as command:
+        assert command.wait(30) == 0
+        with connect(hosts, command.ready["address"]) as client:
+            assert places(client)[1] == ["h4"]
+            asking(client, 1 << 20)(0)
+            worker.inner.kill()
+            worker.wait()
+            with hosts[3].running(*board):
+                asking(client, 1 << 20)(1)
+                stopped = hosts[0].run(DINFER, "stop", "--ray", hosts.ray, "--json")
+                assert json.loads(stopped.stdout) == {"deployment": "mixed"}
+                with pytest.raises(dinfer.Error):
+                    client.status(timeout=2)

@@ -1,0 +1,152 @@
+"""Deployments on a Ray that outlives them: their names, their coordinators' crashes, and `dinfer stop`."""
+
+import json
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+
+import dinfer
+from dinfer.errors import UnavailableError, UsageError
+from tests.runtime.test_state import accumulator
+from tests.support.command import command
+from tests.support.load import steady_load
+from tests.support.models import floats, onnx_file, tflite_file
+from tests.support.processes import is_alive, run, running, wait_until
+from tests.support.triton import add_model
+
+CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
+
+
+@pytest.fixture(autouse=True)
+def deployments(ray_address):
+    from dinfer.coordinator import site
+
+    yield site.deployments
+    left = site.deployments()
+    for name in left:
+        site.remove(name)
+    assert not left
+
+
+def asking(client, factors=(-2,)):
+    def ask(number):
+        x = floats(4, seed=number)
+        y = client.infer("model", {"x": x}, timeout=60)["y"]
+        assert any(np.array_equal(y, factor * x) for factor in factors)
+
+    return ask
+
+
+def processes(client):
+    status = client.status()
+    return {psutil.Process(each["pid"]) for each in (status["gateway"], *status["workers"])}
+
+
+def test_traffic_outlives_the_coordinator_and_the_next_one_adopts_the_workers(tmp_path, ray_address):
+    add_model(tmp_path / "models", "model", CHAIN)
+    tflite_file(tmp_path, accumulator(False)).rename(tmp_path / "models" / "sum.tflite")
+    line = "serve", tmp_path / "models", "--ray", ray_address, "--grpc-port", 0, "--allow-model-control"
+    one = {"x": np.float32([1])}
+    with running(*line) as first, dinfer.Client(first.address) as client:
+        family = processes(client)
+        assert client.infer("sum", one, sequence="s")["y"].item() == 49
+        with steady_load(asking(client, (-2, 2)), threads=2) as load:
+            first.kill()
+            first.wait()
+            load.goes_on()
+            with pytest.raises(
+                UnavailableError, match=r"'models' has lost its coordinator, but .* other ports"
+            ):
+                dinfer.serve(tmp_path / "models", deployment="models", max_queue=7)
+            add_model(tmp_path / "models", "model", CHAIN.replace("Neg", "Identity"), version=2)
+            with running(*line, stderr=subprocess.PIPE) as second:
+                assert (second.address, processes(client)) == (first.address, family)
+                asking(client, (2,))(0)
+                assert client.infer("sum", one, sequence="s")["y"].item() == 64
+
+                def held():
+                    found = (each for w in client.status()["workers"] for each in w["partitions"])
+                    return sorted((each["model"], each["version"]) for each in found)
+
+                wait_until(lambda: held() == [("model", "2"), ("sum", "1")])
+                (worker,) = (w for w in client.status()["workers"] if w["backend"] == "onnxruntime")
+                psutil.Process(worker["pid"]).kill()
+                wait_until(lambda: client.status()["replacements"] == 1, 60)
+                family = processes(client)
+                load.end()
+                assert command("stop models").out == "Stopped models\n"
+                assert second.wait(30) == 0
+                assert "Adopting 2 workers and 1 gateway" in second.stderr.read()
+    wait_until(lambda: not any(map(is_alive, family)))
+
+
+def test_a_detached_coordinator_is_restarted_and_deployments_do_not_meet(tmp_path, ray_address, deployments):
+    model = onnx_file(tmp_path, CHAIN)
+    started = run(
+        "serve", model.name, "--ray", ray_address, "--grpc-port", 0, "--detach", "--json", cwd=tmp_path
+    )
+    assert (started.returncode, "Planning model" in started.stderr) == (0, True), started.stderr
+    ready = json.loads(started.stdout)
+    assert (ready["deployment"], ready["gateways"]) == ("model", [ready["address"]])
+    with (
+        running("serve", model, "--ray", ray_address, "--grpc-port", 0) as second,
+        dinfer.Client(ready["address"]) as client,
+        dinfer.Client(second.address) as other,
+    ):
+        assert not processes(client) & processes(other)
+        assert "'model', 'model-2'; name the one" in command("stop").err
+        assert "it has 'model', 'model-2'" in command("stop absent").err
+        assert "is running already" in command(f"serve {model} --detach --deployment model").err
+
+        import ray
+
+        coordinator = ray.get_actor("coordinator", "dinfer/1/model")
+        psutil.Process(ray.get(coordinator.__ray_call__.remote(lambda _: psutil.Process().pid))).kill()
+        psutil.Process(client.status()["workers"][0]["pid"]).kill()
+        asking(client)(0)  # it waits for the next coordinator to replace that worker
+
+        psutil.Process(lost := other.status()["gateway"]["pid"]).kill()
+        wait_until(lambda: command(f"status -u {second.address}").status == 0, 60)
+        assert wait_until(lambda: other.status()["models"])[0]["ready"]
+        assert other.status()["gateway"]["pid"] != lost
+
+        family = processes(client)
+        assert command("stop model").status == 0
+        wait_until(lambda: not any(map(is_alive, family)))
+        asking(other)(0)
+        assert deployments() == ["model-2"]
+
+
+def test_a_detached_start_that_fails_says_why_and_leaves_nothing(tmp_path):
+    (tmp_path / "broken.onnx").write_text("not a model")
+    result = command(f"serve {tmp_path}/broken.onnx --detach --grpc-port 0")
+    assert (result.status, "broken.onnx" in result.err) == (1, True)
+    assert command("stop").err == "dinfer: This Ray has no deployment.\n"
+
+
+def test_a_server_with_no_name_ends_with_its_gateway(tmp_path):
+    with (
+        dinfer.serve(onnx_file(tmp_path, CHAIN), replicas=1) as server,
+        dinfer.Client(server.address) as client,
+    ):
+        assert server.deployment is None
+        psutil.Process(client.status(timeout=float("inf"))["gateway"]["pid"]).kill()
+        with pytest.raises(UnavailableError, match="has died"):
+            server.wait()
+
+
+def test_what_cannot_be_had_is_refused(tmp_path):
+    model = onnx_file(tmp_path, CHAIN)
+    with pytest.raises(UnavailableError, match="2 gateways, each on its own node, but this Ray has 1"):
+        dinfer.serve(model, gateways=2)
+    with pytest.raises(
+        UnavailableError, match="1 gateway, each on its own node with 1 'edge', but this Ray has 0"
+    ):
+        dinfer.serve(model, resources={"gateway.edge": 1})
+    with pytest.raises(UsageError, match="letters, digits"):
+        dinfer.serve(model, deployment="a b")
+    for flags in ("--detach", "--gateways=2", "--deployment=x"):
+        result = run("serve", model, flags)
+        assert (result.returncode, "--ray ADDRESS" in result.stderr) == (2, True)
