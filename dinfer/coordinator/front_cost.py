@@ -8,10 +8,10 @@ import grpc
 import numpy as np
 
 from dinfer.client import messages
+from dinfer.gateway.raw_request import parse_request
 from dinfer.planner.predict import Timed
-from dinfer.wire import rpc
-from dinfer.wire.address import listen
-from dinfer.wire.generated.inference_pb2 import ModelInferRequest, ModelInferResponse
+from dinfer.wire import http2, rpc
+from dinfer.wire.generated.inference_pb2 import ModelInferResponse
 from dinfer.wire.loop import run_on_loop
 
 _CALLS = 16
@@ -24,16 +24,14 @@ def measure_front(request_bytes: int, answer_bytes: int) -> Timed:
     request, answer = (np.zeros(int(size / scale), np.uint8) for size in (request_bytes, answer_bytes))
 
     async def respond(data: bytes, _context: Any) -> bytes:
-        list(ModelInferRequest.FromString(data).raw_input_contents)
+        list(parse_request(data)[1])
         return ModelInferResponse(raw_output_contents=[answer.tobytes()]).SerializeToString()
 
-    async def start() -> tuple[grpc.aio.Server, str]:
-        server = rpc.create_server(2 * _MOST_BYTES)
+    async def start() -> tuple[http2.Server, str]:
+        server = http2.Server(2 * _MOST_BYTES)
         handlers: dict[str, Any] = {"Ask": grpc.unary_unary_rpc_method_handler(respond)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("front", handlers)])
-        address = listen(server, "127.0.0.1", 0)
-        await server.start()
-        return server, address
+        return server, await server.start("127.0.0.1", 0)
 
     server, address = run_on_loop(start())
     times: list[float] = []
@@ -49,5 +47,5 @@ def measure_front(request_bytes: int, answer_bytes: int) -> Timed:
                 times.append(time.perf_counter() - begun)
             busy = (time.process_time() - cpu) / sum(times)
     finally:
-        run_on_loop(server.stop(None))
+        run_on_loop(server.stop(0))
     return Timed(scale * statistics.median(times), busy)

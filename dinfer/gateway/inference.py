@@ -10,6 +10,7 @@ from dinfer.gateway.inputs import decode_inputs
 from dinfer.gateway.models import Models
 from dinfer.gateway.outputs import encode_outputs, wanted_outputs
 from dinfer.gateway.parameters import step_of, whole_number
+from dinfer.gateway.raw_request import Blobs
 from dinfer.gateway.regions import Regions
 from dinfer.gateway.request_log import Ended, Headers, RequestLog
 from dinfer.gateway.scheduler import Scheduler
@@ -30,7 +31,7 @@ class Inference:
         """The requests that failed before they had a model, by status."""
 
     async def infer(
-        self, request: pb.ModelInferRequest, deadline: float | None, headers: Headers = tuple
+        self, request: pb.ModelInferRequest, blobs: Blobs, deadline: float | None, headers: Headers = tuple
     ) -> pb.ModelInferResponse:
         """Nothing is awaited before the request is queued, so those of one stream keep their order."""
         start = time.monotonic_ns()
@@ -42,7 +43,7 @@ class Inference:
             served = self._scheduler.sequences.model_of(name, version, step) if step else None
             served = served or self._models.find(name, version)
             model, policy = served.wiring, served.offer.policy
-            inputs = decode_inputs(request, model.signature, self._regions, self._max_request_bytes)
+            inputs = decode_inputs(request, blobs, model.signature, self._regions, self._max_request_bytes)
             wanted = wanted_outputs(request, model.signature, self._regions)
             job = Job(model, inputs, tuple(output.tensor for output in wanted), deadline)
             job.priority, timeout = policy.default_priority, 0.0

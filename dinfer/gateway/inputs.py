@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from dinfer.errors import InputError, TooLargeError
+from dinfer.gateway.raw_request import Blobs
 from dinfer.gateway.regions import REGION, Regions
 from dinfer.graph import STRING, Array, Shape, format_shape
 from dinfer.graph.strings import string_array
@@ -20,10 +21,10 @@ MAX_STRINGS = 1 << 20
 
 
 def decode_inputs(
-    request: pb.ModelInferRequest, signature: Signature, regions: Regions, limit: int
+    request: pb.ModelInferRequest, raw: Blobs, signature: Signature, regions: Regions, limit: int
 ) -> dict[str, Array]:
     """Names, types, shapes and sizes are checked before any data is touched."""
-    raw, tensors = request.raw_input_contents, request.inputs
+    tensors = request.inputs
     if len(tensors) > MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
         raise InputError(f"A request may name at most {MAX_TENSORS} inputs, and as many outputs.")
     arrays, total, strings, blobs = {}, 0, 0, iter(raw)

@@ -64,7 +64,8 @@ class Rest:
         request, is_binary = await self._read_request(http)
         request.model_name, request.model_version = _model(http).values()
         head, blobs = encode_response(
-            await self._inference.infer(request, None, http.headers.items), is_binary
+            await self._inference.infer(request, request.raw_input_contents, None, http.headers.items),
+            is_binary,
         )
         if blobs:
             response = web.Response(body=b"".join([head, *blobs]), headers={_JSON_LENGTH: str(len(head))})

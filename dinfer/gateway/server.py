@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
 from dinfer.errors import Error
 from dinfer.gateway.access import Access
@@ -35,8 +35,9 @@ from dinfer.gateway.trials import Trials
 from dinfer.runtime.driver import Driver
 from dinfer.runtime.mesh import Mesh
 from dinfer.runtime.settings import DRAIN_SECONDS
-from dinfer.wire import rpc
-from dinfer.wire.address import UsualPort, check_port_is_free, listen
+from dinfer.wire import http2, rpc
+from dinfer.wire.address import UsualPort, check_port_is_free
+from dinfer.wire.allocator import keep_freed_memory
 from dinfer.wire.loop import Tasks, run_on_loop
 from dinfer.wire.pool import POOL
 
@@ -64,6 +65,7 @@ class Gateway:
 
     def start(self, settings: GatewaySettings, worker_token: str = "", deed: object = None) -> Addresses:
         """It is live from now, and ready once it has a catalogue. `deed` is for the next coordinator."""
+        keep_freed_memory()
         logging.getLogger("dinfer").setLevel(logging.INFO)
         for name in ("dinfer", "opentelemetry") if settings.trace_variables else ("dinfer",):
             logging.getLogger(name).addHandler(self._outbox)
@@ -189,11 +191,10 @@ class _Server:
         return await self._http_ports[-1].start(port)
 
     async def _start_grpc(self, settings: GatewaySettings) -> str:
-        server = self._server = rpc.create_server(settings.max_request_bytes + ENVELOPE_BYTES)
-        address = listen(server, settings.host, settings.grpc_port, settings.tls)
+        server = self._server = http2.Server(settings.max_request_bytes + ENVELOPE_BYTES)
         if settings.access != Access():
             rpc.add_guard(server, settings.access.refusal)
-        rpc.add_service(server, rpc.INFERENCE_SERVICE, self._service, raw=["ModelStreamInfer"])
+        rpc.add_service(server, rpc.INFERENCE_SERVICE, self._service, raw=["ModelInfer", "ModelStreamInfer"])
         rpc.add_unimplemented(server, rpc.INFERENCE_SERVICE, UNIMPLEMENTED)
         rpc.add_service(server, rpc.CONTROL_SERVICE, self._control)
         self._health = health.aio.HealthServicer()
@@ -201,10 +202,11 @@ class _Server:
         for module in (health_pb2, reflection_pb2):
             POOL.Add(descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb))
         services = [rpc.INFERENCE_SERVICE, rpc.CONTROL_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(services, server, pool=POOL)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(
+            reflection.aio.ReflectionServicer(services, POOL), server
+        )
         await self._update_health()
-        await server.start()
-        return address
+        return await server.start(settings.host, settings.grpc_port, settings.tls)
 
     async def publish(self, table: RoutingTable) -> None:
         old = self._dispatcher.table

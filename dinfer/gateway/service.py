@@ -1,6 +1,7 @@
 """The Open Inference Protocol's calls, with Triton's extensions. The REST routes call these too."""
 
 import time
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -11,6 +12,7 @@ from dinfer.gateway.inference import Inference
 from dinfer.gateway.metadata import model_config, model_metadata
 from dinfer.gateway.models import Models
 from dinfer.gateway.outbox import Outbox
+from dinfer.gateway.raw_request import parse_request
 from dinfer.gateway.regions import Regions, Status
 from dinfer.gateway.streaming import Streams
 from dinfer.wire.generated import inference_pb2 as pb
@@ -88,12 +90,14 @@ class InferenceService:
         served = self._models.find(request.name, request.version)
         return pb.ModelConfigResponse(config=model_config(served.wiring, served.offer))
 
-    async def model_infer(self, request: pb.ModelInferRequest, context: Any) -> pb.ModelInferResponse:
-        return await self._inference.infer(request, _deadline(context), context.invocation_metadata)
+    async def model_infer(self, data: bytes, context: Any) -> pb.ModelInferResponse:
+        return await self._inference.infer(
+            *parse_request(data), _deadline(context), context.invocation_metadata
+        )
 
     async def model_stream_infer(self, _requests: Any, context: Any) -> None:
         deadline, headers = _deadline(context), context.invocation_metadata
-        await self.streams.serve(context, lambda request: self._inference.infer(request, deadline, headers))
+        await self.streams.serve(context, partial(self._inference.infer, deadline=deadline, headers=headers))
 
     async def model_statistics(
         self, request: pb.ModelStatisticsRequest, _context: Any

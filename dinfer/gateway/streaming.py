@@ -10,11 +10,12 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from dinfer.errors import Error, UnavailableError, brief
+from dinfer.gateway.raw_request import Blobs, parse_request
 from dinfer.wire.generated import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-Infer = Callable[[pb.ModelInferRequest], Coroutine[Any, Any, pb.ModelInferResponse]]
+Infer = Callable[[pb.ModelInferRequest, Blobs], Coroutine[Any, Any, pb.ModelInferResponse]]
 
 # Past this many answers that a client has not taken, its stream is not read.
 _MOST_UNANSWERED = 256
@@ -50,8 +51,6 @@ class Streams:
             if self._stopping:
                 raise UnavailableError("The server is stopping.")
             reader.result()
-        except grpc.aio.BaseError:  # the client has gone
-            pass
         finally:
             self._readers.discard(reader)
             reader.cancel()
@@ -63,8 +62,8 @@ class Streams:
 async def _answer(data: bytes, infer: Infer) -> pb.ModelStreamInferResponse:
     request, reply = pb.ModelInferRequest(), pb.ModelStreamInferResponse()
     try:
-        request.ParseFromString(data)
-        reply.infer_response.CopyFrom(await infer(request))
+        request, blobs = parse_request(data)
+        reply.infer_response.CopyFrom(await infer(request, blobs))
     except DecodeError:
         reply.error_message = "The request is not a valid message for this call."
     except Exception as error:

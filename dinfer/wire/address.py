@@ -45,7 +45,7 @@ def bound_socket(host: str, port: int) -> socket.socket:
         raise UsageError(f"A port is a number from 0 to 65535, not {port}.")
     try:
         family, _, _, _, address = socket.getaddrinfo(host, int(port), type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address[:2], family=family)
+        return socket.create_server(address[:2], family=family, dualstack_ipv6=host == "::")
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0].lower()
         raise UnavailableError(

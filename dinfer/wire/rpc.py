@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 from google.protobuf import message_factory
@@ -59,6 +59,12 @@ _TRANSIENT = ("dinfer-error-kind", "transient")
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 Metadata = tuple[tuple[str, str], ...]
+
+
+class Server(Protocol):
+    """grpcio's, or that of `http2`."""
+
+    def add_generic_rpc_handlers(self, routers: Sequence[grpc.GenericRpcHandler], /) -> None: ...
 
 
 def bearer(token: str | None) -> Metadata:
@@ -121,14 +127,14 @@ def calling(address: str) -> Iterator[None]:
         raise to_error(failure, address) from None
 
 
-def create_server(max_message_bytes: int = -1, keepalive: bool = False) -> grpc.aio.Server:
+def create_worker_server() -> grpc.aio.Server:
     options = [
         ("grpc.so_reuseport", 0),  # or a second server would silently share a taken port
-        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.max_receive_message_length", -1),
         ("grpc.enable_channelz", 0),
         ("grpc.http2.max_ping_strikes", 0),  # or it hangs up on clients that ping often
     ]
-    return grpc.aio.server(options=[*options, *(_KEEPALIVE_OPTIONS if keepalive else ())])
+    return grpc.aio.server(options=[*options, *_KEEPALIVE_OPTIONS])
 
 
 def worker_channel(address: str, tls: Tls | None, api: Any = grpc) -> Any:
@@ -139,25 +145,25 @@ def worker_channel(address: str, tls: Tls | None, api: Any = grpc) -> Any:
     return api.secure_channel(address, channel_credentials(tls), options)
 
 
-def add_guard(server: grpc.aio.Server, refusal: Callable[[str, str], Error | None]) -> None:
+def add_guard(server: Server, refusal: Callable[[str, str], Error | None]) -> None:
     """Asks `refusal(method, authorization)` of every call to the services added later, before it is read."""
 
     def guard(call: grpc.HandlerCallDetails) -> Any:
         error = refusal(call.method, str(dict(call.invocation_metadata).get("authorization", "")))
-        return error and _refusing(error)
+        return error and refusing(error)
 
     server.add_generic_rpc_handlers([_Router(guard)])
     # Generated code adds its handlers both ways, and gRPC would try the registered ones before the guard.
-    server.add_registered_method_handlers = lambda *_: None  # type: ignore[method-assign]
+    server.add_registered_method_handlers = lambda *_: None  # type: ignore[attr-defined]
 
 
-def add_unimplemented(server: grpc.aio.Server, service: str, sentences: Mapping[str, str]) -> None:
-    handlers = {f"/{service}/{name}": _refusing(UnimplementedError(text)) for name, text in sentences.items()}
+def add_unimplemented(server: Server, service: str, sentences: Mapping[str, str]) -> None:
+    handlers = {f"/{service}/{name}": refusing(UnimplementedError(text)) for name, text in sentences.items()}
     server.add_generic_rpc_handlers([_Router(lambda call: handlers.get(call.method))])
 
 
 def add_service(
-    server: grpc.aio.Server,
+    server: Server,
     service: str,
     implementation: object,
     is_absent: Callable[[str], bool] = lambda _method: False,
@@ -165,8 +171,8 @@ def add_service(
 ) -> None:
     """Serves each method `DoThis` by the coroutine `implementation.do_this(request, context)`.
 
-    Where requests stream, it reads them from the context: as bytes, if `raw` names the method. It may answer
-    with a message or with its bytes.
+    Where requests stream, it reads them from the context. They are bytes if `raw` names the method. It may
+    answer with a message or with its bytes.
     """
     handlers = {}
     for method in POOL.FindServiceByName(service).methods:
@@ -192,7 +198,7 @@ class _Router(grpc.GenericRpcHandler):
         return self._find(handler_call_details)
 
 
-def _refusing(error: Error) -> Any:
+def refusing(error: Error) -> Any:
     async def refuse(_requests: Any, context: Any) -> None:
         await context.abort(grpc.StatusCode[error.code], str(error))
 

@@ -28,7 +28,7 @@ class Worker:
         self.address = run_on_loop(self._start(choice.create(), host, port, token))
 
     async def _start(self, backend: Backend, host: str, port: int, token: str) -> str:
-        self._server = rpc.create_server(keepalive=True)
+        self._server = rpc.create_worker_server()
         address = listen(self._server, host, port, self._settings.tls)
         self._mesh = Mesh(token, self._settings.tls)
         service = WorkloadService(self._choice, backend, self._mesh, self._settings)
