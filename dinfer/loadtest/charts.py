@@ -9,7 +9,7 @@ Point = tuple[float, float]
 
 _WIDTH, _HEIGHT = 560, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 538, 12, 226
-_MOST_TICKS, _MOST_DOTS = 6, 24
+_MOST_TICKS, _MOST_DOTS = 6, 16
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def chart(title: str, x_label: str, lines: Sequence[Line], x_ticks: Mapping[floa
             shapes += [
                 f'<circle fill="{line.colour}" cx="{left(x)}" cy="{top(y)}" r="3">'
                 f"<title>{escape(line.label)}: {y:,.2f}</title></circle>"
-                for x, y in (run if len(run) <= _MOST_DOTS else ())
+                for x, y in (run if len(run) == 1 or sum(map(len, line.runs)) <= _MOST_DOTS else ())
             ]
     legend = "".join(
         f'<span><svg viewBox="0 0 2 2" aria-hidden="true"><circle fill="{line.colour}" cx="1" cy="1" r="1"/>'

@@ -121,7 +121,7 @@ class Generator:
                     recorder.failed(due, now, NOT_SENT, "The run ended before their turn came.", unsent)
                     break
                 held_until = now if was_full else held_until
-                recorder.held_back += due < held_until and now >= recorder.start
+                recorder.sent(due, now, was_held_back=due < held_until)
                 requests.create_task(ask(due))
                 offset += random.expovariate(rate) if is_poisson else 1 / rate
             await _sleep_until(recorder.end)

@@ -29,9 +29,6 @@ class Latencies:
     def count(self) -> int:
         return int(self._histogram.total_count)
 
-    def mean_ms(self) -> float:
-        return float(self._histogram.get_mean_value()) / 1000
-
     def percentiles_ms(self, percentiles: Sequence[float]) -> list[float]:
         found = self._histogram.get_percentile_to_value_dict(percentiles)
         return [found[percentile] / 1000 for percentile in percentiles]

@@ -46,7 +46,7 @@ class Measurement:
     cpu_share: float
     """Of a core, that the busiest event loop took."""
     lag_ms: float
-    """How late the slowest event loop's timers ran, on average."""
+    """How late the slowest event loop was with its timers or its requests, on average."""
 
     @property
     def seconds(self) -> float:

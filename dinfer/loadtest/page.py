@@ -24,8 +24,11 @@ def report_as_html(summary: Summary, verdict: Verdict) -> str:
     style = (resources.files(__package__) / "page.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     settings = summary.settings
-    notes = [f'<p class="failure">{_text(sentence)}</p>' for sentence in verdict.failures]
-    notes += [f'<p class="warning">{_text(sentence)}</p>' for sentence in verdict.warnings]
+    notes = [
+        f'<p class="{kind}">{"<br>".join(map(_text, sentences))}</p>'
+        for kind, sentences in (("failure", verdict.failures), ("warning", verdict.warnings))
+        if sentences
+    ]
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -16,16 +16,25 @@ class Recorder:
 
     def __init__(self, start: float, end: float, unix_offset: float, moment_seconds: float) -> None:
         self.start, self.end = start, end
-        self.held_back = 0
         self.seen_answers = self.seen_errors = 0  # for showing progress, so with the warm-up's
         self.seen_seconds = 0.0
         self._unix_offset, self._moment_seconds = unix_offset, moment_seconds
-        self._succeeded = 0
+        self._succeeded = self._held_back = self._sent_freely = 0
         self._errors: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._latencies = Latencies()
         self._timeline: defaultdict[int, Moment] = defaultdict(Moment)
-        self._cpu_share = self._lag_seconds = 0.0
+        self._cpu_share = self._lag_seconds = self._sent_late_seconds = 0.0
+
+    def sent(self, due: float, now: float, was_held_back: bool) -> None:
+        """For an open loop. Unless a request was held back, its being late is the generator's own fault."""
+        if now < self.start:
+            return
+        if was_held_back:
+            self._held_back += 1
+        else:
+            self._sent_freely += 1
+            self._sent_late_seconds += now - due
 
     def answered(self, due: float, now: float) -> None:
         self.seen_answers += 1
@@ -59,6 +68,7 @@ class Recorder:
 
     def measurement(self, now: float) -> Measurement:
         end = min(now, self.end)
+        lag_seconds = max(self._lag_seconds, self._sent_late_seconds / max(1, self._sent_freely))
         return Measurement(
             windows=((self.start + self._unix_offset, end + self._unix_offset),) if end > self.start else (),
             succeeded=self._succeeded,
@@ -66,9 +76,9 @@ class Recorder:
             error_examples=self._examples,
             histogram=self._latencies.encode(),
             timeline=dict(self._timeline),
-            held_back=self.held_back,
+            held_back=self._held_back,
             cpu_share=round(self._cpu_share, 3),
-            lag_ms=round(self._lag_seconds * 1000, 3),
+            lag_ms=round(lag_seconds * 1000, 3),
         )
 
     def _time(self, due: float, now: float) -> None:

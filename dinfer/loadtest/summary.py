@@ -85,7 +85,8 @@ def _latency_ms(measured: Measurement) -> dict[str, float | None]:
     if not latencies.count:
         return dict.fromkeys([*PERCENTILES, "mean"])
     values = latencies.percentiles_ms(list(PERCENTILES.values()))
-    return {**dict(zip(PERCENTILES, values, strict=True)), "mean": round(latencies.mean_ms(), 3)}
+    mean = sum(moment.total_ms for moment in measured.timeline.values()) / latencies.count
+    return {**dict(zip(PERCENTILES, values, strict=True)), "mean": round(mean, 3)}
 
 
 def _overlap(parts: list[Measurement], whole: Measurement) -> float:

@@ -1,0 +1,77 @@
+"""A run always ends, and leaves no process behind."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.support.command import command
+from tests.support.processes import DINFER, is_alive, wait_until
+
+
+@pytest.mark.parametrize(("is_listening", "words"), [(False, "refused"), (True, "no answer in 3 s")])
+def test_an_unreachable_server_is_an_error_within_five_seconds(is_listening, words):
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if is_listening:
+            port.listen()
+        url, began = f"127.0.0.1:{port.getsockname()[1]}", time.monotonic()
+        result = command(f"loadtest m -u {url}")
+    assert time.monotonic() - began < 5
+    assert result.status == 1
+    assert result.err.startswith(f"dinfer: Cannot reach {url}")
+    assert words in result.err
+
+
+def test_a_model_that_is_not_there_is_an_error(server):
+    result = command(f"loadtest absent -u {server.url}")
+    assert (result.status, result.err) == (1, "dinfer: There is no such model.\n")
+
+
+@contextlib.contextmanager
+def stuck_run(server):
+    """A long run of two processes, each of which waits for an answer after the first twenty."""
+    server.before_answering = lambda number, context: number > 20 and server.never_answer(number, context)
+    flags = "--concurrency 2 --processes 2 --warmup 0 --duration 60 --timeout 60 --json"
+    line = [DINFER, "loadtest", "m", "-u", server.url, *flags.split()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(line, text=True, start_new_session=True, **pipes) as process:
+        try:
+            wait_until(lambda: len(server.requests) == 22)
+            generators = psutil.Process(process.pid).children()
+            assert len(generators) == 2
+            yield process, generators
+            wait_until(lambda: not any(map(is_alive, generators)), 20)
+        finally:
+            process.kill()
+
+
+def test_ctrl_c_reports_what_was_measured(server):
+    with stuck_run(server) as (process, _):
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        out, err = process.communicate(timeout=20)
+    report = json.loads(out)
+    assert (process.returncode, report["interrupted"], report["requests"]) == (1, True, 20)
+    assert report["steps"][0]["seconds"] < 30
+    assert err.endswith("dinfer: The run was interrupted before its end.\n")
+    assert "Traceback" not in err
+
+
+def test_generators_end_when_their_parent_is_killed(server):
+    with stuck_run(server) as (process, _):
+        process.kill()
+        assert "Traceback" not in process.communicate(timeout=20)[1]
+
+
+def test_a_generator_that_dies_fails_the_run(server):
+    with stuck_run(server) as (process, generators):
+        generators[0].kill()
+        out, err = process.communicate(timeout=20)
+    assert (process.returncode, out) == (1, "")
+    assert "A generator ended early" in err
