@@ -2,9 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Arm's tosa-tools pins old libraries, so the tosa backend's workers have an environment of their own.
 TOSA := .venv/environments/tosa
+# Only the benchmarks need the servers that dinfer is compared with.
+PEERS := .venv/environments/triton/installed .venv/environments/ray-serve/installed
+CONTENDERS := benchmarks/contenders
+PIN_PEER := $(BIN)/uv pip compile --quiet --python-platform x86_64-manylinux_2_35 --python-version 3.11 \
+	--no-header --no-annotate
 BENCHMARKS ?= $(filter-out measuring,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: install demo test lint format protos operators pins bench
+.PHONY: install demo test lint format protos operators pins peers bench
 
 install: .venv/installed $(TOSA)/installed
 
@@ -53,6 +58,18 @@ pins: install
 	printf '%s\n' aiohttp hpack huggingface-hub pillow ray | $(BIN)/uv pip compile --quiet --python-platform linux \
 		--python-version 3.11 --extra tosa --excludes /dev/stdin --no-header --no-annotate \
 		--output-file requirements-tosa.txt pyproject.toml
+	printf '%s\n' ai-edge-litert onnxruntime 'ray[serve]' 'tritonclient[grpc]' | $(PIN_PEER) - \
+		--constraints requirements.txt --output-file $(CONTENDERS)/requirements-ray-serve.txt
+	{ grep -E '^(ai-edge-litert|onnxruntime)==' requirements.txt; echo 'numpy<2'; echo nvidia-pytriton; } \
+		| $(PIN_PEER) - --no-deps --output-file $(CONTENDERS)/requirements-triton.txt
 
-bench: install
+peers: $(PEERS)
+	scripts/install_perf_analyzer.sh
+
+$(PEERS): .venv/environments/%/installed: $(CONTENDERS)/requirements-%.txt | .venv/installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) install --quiet --no-deps --only-binary :all: --requirement $<
+	touch $@
+
+bench: install $(if $(filter peers,$(BENCHMARKS)),peers)
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -1,0 +1,1 @@
+"""The contenders of peers.py, and what starts, loads and reports them."""

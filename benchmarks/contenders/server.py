@@ -1,0 +1,70 @@
+"""A contender that speaks the Open Inference Protocol. All of them are checked and timed by this code."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+
+import dinfer
+from contenders.contender import CONCURRENCY, Window
+from contenders.engine import Tensors
+from contenders.load import apply_load
+from contenders.models import Model
+from contenders.processes import Program
+from dinfer.wire import rpc
+from dinfer.wire.generated.inference_pb2 import ModelConfigRequest
+
+_WARMING_PASSES = 4
+_CALL_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Server:
+    program: Program
+    address: str
+    choice: str = ""
+    share_of_peak: float = 1e-4
+    steps: int = 0
+    """How far a float, and a whole number, may be from the engine's."""
+
+    def prepare(self, model: Model) -> str:
+        """Unlike requests go at once, so that every instance answers and batches must be split rightly."""
+        self.program.check_on_loopback()
+        with dinfer.Client(self.address) as client, ThreadPoolExecutor(CONCURRENCY) as pool:
+            samples = model.samples * _WARMING_PASSES
+            answers = pool.map(lambda x: client.infer(model.name, x, timeout=_CALL_SECONDS), samples)
+            for answer, expected in zip(answers, model.answers * _WARMING_PASSES, strict=True):
+                self.check(model, answer, expected)
+        return self.choice
+
+    def check(self, model: Model, answer: Tensors, expected: Tensors) -> None:
+        for name, want in expected.items():
+            got = answer.get(name)
+            if got is None or (got.dtype, got.shape) != (want.dtype, want.shape):
+                self.program.fail(f"gave no {want.dtype} {want.shape} for {name!r} of {model.name}")
+            bound = self.share_of_peak * np.abs(want).max() if want.dtype.kind == "f" else self.steps
+            if not (error := np.abs(got.astype(float) - want).max()) <= bound:
+                self.program.fail(f"is {error:g} from the engine in {name!r} of {model.name}, over {bound:g}")
+
+    def throughput(self, model: Model, seconds: float) -> Window:
+        return self._timed(model, CONCURRENCY, seconds)
+
+    def latency(self, model: Model, seconds: float) -> Window:
+        return self._timed(model, 1, seconds)
+
+    def cpu_seconds(self) -> float:
+        return self.program.cpu_seconds()
+
+    def _timed(self, model: Model, concurrency: int, seconds: float) -> Window:
+        is_batched = self._is_batched(model)
+        before = self.cpu_seconds()
+        load = apply_load(self.address, model, is_batched, concurrency, seconds)
+        cpu_ms = (self.cpu_seconds() - before) * 1000
+        return Window(load.requests_per_second, load.median_ms, cpu_ms / load.requests)
+
+    def _is_batched(self, model: Model) -> bool:
+        """perf_analyzer then wants shapes without their first dimension."""
+        with grpc.insecure_channel(self.address, rpc.WORKER_CLIENT_OPTIONS) as channel:
+            stub, request = rpc.Stub(channel, rpc.INFERENCE_SERVICE), ModelConfigRequest(name=model.name)
+            return stub.ModelConfig(request, timeout=_CALL_SECONDS).config.max_batch_size > 0
