@@ -45,11 +45,15 @@ def verdicts(figures: Figures) -> Iterator[Verdict]:
     for what, measure, ours, theirs, summary, target in (
         ("Throughput against Triton", THROUGHPUT, DINFER, TRITON, geometric_mean, 1.0),
         ("The same, on the worst model", THROUGHPUT, DINFER, TRITON, min, 0.8),
-        ("With auto and batching, against Triton's", THROUGHPUT, TUNED, TRITON_BATCHED, geometric_mean, 1.2),
+        ("Auto and batching against Triton's best", THROUGHPUT, TUNED, TRITON_BATCHED, geometric_mean, 1.2),
         ("Throughput against Ray Serve", THROUGHPUT, DINFER, RAY_SERVE, geometric_mean, 3.5),
         ("Latency against Triton", LATENCY, DINFER, TRITON, geometric_mean, 1.2),
     ):
-        if ratios := in_the_means(figures.ratios(measure, ours, theirs)):
+        by_model = figures.ratios(measure, ours, theirs)
+        if theirs == TRITON_BATCHED:  # nobody would turn Triton's batching on where it loses
+            plain = figures.ratios(measure, ours, TRITON)
+            by_model = {model: min(ratio, plain.get(model, ratio)) for model, ratio in by_model.items()}
+        if ratios := in_the_means(by_model):
             part = f" ({len(ratios)} of {len(IN_THE_MEANS)} models)" * (len(ratios) < len(IN_THE_MEANS))
             yield Verdict(what + part, summary(ratios), target, is_ceiling=measure == LATENCY)
     for model, ratio in figures.ratios(THROUGHPUT, DINFER, ENGINE).items():

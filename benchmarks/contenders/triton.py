@@ -6,6 +6,7 @@ The model runs in that backend's own processes. PyTriton's proxy, which would ad
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import sysconfig
 import tempfile
@@ -32,7 +33,7 @@ _START_SECONDS = 120
 def start(models: Sequence[Model], batching: bool = False) -> Iterator[Server]:
     packages = site_packages(venv := environment("triton"))
     home, port = packages / "pytriton" / "tritonserver", free_port()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _shared_memory_prefix() as prefix:
         backends, repository = Path(folder, "backends"), Path(folder, "models")
         _link_backend(home, backends / "python")
         for model in models:
@@ -43,6 +44,7 @@ def start(models: Sequence[Model], batching: bool = False) -> Iterator[Server]:
             home / "bin" / "tritonserver",
             f"--model-repository={repository}",
             f"--backend-directory={backends}",
+            f"--backend-config=python,shm-region-prefix-name={prefix}",
             f"--grpc-address={LOOPBACK}",
             f"--grpc-port={port}",
             # It is spared all work that the load does not need, though dinfer keeps its metrics on.
@@ -60,6 +62,17 @@ def start(models: Sequence[Model], batching: bool = False) -> Iterator[Server]:
         with running(command, variables) as program:
             _wait_until_ready(program, address := f"{LOOPBACK}:{port}", models)
             yield Server(program, address)
+
+
+@contextlib.contextmanager
+def _shared_memory_prefix() -> Iterator[str]:
+    """A Triton that is ended at once leaves its regions behind."""
+    prefix = f"triton-{secrets.token_hex(8)}-"
+    try:
+        yield prefix
+    finally:
+        for region in Path("/dev/shm").glob(f"{prefix}*"):
+            region.unlink(missing_ok=True)
 
 
 def _link_backend(home: Path, folder: Path) -> None:
