@@ -1,0 +1,41 @@
+# A RayCluster cannot be scaled as a Deployment can, so only a whole number in minAvailable works for its pods.
+# The head's budget stops a drain of its node, since Ray's state and every worker go with that pod.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: dinfer-head
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {ray.io/cluster: dinfer, ray.io/group: headgroup}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: dinfer-gateway
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {ray.io/cluster: dinfer, ray.io/group: gateway}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: dinfer-litert
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {ray.io/cluster: dinfer, ray.io/group: litert}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: dinfer-onnxruntime
+spec:
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {ray.io/cluster: dinfer, ray.io/group: onnxruntime}

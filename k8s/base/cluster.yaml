@@ -1,0 +1,158 @@
+# KubeRay writes each `ray start`, and adds Ray's token and a liveness probe to every pod, and a readiness probe
+# to those that have none. There are no CPU limits, since throttling shows in the slowest requests.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: dinfer
+spec:
+  rayVersion: 2.61.0
+  authOptions: {mode: token}
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 300
+    securityContext: &confined
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+    volumeMounts:
+      - &tmp-mount {name: tmp, mountPath: /tmp}
+
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0"
+      # Tensors do not go through Ray's store, which would otherwise take most of /dev/shm.
+      object-store-memory: &store "134217728"
+    template:
+      metadata:
+        annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+      spec:
+        enableServiceLinks: false
+        securityContext: &user
+          runAsNonRoot: true
+          runAsUser: 10001
+          runAsGroup: 10001
+          fsGroup: 10001
+          seccompProfile: {type: RuntimeDefault}
+        containers:
+          - name: ray
+            image: dinfer
+            securityContext: *confined
+            env:
+              - &no-reports {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+              - &not-nice {name: RAY_worker_niceness, value: "0"}
+              # Ray would keep an idle process for each core.
+              - &no-spares {name: RAY_enable_worker_prestart, value: "0"}
+              - &none-for-jobs {name: RAY_prestart_worker_first_driver, value: "0"}
+              # A job that is stopped gets 3 s by default, and dinfer drains for up to 25.
+              - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "45"}
+              # The coordinator runs here, and hands the tokens to its gateways.
+              - name: DINFER_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: dinfer-tokens, key: token}
+              - name: DINFER_CONTROL_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: dinfer-tokens, key: control-token}
+            ports:
+              - {name: gcs-server, containerPort: 6379}
+              - {name: dashboard, containerPort: 8265}
+            resources:
+              requests: {cpu: "2", memory: 8Gi}
+              limits: {memory: 8Gi}
+            volumeMounts:
+              - *tmp-mount
+              - &shm-mount {name: shm, mountPath: /dev/shm}
+              - &tls-mount {name: tls, mountPath: /etc/dinfer/tls, readOnly: true}
+              - &scripts-mount {name: scripts, mountPath: /etc/dinfer/scripts, readOnly: true}
+              - {name: models, mountPath: /models}
+        volumes:
+          - &tmp {name: tmp, emptyDir: {}}
+          - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
+          - &tls {name: tls, secret: {secretName: dinfer-tls, optional: true}}
+          - &scripts {name: scripts, configMap: {name: dinfer-scripts}}
+          - {name: models, persistentVolumeClaim: {claimName: dinfer-models}}
+
+  workerGroupSpecs:
+    - groupName: gateway
+      # As many as the RayJob's --gateways.
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 2
+      resources: {gateway: "1"}
+      rayStartParams: {num-cpus: "0", object-store-memory: *store}
+      template:
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          securityContext: *user
+          topologySpreadConstraints: &spread
+            - topologyKey: kubernetes.io/hostname
+              maxSkew: 1
+              whenUnsatisfiable: ScheduleAnyway
+              labelSelector:
+                matchLabels: {ray.io/cluster: dinfer}
+              matchLabelKeys: [ray.io/group]
+          containers:
+            - name: ray
+              image: dinfer
+              securityContext: *confined
+              env: [*no-reports, *not-nice, *no-spares, *none-for-jobs]
+              ports:
+                - {name: rest, containerPort: 8000}
+                - {name: grpc, containerPort: 8001}
+                - {name: dinfer-metrics, containerPort: 8002} # `metrics` is Ray's
+              readinessProbe:
+                exec:
+                  command: [python, /etc/dinfer/scripts/gateway_ready.py, "http://dinfer-gateways:8000"]
+                periodSeconds: 3
+                timeoutSeconds: 5
+                failureThreshold: 2
+              lifecycle:
+                preStop:
+                  sleep: {seconds: 10} # until the Services have dropped this pod
+              resources:
+                requests: {cpu: "2", memory: 6Gi} # waiting requests may hold 2 GiB
+                limits: {memory: 6Gi}
+              volumeMounts: [*tmp-mount, *shm-mount, *tls-mount, *scripts-mount]
+          volumes:
+            - *tmp
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
+            - *tls
+            - *scripts
+
+    # A backend's resource counts the workers that fit in a pod: one for each core.
+    # `reference` takes only the layers that an engine refuses, so it lodges with the engines.
+    - groupName: litert
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 8
+      resources: {litert: "4", reference: "4"}
+      rayStartParams: {object-store-memory: *store}
+      template: &engine
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          securityContext: *user
+          topologySpreadConstraints: *spread
+          containers:
+            - name: ray
+              image: dinfer
+              securityContext: *confined
+              env: [*no-reports, *not-nice, *no-spares, *none-for-jobs]
+              resources:
+                requests: {cpu: "4", memory: 8Gi}
+                limits: {memory: 8Gi}
+              volumeMounts: [*tmp-mount, *shm-mount, *tls-mount]
+          volumes:
+            - *tmp
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+            - *tls
+
+    - groupName: onnxruntime
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 8
+      resources: {onnxruntime: "4", reference: "4"}
+      rayStartParams: {object-store-memory: *store}
+      template: *engine

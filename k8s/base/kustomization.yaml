@@ -1,0 +1,20 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - models.yaml
+  - cluster.yaml
+  - serve.yaml
+  - services.yaml
+  - network.yaml
+  - budgets.yaml
+components:
+  - ../settings
+secretGenerator:
+  - name: dinfer-tokens
+    envs: [tokens.env] # not in the repository, so that there is no default token: see docs/deploy.md
+configMapGenerator:
+  - name: dinfer-scripts
+    files: [supervise.sh, gateway_ready.py]
+generatorOptions:
+  disableNameSuffixHash: true # kustomize would not rename them inside a RayCluster, or in the Jobs

@@ -1,0 +1,28 @@
+# One image for Ray's pods and for the Jobs. From the repository's root:
+#   docker build -f workers/Dockerfile -t dinfer:0.1.0 .
+#   docker build -f workers/Dockerfile -t dinfer-gpu:0.1.0 --target gpu .
+FROM python:3.11-slim AS common
+ARG EXTRAS=otel
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+WORKDIR /src
+COPY pyproject.toml README.md requirements.txt ./
+COPY dinfer dinfer
+COPY workers/dinfer_workers workers/dinfer_workers
+# Ray's jobs and KubeRay's probes need ray[default]. As constraints, the pins bring no development tool.
+RUN pip install --constraint requirements.txt ".[$EXTRAS]" "ray[default]"
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp dinfer
+# The pods' root file system is read-only, and /tmp is a volume.
+ENV HOME=/tmp PYTHONUNBUFFERED=1
+CMD ["dinfer", "--help"]
+
+FROM common AS gpu
+# Both builds of onnxruntime install the same module, and the one that is written last wins.
+RUN pip install --constraint requirements.txt \
+    "onnxruntime-gpu[cuda,cudnn]==$(sed -n 's/^onnxruntime==//p' requirements.txt)"
+WORKDIR /tmp
+USER 10001:10001
+
+# Last, so that it is the default.
+FROM common AS cpu
+WORKDIR /tmp
+USER 10001:10001
