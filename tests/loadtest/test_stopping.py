@@ -15,14 +15,17 @@ from tests.support.command import command
 from tests.support.processes import DINFER, is_alive, wait_until
 
 
-@pytest.mark.parametrize(("is_listening", "words"), [(False, "refused"), (True, "no answer in 3 s")])
-def test_an_unreachable_server_is_an_error_within_five_seconds(is_listening, words):
+@pytest.mark.parametrize(
+    ("is_listening", "seconds", "words"), [(False, 60, "refused"), (True, 0.2, "no answer in 0.2 s")]
+)
+def test_an_unreachable_server_is_soon_an_error(is_listening, seconds, words):
+    """A refusal is not waited out. benchmarks/loadtest.py times the whole command with its default wait."""
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if is_listening:
             port.listen()
         url, began = f"127.0.0.1:{port.getsockname()[1]}", time.monotonic()
-        result = command(f"loadtest m -u {url}")
+        result = command(f"loadtest m -u {url} --connect-timeout {seconds}")
     assert time.monotonic() - began < 5
     assert result.status == 1
     assert result.err.startswith(f"dinfer: Cannot reach {url}")
