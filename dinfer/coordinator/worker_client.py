@@ -94,7 +94,7 @@ class WorkerClient:
             yield pb.LoadRequest(partition=partition)
             for digest in missing.get():
                 for piece in encoder.weights[digest].pieces():
-                    yield from (pb.LoadRequest(weight_chunk=part) for part in split(piece))
+                    yield from (pb.LoadRequest(weight_chunk=bytes(part)) for part in split(piece))
 
         try:
             with self._calling():

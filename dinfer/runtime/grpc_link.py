@@ -115,9 +115,9 @@ class GrpcLink:
                 self._on_written.pop()()
 
     async def _put_then_write(self, dialled: Dialled, message: pb.Message, frame: bytes) -> None:
-        def chunks(handle: pb.TensorHandle, data: memoryview) -> Iterator[pb.Chunk]:
+        def chunks(handle: pb.TensorHandle, data: memoryview) -> Iterator[pb.Chunk | bytes]:
             yield pb.Chunk(handle=handle)
-            yield from (pb.Chunk(data=part) for part in streams.split(data))
+            yield from streams.chunks_of(data)
 
         try:
             for handle in _streamed(message):

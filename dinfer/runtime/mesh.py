@@ -96,7 +96,7 @@ class Mesh:
     def _dialled(self, address: str) -> Dialled:
         if address not in self._channels:
             channel = rpc.worker_channel(address, self._tls, grpc.aio)
-            stub = rpc.Stub(channel, rpc.WORKLOAD_SERVICE, raw=["Execute"])
+            stub = rpc.Stub(channel, rpc.WORKLOAD_SERVICE, raw=["Fetch"])
             self._channels[address] = Dialled(channel, stub, self._metadata)
         return self._channels[address]
 

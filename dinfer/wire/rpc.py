@@ -72,16 +72,17 @@ def bearer(token: str | None) -> Metadata:
 
 
 class Stub:
-    """A service's methods as attributes. Those that `raw` names are given requests already serialized."""
+    """A service's methods as attributes. They take messages or bytes, and give bytes if `raw` names them."""
 
     def __init__(
         self, channel: grpc.Channel | grpc.aio.Channel, service: str, raw: Sequence[str] = ()
     ) -> None:
         for method in POOL.FindServiceByName(service).methods:
+            parse = message_factory.GetMessageClass(method.output_type).FromString
             call = getattr(channel, _arity(method))(
                 f"/{service}/{method.name}",
-                request_serializer=None if method.name in raw else _serialize,
-                response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
+                request_serializer=_serialize,
+                response_deserializer=None if method.name in raw else parse,
             )
             setattr(self, method.name, call)
 

@@ -142,16 +142,16 @@ class WorkloadService:
         await self._mesh.accept(context)
 
     async def put(self, chunks: Any, context: Any) -> pb.PutReply:
-        first = await anext(chunks, None)
-        if first is None or not first.handle.stream:
+        first = pb.Chunk.FromString(await anext(chunks, b""))
+        if not first.handle.stream:
             raise InputError("A put begins with a stream handle.")
         data = await streams.join(chunks, first.handle.length)
         self._mesh.store.hold(first.handle, data, first.handle.owner)
         return pb.PutReply()
 
     async def fetch(self, handle: pb.TensorHandle, context: Any) -> None:
-        for part in streams.split(self._mesh.store.take(handle)):
-            await context.write(pb.Chunk(data=part))
+        for chunk in streams.chunks_of(self._mesh.store.take(handle)):
+            await context.write(chunk)
 
     async def release(self, handle: pb.TensorHandle, _context: Any) -> pb.ReleaseReply:
         self._mesh.store.release(handle)
