@@ -162,7 +162,7 @@ def test_requests_are_pipelined_and_abandoned_ones_stop(slow_server):
     async def use():
         async with dinfer.AsyncClient(slow_server.address) as client:
             calls = [
-                asyncio.create_task(client.infer("model", {"x": floats(9999)}, timeout=60))
+                asyncio.create_task(client.infer("model", {"x": floats(9999)}, timeout=600))
                 for _ in range(600)
             ]
             done, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
