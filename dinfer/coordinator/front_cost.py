@@ -9,6 +9,7 @@ import numpy as np
 
 from dinfer.client import messages
 from dinfer.gateway.raw_request import parse_request
+from dinfer.gateway.reply import Reply
 from dinfer.planner.predict import Timed
 from dinfer.wire import http2, rpc
 from dinfer.wire.generated.inference_pb2 import ModelInferResponse
@@ -25,7 +26,7 @@ def measure_front(request_bytes: int, answer_bytes: int) -> Timed:
 
     async def respond(data: bytes, _context: Any) -> bytes:
         list(parse_request(data)[1])
-        return ModelInferResponse(raw_output_contents=[answer.tobytes()]).SerializeToString()
+        return Reply(ModelInferResponse(), [answer.data]).serialized()
 
     async def start() -> tuple[http2.Server, str]:
         server = http2.Server(2 * _MOST_BYTES)

@@ -12,6 +12,7 @@ from dinfer.gateway.outputs import encode_outputs, wanted_outputs
 from dinfer.gateway.parameters import step_of, whole_number
 from dinfer.gateway.raw_request import Blobs
 from dinfer.gateway.regions import Regions
+from dinfer.gateway.reply import Reply
 from dinfer.gateway.request_log import Ended, Headers, RequestLog
 from dinfer.gateway.scheduler import Scheduler
 from dinfer.runtime.driver import Job
@@ -32,7 +33,7 @@ class Inference:
 
     async def infer(
         self, request: pb.ModelInferRequest, blobs: Blobs, deadline: float | None, headers: Headers = tuple
-    ) -> pb.ModelInferResponse:
+    ) -> Reply:
         """Nothing is awaited before the request is queued, so those of one stream keep their order."""
         start = time.monotonic_ns()
         name, version, parameters = request.model_name, request.model_version, request.parameters
@@ -63,7 +64,7 @@ class Inference:
             response = pb.ModelInferResponse(
                 model_name=model.name, model_version=model.version, id=request.id
             )
-            encode_outputs(response, wanted, results, policy)
+            reply = encode_outputs(response, wanted, results, policy)
         except (Exception, asyncio.CancelledError) as error:
             code, total_ns = _code_of(error, deadline), time.monotonic_ns() - start
             if served:
@@ -76,7 +77,7 @@ class Inference:
         served.statistics.succeeded(job, rows, end - start, decoded - start, end - answered)
         if self._log.wants_successes:
             self._log.record(Ended(request, served, job, span, end - start))
-        return response
+        return reply
 
 
 def _code_of(error: BaseException, deadline: float | None) -> str:

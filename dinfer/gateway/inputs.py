@@ -24,16 +24,16 @@ def decode_inputs(
     request: pb.ModelInferRequest, raw: Blobs, signature: Signature, regions: Regions, limit: int
 ) -> dict[str, Array]:
     """Names, types, shapes and sizes are checked before any data is touched."""
-    tensors = request.inputs
-    if len(tensors) > MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
+    if len(request.inputs) > MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
         raise InputError(f"A request may name at most {MAX_TENSORS} inputs, and as many outputs.")
-    arrays, total, strings, blobs = {}, 0, 0, iter(raw)
-    inline = sum(REGION not in tensor.parameters for tensor in tensors)
+    tensors, arrays, total, strings, blobs = request.inputs, {}, 0, 0, iter(raw)
+    shared = [REGION in tensor.parameters for tensor in tensors]
+    inline = shared.count(False)
     if raw and len(raw) != inline:
         raise InputError(
             f"A raw request has one blob for each input; this has {len(raw)} for {inline} inputs."
         )
-    for tensor in tensors:
+    for tensor, in_region in zip(tensors, shared, strict=True):
         name, datatype, shape = tensor.name, tensor.datatype, tuple(tensor.shape[: MAX_RANK + 1])
         info = signature.input(name)
         assert info.dtype is not None  # or the model would not be served
@@ -46,7 +46,7 @@ def decode_inputs(
                 f"The input {name!r} has the shape {format_shape(shape[:MAX_RANK])}, which is invalid."
             )
         check_shape(info, shape)
-        window = regions.window(name, tensor.parameters) if REGION in tensor.parameters else None
+        window = regions.window(name, tensor.parameters) if in_region else None
         if not (count := math.prod(shape)):
             _check_empty(name, shape, limit // info.dtype.itemsize)
         if info.dtype != STRING:
@@ -71,7 +71,7 @@ def decode_inputs(
                 arrays[name] = _typed(tensor, datatype, shape)
         except ValueError as error:
             raise InputError(f"The input {name!r} has the wrong data: {error}.") from None
-    return signature.check_inputs(arrays)
+    return arrays if arrays.keys() == signature.plain_inputs else signature.check_inputs(arrays)
 
 
 def _check_empty(name: str, shape: Shape, most: int) -> None:

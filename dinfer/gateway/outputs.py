@@ -10,6 +10,7 @@ from dinfer.errors import InputError, TooLargeError
 from dinfer.gateway.catalogue import Policy
 from dinfer.gateway.parameters import whole_number
 from dinfer.gateway.regions import REGION, Regions, Window
+from dinfer.gateway.reply import Reply
 from dinfer.graph import STRING, Array
 from dinfer.graph.strings import string_array
 from dinfer.runtime.signature import Signature
@@ -43,9 +44,9 @@ def wanted_outputs(request: pb.ModelInferRequest, signature: Signature, regions:
 
 def encode_outputs(
     response: pb.ModelInferResponse, wanted: Sequence[Wanted], results: Mapping[str, Array], policy: Policy
-) -> None:
+) -> Reply:
     """Always raw, as Triton answers: tritonclient cannot read typed contents."""
-    total = 0
+    total, blobs = 0, []
     for name, tensor, classes, window in wanted:
         array = _classify(name, tensor, results[tensor], classes, policy) if classes else results[tensor]
         data = to_buffer(array)
@@ -58,7 +59,8 @@ def encode_outputs(
         total += len(data)
         if total > MAX_MESSAGE_BYTES:
             raise TooLargeError("The outputs take over 2 GiB, which one response cannot hold; ask for less.")
-        response.raw_output_contents.append(bytes(data))
+        blobs.append(data)
+    return Reply(response, blobs)
 
 
 def _classify(name: str, tensor: str, array: Array, count: int, policy: Policy) -> Array:

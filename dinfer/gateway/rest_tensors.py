@@ -11,6 +11,7 @@ import numpy as np
 from dinfer.errors import InputError, TooLargeError
 from dinfer.gateway.inputs import MAX_RANK, MAX_TENSORS
 from dinfer.gateway.regions import REGION
+from dinfer.gateway.reply import Reply
 from dinfer.graph import STRING, format_shape
 from dinfer.graph.strings import string_array
 from dinfer.wire.arrays import from_buffer, to_buffer
@@ -108,12 +109,10 @@ def decode_raw_request(body: bytes, config: pb.ModelConfig) -> pb.ModelInferRequ
     return request
 
 
-def encode_response(
-    response: pb.ModelInferResponse, is_binary: Callable[[str], bool]
-) -> tuple[bytes, list[bytes]]:
+def encode_response(reply: Reply, is_binary: Callable[[str], bool]) -> tuple[bytes, list[memoryview]]:
     """The JSON, and the blobs that follow it."""
-    outputs, blobs, values = [], [], 0
-    for tensor, data in zip(response.outputs, response.raw_output_contents, strict=True):
+    response, outputs, blobs, values = reply.response, [], [], 0
+    for tensor, data in zip(response.outputs, reply.blobs, strict=True):
         entry: dict[str, Any] = {
             "name": tensor.name,
             "datatype": tensor.datatype,
@@ -179,7 +178,7 @@ def _pack(data: Any, datatype: str, shape: tuple[int, ...], what: str) -> bytes:
         raise InputError(f"The data of {what} holds a value that {datatype} cannot.") from None
 
 
-def _unpack(tensor: pb.ModelInferResponse.InferOutputTensor, data: bytes) -> list[Any]:
+def _unpack(tensor: pb.ModelInferResponse.InferOutputTensor, data: memoryview) -> list[Any]:
     values: list[Any] = from_buffer(data, DTYPES[tensor.datatype], tensor.shape).ravel().tolist()
     try:
         return [value.decode() for value in values] if tensor.datatype == "BYTES" else values

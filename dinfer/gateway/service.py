@@ -90,10 +90,11 @@ class InferenceService:
         served = self._models.find(request.name, request.version)
         return pb.ModelConfigResponse(config=model_config(served.wiring, served.offer))
 
-    async def model_infer(self, data: bytes, context: Any) -> pb.ModelInferResponse:
-        return await self._inference.infer(
+    async def model_infer(self, data: bytes, context: Any) -> bytes:
+        reply = await self._inference.infer(
             *parse_request(data), _deadline(context), context.invocation_metadata
         )
+        return reply.serialized()
 
     async def model_stream_infer(self, _requests: Any, context: Any) -> None:
         deadline, headers = _deadline(context), context.invocation_metadata

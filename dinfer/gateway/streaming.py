@@ -11,14 +11,16 @@ from google.protobuf.message import DecodeError
 
 from dinfer.errors import Error, UnavailableError, brief
 from dinfer.gateway.raw_request import Blobs, parse_request
+from dinfer.gateway.reply import Reply
 from dinfer.wire.generated import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-Infer = Callable[[pb.ModelInferRequest, Blobs], Coroutine[Any, Any, pb.ModelInferResponse]]
+Infer = Callable[[pb.ModelInferRequest, Blobs], Coroutine[Any, Any, Reply]]
 
 # Past this many answers that a client has not taken, its stream is not read.
 _MOST_UNANSWERED = 256
+_FINAL = "triton_final_response"  # no model gives several
 
 
 class Streams:
@@ -33,7 +35,7 @@ class Streams:
             reader.cancel()
 
     async def serve(self, context: Any, infer: Infer) -> None:
-        answers: asyncio.Queue[asyncio.Task[pb.ModelStreamInferResponse] | None] = asyncio.Queue()
+        answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
         room = asyncio.Semaphore(_MOST_UNANSWERED)
 
         async def read() -> None:
@@ -59,17 +61,20 @@ class Streams:
                     answer.cancel()
 
 
-async def _answer(data: bytes, infer: Infer) -> pb.ModelStreamInferResponse:
-    request, reply = pb.ModelInferRequest(), pb.ModelStreamInferResponse()
+async def _answer(data: bytes, infer: Infer) -> bytes:
+    request, failure = pb.ModelInferRequest(), pb.ModelStreamInferResponse()
     try:
         request, blobs = parse_request(data)
-        reply.infer_response.CopyFrom(await infer(request, blobs))
+        reply = await infer(request, blobs)
     except DecodeError:
-        reply.error_message = "The request is not a valid message for this call."
+        failure.error_message = "The request is not a valid message for this call."
     except Exception as error:
         if not isinstance(error, Error):
             logger.exception("A streamed request failed")
-        reply.error_message = brief(error)
-        reply.infer_response.id, reply.infer_response.model_name = request.id, request.model_name
-    reply.infer_response.parameters["triton_final_response"].bool_param = True  # no model gives several
-    return reply
+        failure.error_message = brief(error)
+        failure.infer_response.id, failure.infer_response.model_name = request.id, request.model_name
+    else:
+        reply.response.parameters[_FINAL].bool_param = True
+        return reply.serialized_for_a_stream()
+    failure.infer_response.parameters[_FINAL].bool_param = True
+    return failure.SerializeToString()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 from dinfer.backend.registry import BackendChoice, option_text
 from dinfer.errors import TransientError, brief, from_code
@@ -26,25 +27,20 @@ from dinfer.wire.spans import decode_spans, encode_spans
 
 Export = Callable[[Array, pb.TensorHandle], None]
 
+_ITINERARIES_KEPT = 1024
+
 
 def encode_message(message: Message, proto: pb.Message, export: Export) -> None:
     if isinstance(message, Execute):
         request, execute = message.request, proto.execute
         _set_id(execute.id, request.id)
-        key = execute.partition
-        key.model, key.version, key.plan_id, key.index = (
-            request.model,
-            request.version,
-            request.plan_id,
-            message.partition,
-        )
-        execute.route.extend(request.route)
-        execute.outputs.extend(request.outputs)
+        key = request.model, request.version, request.plan_id, message.partition
+        execute.MergeFromString(_itinerary(key, request.route, request.outputs))
         if request.deadline is not None:
             execute.seconds_left = request.deadline - time.monotonic()
-        execute.priority, execute.sequence = request.priority, request.sequence
-        execute.trace_context, execute.watched = request.trace_context, request.watched
-        if request.sequence_continues or request.layers:
+        if request.priority or request.sequence or request.trace_context or request.watched or request.layers:
+            execute.priority, execute.sequence = request.priority, request.sequence
+            execute.trace_context, execute.watched = request.trace_context, request.watched
             execute.sequence_continues, execute.layers = request.sequence_continues, request.layers
         _encode_cargo(message, execute, export)
     elif isinstance(message, Result):
@@ -63,6 +59,14 @@ def encode_message(message: Message, proto: pb.Message, export: Export) -> None:
         proto.end_sequence.driver, proto.end_sequence.sequence = message.driver, message.sequence
     else:
         _set_id(proto.cancel, message.id)
+
+
+@lru_cache(_ITINERARIES_KEPT)
+def _itinerary(key: tuple[str, str, str, int], route: tuple[str, ...], outputs: tuple[str, ...]) -> bytes:
+    """The part of an Execute that request after request has."""
+    return pb.Execute(
+        partition=encode_key(PartitionKey(*key)), route=route, outputs=outputs
+    ).SerializeToString()
 
 
 def _encode_cargo(message: Execute | Result, proto: pb.Execute | pb.Result, export: Export) -> None:
@@ -91,13 +95,11 @@ def _decode_trace(proto: pb.Execute | pb.Result) -> Trace:
 
 
 def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
-    tensors = {name: memcopy.run(name, handle) for name, handle in handles_of(proto).items()}
-    request_id = id_of(proto)
     match proto.WhichOneof("kind"):
         case "execute":
-            execute, key = proto.execute, proto.execute.partition
+            key, tensors = (execute := proto.execute).partition, _copy_in(execute.tensors, memcopy)
             request = Request(
-                request_id,
+                _get_id(execute.id),
                 key.model,
                 key.version,
                 key.plan_id,
@@ -114,20 +116,24 @@ def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
             trace = _decode_trace(execute) if request.trace_context and execute.HasField("trace") else None
             return Execute(request, key.index, tensors, execute.queue_ns, execute.compute_ns, trace)
         case "result":
-            result = proto.result
+            tensors = _copy_in((result := proto.result).tensors, memcopy)
             trace = _decode_trace(result) if result.HasField("trace") else None
-            return Result(request_id, tensors, result.queue_ns, result.compute_ns, trace)
+            return Result(_get_id(result.id), tensors, result.queue_ns, result.compute_ns, trace)
         case "failure":
             failure = proto.failure
             error = (
                 TransientError(failure.text) if failure.transient else from_code(failure.code, failure.text)
             )
-            return Failure(request_id, error, failure.host, decode_spans(failure.spans))
+            return Failure(id_of(proto), error, failure.host, decode_spans(failure.spans))
         case "notice":
-            return Notice(proto.notice.event, proto.notice.host, request_id, proto.notice.peer)
+            return Notice(proto.notice.event, proto.notice.host, id_of(proto), proto.notice.peer)
         case "end_sequence":
             return EndSequence(proto.end_sequence.driver, proto.end_sequence.sequence)
-    return Cancel(request_id)
+    return Cancel(id_of(proto))
+
+
+def _copy_in(handles: Mapping[str, pb.TensorHandle], memcopy: MemCopyWorkload) -> dict[str, Array]:
+    return {name: memcopy.run(name, handles[name]) for name in handles}
 
 
 def handles_of(proto: pb.Message) -> Mapping[str, pb.TensorHandle]:
@@ -136,8 +142,11 @@ def handles_of(proto: pb.Message) -> Mapping[str, pb.TensorHandle]:
 
 def id_of(proto: pb.Message) -> RequestId:
     kind = proto.WhichOneof("kind")
-    found = proto.cancel if kind in ("cancel", "end_sequence", None) else getattr(proto, str(kind)).id
-    return RequestId(found.driver, found.number, found.attempt)
+    return _get_id(proto.cancel if kind in ("cancel", "end_sequence", None) else getattr(proto, str(kind)).id)
+
+
+def _get_id(proto: pb.RequestId) -> RequestId:
+    return RequestId(proto.driver, proto.number, proto.attempt)
 
 
 def _set_id(proto: pb.RequestId, request: RequestId) -> None:
