@@ -1,24 +1,27 @@
 """The server's end of one HTTP/2 connection: it reads frames, and hands each to its stream."""
 
-import asyncio
-import socket
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from dinfer.wire.http2 import frames
-from dinfer.wire.http2.call import STREAM_WINDOW, Call, Heading
+from dinfer.wire.http2.budget import Budget
+from dinfer.wire.http2.call import STREAM_WINDOW, Call
 from dinfer.wire.http2.frames import HEAD, SETTING, WORD, Code, Setting, Violation, check_length, frame
-from dinfer.wire.http2.headers import MAX_HEADER_BYTES, Fields, HeaderReader
-from dinfer.wire.http2.sender import Sender
+from dinfer.wire.http2.headers import MAX_HEADER_BYTES, MOST_DECODED_BYTES, Fields, HeaderReader
+from dinfer.wire.http2.link import LINGER_SECONDS, TURN, Link
+from dinfer.wire.http2.routing import Heading
 
 MAX_STREAMS = 16384
 MAX_FRAME_BYTES = 4 << 20
-GREETING_SECONDS = 60.0
 
 _WINDOW = 1 << 30  # of the connection. Each stream's own is what holds a client back.
 _DIRECT_BYTES = 32 << 10  # from this much, the system writes a message's bytes where they are to stay
-_MOST_GATHERED = 2 * MAX_HEADER_BYTES  # of a frame that is acted on only when it is whole
-_LINGER_SECONDS = 1.0
+_MOST_GATHERED = MOST_DECODED_BYTES  # of a frame that is acted on only when it is whole
+_MOST_CONTINUATIONS = 64
+_HEAD_BYTES = HEAD.size
+_FRAME_EFFORT = 32
+_LAST_PING = b"stopping"
 
 _SETTINGS = {
     Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
@@ -32,56 +35,49 @@ _GREETING = frame(frames.SETTINGS, 0, 0, b"".join(SETTING.pack(*item) for item i
 _NOT_HTTP2 = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\nThis port speaks gRPC, over HTTP/2.\n"
 
 
-class Connection(asyncio.BufferedProtocol):
-    def __init__(
-        self, interpret: Callable[[Fields], Heading], scratch: memoryview, peers: set["Connection"]
-    ) -> None:
-        """It shares `scratch` with its `peers`, and is among those while it is open."""
-        self.lost = asyncio.Event()
-        self._headers, self._scratch, self._peers = HeaderReader(interpret), scratch, peers
+@dataclass
+class Port:
+    """What a server's connections share."""
+
+    interpret: Callable[[Fields], Heading | None]
+    scratch: memoryview
+    connections: set["Connection"] = field(default_factory=set)
+    is_open: bool = True
+
+
+class Connection(Link):
+    def __init__(self, port: Port, budget: Budget) -> None:
+        super().__init__()
+        self._port, self._scratch, self._budget = port, port.scratch, budget
+        self._headers = HeaderReader(port.interpret)
         self._calls: dict[int, Call] = {}
-        self._greeted = self._has_settings = self._going_away = self._closed = self._direct = False
-        self._last_stream = self._unacknowledged = 0
+        self._greeted = self._has_settings = self._going_away = self._direct = False
+        self._last_stream = self._last_taken = self._unacknowledged = self._continuations = 0
         self._first_window = frames.FIRST_WINDOW
-        self._rest = b""  # the start of a frame
+        self._rest = b""  # the start of a frame, or what its last turn left
         self._block: tuple[int, int, bytes] | None = None  # the stream, flags and start of some headers
-        # Of the DATA frame under way:
-        self._data_left = self._data_flags = 0
+        # Of the DATA frame under way. Bytes that are for no call are passed over.
+        self._data_left = self._data_flags = self._padding = 0
         self._data_call: Call | None = None
 
     def connection_made(self, transport: Any) -> None:
-        self._transport, self._sender = transport, Sender(transport, self._forget)
-        self._peers.add(self)
-        self._timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, transport.abort)
-        if own := transport.get_extra_info("socket"):
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        super().connection_made(transport)
+        self._port.connections.add(self)
+        if not self._port.is_open:  # its TLS handshake outlasted the server
+            self.abort()
 
-    def connection_lost(self, _error: Exception | None) -> None:
-        self._timer.cancel()
-        self._drop_calls()
-        self._peers.discard(self)
-        self.lost.set()
-
-    def pause_writing(self) -> None:
-        """A client that reads no answers, be they only to its pings, is not read either."""
-        self._sender.paused = True
-        self._transport.pause_reading()
-
-    def resume_writing(self) -> None:
-        self._sender.paused = False
-        self._sender.room_changed()
-        self._transport.resume_reading()
+    def connection_lost(self, error: Exception | None) -> None:
+        self._port.connections.discard(self)
+        super().connection_lost(error)
 
     def go_away(self) -> None:
-        """It takes no more calls, and closes when those under way have ended."""
-        if self._greeted and not self._going_away:
-            self._say_goodbye(Code.NO_ERROR, "")
-        self._going_away = True
-        if not self._calls:
-            self._close()
-
-    def abort(self) -> None:
-        self._transport.abort()
+        """It takes the calls that its client makes before hearing this, and closes when all have ended."""
+        if not self._greeted:
+            self.abort()
+            return
+        self._say_goodbye(frames.LAST_STREAM, Code.NO_ERROR)
+        self._sender.write(frame(frames.PING, 0, 0, _LAST_PING))
+        self._loop.call_later(LINGER_SECONDS, self._take_no_more)
 
     def get_buffer(self, _hint: int) -> memoryview:
         call = self._data_call if self._data_left >= _DIRECT_BYTES else None
@@ -91,53 +87,72 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, size: int) -> None:
         if self._closed:
             return
-        try:
-            if self._direct and self._data_call:
-                self._data_call.reader.filled(size)
-                self._advance(size)
-            else:
-                self._read(
-                    memoryview(self._rest + self._scratch[:size]) if self._rest else self._scratch[:size]
-                )
-        except Violation as violation:
-            self._say_goodbye(violation.code, str(violation))
-            self._close()
+        if self._direct and self._data_call:
+            self._data_call.reader.filled(size)
+            self._advance(size)
+            return
+        self._read(memoryview(self._rest + self._scratch[:size]) if self._rest else self._scratch[:size])
+        # After a read that it does not fill, the loop goes on to other work by itself.
+        if size < len(self._scratch) and self._effort < TURN and not self._sender.paused:
+            self._effort = 0
+
+    def _read_rest(self) -> None:
+        self._read(memoryview(self._rest))
 
     def _read(self, data: memoryview) -> None:
-        at, end = 0 if self._greeted else self._read_preface(data), len(data)
-        while self._greeted and at < end and not self._closed:
-            if self._data_left:
-                size = min(self._data_left, end - at)
-                if self._data_call:
-                    self._data_call.feed(data[at : at + size])
+        try:
+            at, end = 0 if self._greeted else self._read_preface(data), len(data)
+            while self._greeted and at < end and self._effort < TURN and not self._closed:
+                if self._data_left:
+                    size = min(self._data_left, end - at)
+                    if self._data_call:
+                        self._data_call.feed(data[at : at + size])
+                    self._advance(size)
+                elif not (size := self._read_frame(data, at, end)):
+                    break
                 at += size
-                self._advance(size)
-                continue
-            if end - at < HEAD.size:
-                break
-            word, flags, stream = HEAD.unpack_from(data, at)
-            length, kind, start = word >> 8, word & 0xFF, at + HEAD.size
-            self._check_order(kind, stream := stream & frames.LARGEST_WINDOW)
-            if kind == frames.DATA and not flags & frames.PADDED:
-                self._begin_data(stream, flags, length, length)
-                at = start
-            elif length > _MOST_GATHERED:
-                raise Violation(f"a frame of {length} bytes is too long", Code.FRAME_SIZE_ERROR)
-            elif start + length > end:
-                break
-            else:
-                at = start + length
-                self._act(kind, flags, stream, data[start:at])
+        except Violation as violation:
+            self._say_goodbye(self._last_taken, violation.code, str(violation))
+            self._close()
+            return
         self._rest = bytes(data[at:]) if at < end else b""
+        if self._effort >= TURN:
+            self._give_way()
+
+    def _read_frame(self, data: memoryview, at: int, end: int) -> int:
+        """Gives how many bytes it took, which is none if it needs more."""
+        if (start := at + _HEAD_BYTES) > end:
+            return 0
+        word, flags, stream = HEAD.unpack_from(data, at)
+        length, kind, stream = word >> 8, word & 0xFF, stream & frames.LAST_STREAM
+        if self._block or kind == frames.CONTINUATION or not self._has_settings:
+            self._check_order(kind, stream)
+        if length > (_MOST_GATHERED if frames.DATA < kind <= frames.CONTINUATION else MAX_FRAME_BYTES):
+            raise Violation(f"a frame of {length} bytes is too long", Code.FRAME_SIZE_ERROR)
+        taken = 0  # of its payload
+        if kind == frames.DATA:
+            if flags & frames.PADDED:
+                if length and start == end:
+                    return 0
+                self._padding, taken = frames.padding_of(data[start:], length), 1
+            self._begin_data(stream, flags, length, length - taken - self._padding)
+        elif kind > frames.CONTINUATION:  # an extension's
+            self._data_left = length
+        elif start + length > end:
+            return 0
+        else:
+            self._act(kind, flags, stream, data[start : start + length])
+            taken = length
+        self._effort += _FRAME_EFFORT + taken
+        return _HEAD_BYTES + taken
 
     def _read_preface(self, data: memoryview) -> int:
         start = bytes(data[: len(frames.PREFACE)])
         if not frames.PREFACE.startswith(start):
-            self._transport.write(_NOT_HTTP2)
+            self._sender.write(_NOT_HTTP2)
             self._close()
         elif start == frames.PREFACE:
             self._greeted = True
-            self._timer.cancel()
             self._sender.write(_GREETING)
             return len(start)
         return 0
@@ -152,8 +167,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _act(self, kind: int, flags: int, stream: int, payload: memoryview) -> None:
         if kind == frames.HEADERS:
-            block = frames.unpadded(payload, flags)[5 if flags & frames.HAS_PRIORITY else 0 :]
-            self._gather_headers(stream, flags, bytes(block), flags)
+            self._gather_headers(stream, flags, frames.fragment_of(payload, flags), flags)
         elif kind == frames.WINDOW_UPDATE:
             check_length(payload, WORD.size)
             self._widen(stream, WORD.unpack(payload)[0] & frames.LARGEST_WINDOW)
@@ -162,24 +176,25 @@ class Connection(asyncio.BufferedProtocol):
             if call := self._call_of(stream):
                 call.drop()
         elif kind == frames.CONTINUATION and self._block:
+            self._continuations += 1
             self._gather_headers(stream, self._block[1], self._block[2] + payload, flags)
-        elif kind == frames.DATA:
-            content = frames.unpadded(payload, flags)
-            self._begin_data(stream, flags, len(payload), len(content))
-            if content:
-                if self._data_call:
-                    self._data_call.feed(content)
-                self._advance(len(content))
-        elif kind == frames.PUSH_PROMISE or (
-            stream and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY)
-        ):
+        elif kind == frames.PUSH_PROMISE or bool(stream) != (kind == frames.PRIORITY):
             raise Violation(f"a frame of type {kind} is out of place")
-        elif kind == frames.SETTINGS and not flags & frames.ACK:
-            self._take_settings(payload)
         elif kind == frames.PING:
-            check_length(payload, 8)
+            check_length(payload, frames.PING_BYTES)
             if not flags & frames.ACK:
                 self._sender.write(frame(frames.PING, frames.ACK, 0, bytes(payload)))
+            elif payload == _LAST_PING and not self._port.is_open:
+                self._take_no_more()
+        elif kind == frames.SETTINGS:
+            if flags & frames.ACK:
+                check_length(payload, 0)
+            else:
+                self._take_settings(frames.settings_of(payload))
+        elif kind == frames.PRIORITY:
+            check_length(payload, frames.PRIORITY_BYTES)
+        else:  # GOAWAY, after which the client finishes its calls and closes
+            check_length(payload[: 2 * WORD.size], 2 * WORD.size)
 
     def _call_of(self, stream: int) -> Call | None:
         """None if it has ended, which its client may not know yet."""
@@ -188,29 +203,35 @@ class Connection(asyncio.BufferedProtocol):
         return self._calls.get(stream)
 
     def _gather_headers(self, stream: int, first_flags: int, block: bytes, flags: int) -> None:
-        if len(block) > _MOST_GATHERED:
-            raise Violation(f"headers take over {MAX_HEADER_BYTES} bytes", Code.ENHANCE_YOUR_CALM)
-        self._block = None if flags & frames.END_HEADERS else (stream, first_flags, block)
-        if self._block:
+        if len(block) > _MOST_GATHERED or self._continuations > _MOST_CONTINUATIONS:
+            raise Violation("headers are too long, or in too many pieces", Code.ENHANCE_YOUR_CALM)
+        if not flags & frames.END_HEADERS:
+            self._block = stream, first_flags, block
             return
+        self._block, self._continuations = None, 0
         heading = self._headers.read(block)  # in any case, to keep the table in step
-        if stream <= self._last_stream or not stream & 1:
-            call = self._call_of(stream)
-            if call and not first_flags & frames.END_STREAM:
-                raise Violation("trailers do not end their stream")
-        elif self._going_away or len(self._calls) >= MAX_STREAMS:
-            self._last_stream, call = stream, None
-            self._sender.reset(stream, Code.REFUSED_STREAM)
-        else:
-            self._last_stream = stream
-            call = self._calls[stream] = Call(self._sender, stream, self._first_window, heading)
-            call.begin()
+        if stream > self._last_stream and stream & 1:
+            call = self._open(stream, heading)
+        elif not first_flags & frames.END_STREAM:
+            raise Violation(f"stream {stream} cannot be opened, and trailers would end it")
+        elif call := self._call_of(stream):
+            call.charge(0)
         if call and first_flags & frames.END_STREAM:
             call.received(ended=True)
 
+    def _open(self, stream: int, heading: Heading | None) -> Call | None:
+        self._last_stream = stream
+        if heading is None or self._going_away or len(self._calls) >= MAX_STREAMS:
+            self._sender.reset(stream, Code.REFUSED_STREAM if heading else Code.PROTOCOL_ERROR)
+            return None
+        self._last_taken = stream
+        call = self._calls[stream] = Call(self._sender, self._budget, stream, self._first_window, heading)
+        call.begin()
+        if heading.handler.request_streaming:  # as a refusal is, which so comes before any message is read
+            self._effort = TURN
+        return call
+
     def _begin_data(self, stream: int, flags: int, length: int, content: int) -> None:
-        if length > MAX_FRAME_BYTES:
-            raise Violation(f"a frame of {length} bytes is too long", Code.FRAME_SIZE_ERROR)
         self._data_call, self._data_left, self._data_flags = self._call_of(stream), content, flags
         if self._data_call:
             self._data_call.charge(length)
@@ -222,65 +243,63 @@ class Connection(asyncio.BufferedProtocol):
             self._advance(0)
 
     def _advance(self, size: int) -> None:
+        call, ended = self._data_call, False
         self._data_left -= size
-        if call := self._data_call:
-            if not self._data_left:
-                self._data_call = None
-            call.received(ended=not self._data_left and bool(self._data_flags & frames.END_STREAM))
+        if not self._data_left:
+            ended = bool(self._data_flags & frames.END_STREAM)
+            self._data_call, self._data_left, self._padding = None, self._padding, 0
+        if call:
+            call.received(ended)
 
     def _widen(self, stream: int, increment: int) -> None:
-        owner = self._call_of(stream) if stream else self._sender
-        if not increment:
-            raise Violation("a window is widened by nothing")
-        if owner is not None:
-            owner.window += increment
-            _check_window(owner.window)
+        if not stream:
+            if not increment:
+                raise Violation("a window is widened by nothing")
+            self._sender.window += increment
+            frames.check_window(self._sender.window)
             self._sender.room_changed()
+        elif call := self._call_of(stream):
+            if not increment or call.window + increment > frames.LARGEST_WINDOW:
+                call.reset(Code.FLOW_CONTROL_ERROR if increment else Code.PROTOCOL_ERROR)
+            else:
+                call.widen(increment)
 
-    def _take_settings(self, payload: memoryview) -> None:
-        check_length(payload, len(payload) - len(payload) % SETTING.size)
-        settings = dict(SETTING.iter_unpack(payload))
-        limit = settings.get(Setting.MAX_FRAME_SIZE, self._sender.frame_limit)
-        if (
-            not frames.FIRST_FRAME_LIMIT <= limit <= frames.LARGEST_FRAME
-            or settings.get(Setting.ENABLE_PUSH, 0) > 1
-        ):
-            raise Violation("a setting is out of range")
-        _check_window(window := settings.get(Setting.INITIAL_WINDOW_SIZE, self._first_window))
-        for call in self._calls.values() if window != self._first_window else ():
-            call.window += window - self._first_window
-        self._first_window, self._sender.frame_limit, self._has_settings = window, limit, True
+    def _take_settings(self, settings: dict[int, int]) -> None:
+        if change := settings.get(Setting.INITIAL_WINDOW_SIZE, self._first_window) - self._first_window:
+            self._first_window += change
+            self._effort += len(self._calls)
+            for call in self._calls.values():
+                call.widen(change)
+                frames.check_window(call.window)
+        self._has_settings = True
+        self._sender.frame_limit = settings.get(Setting.MAX_FRAME_SIZE, self._sender.frame_limit)
         self._sender.table_resized |= Setting.HEADER_TABLE_SIZE in settings
         self._sender.write(frame(frames.SETTINGS, frames.ACK, 0))
-        self._sender.room_changed()
+
+    def _take_no_more(self) -> None:
+        if not self._going_away:
+            self._going_away = True
+            self._say_goodbye(self._last_taken, Code.NO_ERROR)
+            if not self._calls:
+                self._close()
 
     def _forget(self, stream: int) -> None:
         del self._calls[stream]
         if self._going_away and not self._calls:
             self._close()
 
-    def _say_goodbye(self, code: Code, reason: str) -> None:
+    def _say_goodbye(self, last_stream: int, code: Code, reason: str = "") -> None:
         self._sender.write(
-            frame(frames.GOAWAY, 0, 0, WORD.pack(self._last_stream) + WORD.pack(code) + reason.encode())
+            frame(frames.GOAWAY, 0, 0, WORD.pack(last_stream) + WORD.pack(code) + reason.encode())
         )
 
+    def _end_stalled(self) -> None:
+        if not self._has_settings:
+            self.abort()
+        for call in list(self._calls.values()):
+            call.end_if_stalled()
+
     def _drop_calls(self) -> None:
-        self._closed = self._sender.closed = True
-        self._data_call = None
+        self._data_call, self._rest = None, b""
         for call in list(self._calls.values()):
             call.drop()
-
-    def _close(self) -> None:
-        """Not at once: with bytes unread the system would reset it, and the last answer be lost."""
-        if self._closed:
-            return
-        self._drop_calls()
-        self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
-        if self._transport.can_write_eof() and not self._transport.is_closing():
-            self._transport.write_eof()
-
-
-def _check_window(size: int) -> None:
-    if size > frames.LARGEST_WINDOW:
-        raise Violation("a window is too wide", Code.FLOW_CONTROL_ERROR)

@@ -18,6 +18,8 @@ HEAD = struct.Struct(">IBI")
 """The length and the type in one word, the flags, and the stream."""
 SETTING = struct.Struct(">HI")
 WORD = struct.Struct(">I")
+PRIORITY_BYTES, PING_BYTES = 5, 8
+LAST_STREAM = 2**31 - 1
 
 FIRST_WINDOW, LARGEST_WINDOW = 2**16 - 1, 2**31 - 1
 FIRST_FRAME_LIMIT, LARGEST_FRAME = 2**14, 2**24 - 1
@@ -61,12 +63,39 @@ def header_block(fields: Iterable[tuple[str, str]]) -> bytes:
     return Encoder().encode([NeverIndexedHeaderTuple(*field) for field in fields], huffman=False)
 
 
-def unpadded(payload: memoryview, flags: int) -> memoryview:
-    if not flags & PADDED:
-        return payload
-    if not payload or payload[0] >= len(payload):
+def padding_of(payload: memoryview, length: int) -> int:
+    """Of a padded frame of that length, from the start of its payload."""
+    if not length or payload[0] >= length:
         raise Violation("a frame is shorter than its padding")
-    return payload[1 : len(payload) - payload[0]]
+    return payload[0]
+
+
+def fragment_of(payload: memoryview, flags: int) -> bytes:
+    """The part of a HEADERS frame that is headers."""
+    if flags & PADDED:
+        payload = payload[1 : len(payload) - padding_of(payload, len(payload))]
+    if flags & HAS_PRIORITY:
+        check_length(payload[:PRIORITY_BYTES], PRIORITY_BYTES)
+        payload = payload[PRIORITY_BYTES:]
+    return payload.tobytes()
+
+
+def settings_of(payload: memoryview) -> dict[int, int]:
+    check_length(payload, len(payload) - len(payload) % SETTING.size)
+    settings = list(SETTING.iter_unpack(payload))
+    for name, value in settings:
+        if name == Setting.INITIAL_WINDOW_SIZE:
+            check_window(value)
+        elif (name == Setting.ENABLE_PUSH and value > 1) or (
+            name == Setting.MAX_FRAME_SIZE and not FIRST_FRAME_LIMIT <= value <= LARGEST_FRAME
+        ):
+            raise Violation("a setting is out of range")
+    return dict(settings)
+
+
+def check_window(size: int) -> None:
+    if size > LARGEST_WINDOW:
+        raise Violation("a window is too wide", Code.FLOW_CONTROL_ERROR)
 
 
 def check_length(payload: memoryview, length: int) -> None:
