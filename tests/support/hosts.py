@@ -129,6 +129,7 @@ class Hosts(list):
         _ip(
             self.switch,
             "link add br0 type bridge",
+            "link set br0 address 02:00:00:00:00:fe",  # or it is a port's, and changes when that is cut off
             f"address add {self.switch.address}/24 dev br0",
             "link set br0 up",
         )
