@@ -15,7 +15,9 @@ def stop(
     as_json: flags.AsJson = False,
 ) -> None:
     """Remove a deployment from a Ray cluster, once its requests have been answered."""
+    import contextlib
     import os
+    import sys
 
     from dinfer.cli import console
     from dinfer.coordinator.ray_session import EMBEDDED, ray_session
@@ -23,8 +25,8 @@ def stop(
 
     if (address := ray or os.environ.get("RAY_ADDRESS") or "auto") == EMBEDDED:
         raise UsageError("An embedded Ray ends with its command; stop that with Ctrl-C or SIGTERM.")
-    with ray_session(address):
-        from dinfer.coordinator.site import remove
+    with contextlib.redirect_stdout(sys.stderr), ray_session(address):  # Ray prints its notices to stdout
+        from dinfer.coordinator.removal import remove
 
         name = remove(name)
     if as_json:

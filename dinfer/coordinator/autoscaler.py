@@ -67,7 +67,7 @@ class Autoscaler:
             scaler.withdraw()
         if not self._scalers:
             return
-        self._deployment.drop_drained(self._traffic)
+        self._deployment.replicas.drop_drained(self._traffic)
         traffic = self._traffic()
         before, readings = self._readings, self._reader.read(self._deployment.seats)
         self._readings = readings
@@ -117,11 +117,11 @@ class _StageScaler:
         if wanted <= len(seats):
             self.withdraw()
         if wanted < len(seats):
-            self._deployment.set_routed(stage, _least_missed(seats, self.plan_id, readings), False)
+            self._deployment.replicas.set_routed(stage, _least_missed(seats, self.plan_id, readings), False)
             logger.info("Scaled %s down to %s.", self._name, counted(len(stage.seats), "replica"))
         for turn in range(len(seats) + len(self._coming), wanted):
             if stage.leaving:
-                self._deployment.set_routed(stage, stage.leaving[-1], True)
+                self._deployment.replicas.set_routed(stage, stage.leaving[-1], True)
                 logger.info("Scaled %s up to %s.", self._name, counted(len(stage.seats), "replica"))
             elif time.monotonic() >= self._retry_at:
                 self._coming.append(over := threading.Event())
@@ -137,7 +137,7 @@ class _StageScaler:
         try:
             # Workers ask for no cores as a rule. If these did not, no node would ever seem full.
             asks = not self._one_machine and self._is_bound_by_cores(self._stage.seats)
-            self._deployment.add_replica(self._placement, self._index, turn, asks, over)
+            self._deployment.replicas.add(self._placement, self._index, turn, asks, over)
             self._retry_seconds = _RETRY_SECONDS
             logger.info("Scaled %s up to %s.", self._name, counted(len(self._stage.seats), "replica"))
         except Exception as error:

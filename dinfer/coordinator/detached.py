@@ -1,15 +1,18 @@
 """A coordinator as a Ray actor, which outlives the command that made it. Ray restarts it if it dies."""
 
+import contextlib
 import logging
 import os
 import threading
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dinfer.coordinator.ray_session import EMBEDDED, ray_address, ray_session
-from dinfer.coordinator.server import Server, deployment_name, serve
-from dinfer.errors import Error, UsageError, brief
+from dinfer.coordinator.server import Server, serve
+from dinfer.coordinator.sources import stem_of
+from dinfer.errors import Error, NotFoundError, UsageError, brief
 from dinfer.gateway.outbox import Outbox
 from dinfer.planner.explain import explain
 
@@ -45,31 +48,44 @@ def serve_detached(model: str, arguments: Mapping[str, Any], most_plans: int) ->
     if ray_address(arguments["ray"]) == EMBEDDED:
         raise UsageError("An embedded Ray ends with its command, so --detach needs --ray ADDRESS.")
     with ray_session(arguments["ray"]):
-        from dinfer.coordinator import actors, site
+        from dinfer.coordinator import actors, directory, site
+        from dinfer.coordinator.estate import left_running
         from dinfer.coordinator.gateway_client import log_again
+        from dinfer.coordinator.removal import remove
         from dinfer.coordinator.survey import GATEWAY, Survey
 
-        name = deployment_name(arguments["deployment"], model, arguments["name"])
-        if site.has_coordinator(name):
-            raise site.already_running(name)
+        name = directory.deployment_name(arguments["deployment"], arguments["name"] or stem_of(model))
+        if directory.has_coordinator(name):
+            raise directory.already_running(name)
+        adopting = name in directory.deployments()
         place, node = site.Site(Survey(embedded=False), name), actors.own_node()
-        if problem := place.survey.cluster([GATEWAY]).barred.get(GATEWAY.name, {}).get(node):
+        if problem := place.survey.cluster([GATEWAY], only=node).barred.get(GATEWAY.name, {}).get(node):
             raise Error(f"Ray cannot run a coordinator on this node: {problem}")
         variables = {key: value for key, value in os.environ.items() if key.startswith(_HANDED_DOWN)}
         start = model, {**arguments, "ray": None, "deployment": name}, os.getcwd(), variables, most_plans
-        actor = place.launch(actors.COORDINATOR, GATEWAY, None, node, start)
         try:
-            while True:
+            actor = place.launch(actors.COORDINATOR, GATEWAY, None, node, start)
+        except ValueError:  # another command has just taken the name
+            raise directory.already_running(name) from None
+        try:
+            outcome = None
+            while outcome is None:
                 records, outcome = actors.result(actor.progress.remote(), "the coordinator")
                 for record in records:
                     log_again(record)
-                if isinstance(outcome, Error):
-                    raise outcome
-                if isinstance(outcome, Summary):
-                    return outcome
-        except BaseException:
-            actors.stop([actor], actors.START_SECONDS)
+        except BaseException:  # Ctrl-C, or it has crashed
+            if adopting:
+                actors.kill(actor)
+                logger.warning("%s", left_running(name))
+            else:
+                with contextlib.suppress(NotFoundError):
+                    remove(name)
             raise
+        if isinstance(outcome, Error):  # it has cleaned up
+            actors.kill(actor)
+            raise outcome
+        assert isinstance(outcome, Summary)
+        return outcome
 
 
 class Coordinator:
@@ -86,7 +102,7 @@ class Coordinator:
         os.environ.update(variables)
         with warnings.catch_warnings(action="ignore"):  # it calls what Ray itself has deprecated
             self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        self._outbox, self._stopped = Outbox(), threading.Event()
+        self._outbox = Outbox()
         self._server: Server | None = None
         self._outcome: Summary | Error | None = None
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
@@ -94,23 +110,13 @@ class Coordinator:
         if not self._restarted:  # the command is waiting, and would show each line twice
             logging.getLogger("dinfer").addHandler(self._outbox)
             logging.getLogger("dinfer").propagate = False
-        self._starting = threading.Thread(
-            target=self._start, args=(model, arguments, folder, most_plans), daemon=True
-        )
-        self._starting.start()
+        threading.Thread(target=self._start, args=(model, arguments, folder, most_plans), daemon=True).start()
 
     def progress(self) -> tuple[list[Any], Summary | Error | None]:
         if self._restarted:
-            return [], Error("The coordinator crashed as it started; Ray's log of that actor may say why.")
+            raise Error("The coordinator crashed as it started; Ray's log of that actor may say why.")
         outcome = self._outcome
         return self._outbox.take(0 if outcome else _POLL_SECONDS), outcome
-
-    def stop(self) -> None:
-        """For a command that has given up."""
-        self._stopped.set()
-        self._starting.join()
-        if self._server is not None:
-            self._server.close()
 
     def _start(self, model: str, arguments: Mapping[str, Any], folder: str, most_plans: int) -> None:
         """After a restart it goes on trying, and what it would adopt serves meanwhile."""
@@ -124,7 +130,6 @@ class Coordinator:
                 if not self._restarted:
                     return
                 logger.warning("Cannot take the deployment up again yet: %s", self._outcome)
-                if self._stopped.wait(_RETRY_SECONDS):
-                    return
+                time.sleep(_RETRY_SECONDS)
         logging.getLogger("dinfer").removeHandler(self._outbox)
         logging.getLogger("dinfer").propagate = True

@@ -1,5 +1,6 @@
 """What an earlier coordinator has left running, as its actors tell it."""
 
+import contextlib
 import logging
 import pickle
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from dinfer.gateway.catalogue import Catalogue
 from dinfer.gateway.settings import Addresses, GatewaySettings
 from dinfer.gateway.table import RoutingTable
 from dinfer.runtime.settings import WorkerSettings
+from dinfer.wire.tls import Tls
 from dinfer.wording import counted
 
 if TYPE_CHECKING:
@@ -48,6 +50,14 @@ class Estate:
 
     def __bool__(self) -> bool:
         return bool(self.workers or self.gateways)
+
+
+class Holdings(NamedTuple):
+    """What a deployment has loaded, and the way into its workers."""
+
+    table: RoutingTable
+    token: str
+    tls: Tls | None
 
 
 def deed(*terms: object) -> tuple[str, bytes]:
@@ -90,6 +100,25 @@ def find_estate(site: "Site", gateway: GatewaySettings, worker: WorkerSettings, 
         found = counted(len(estate.workers), "worker"), counted(len(estate.gateways), "gateway")
         logger.warning("Adopting %s and %s of the deployment %r.", *found, site.name)
     return estate
+
+
+def find_holdings(gateways: Sequence[Any]) -> Holdings | None:
+    """From the first that answers, if it runs this dinfer."""
+    from dinfer.coordinator import actors
+
+    for gateway in gateways:
+        with contextlib.suppress(Error):
+            if papers := actors.result(gateway.papers.remote(), "a gateway", _ANSWER_SECONDS):
+                (digest, terms), state = papers
+                if digest != own_digest():
+                    return None
+                settings, token, _ = pickle.loads(terms)
+                return Holdings(pickle.loads(state)[1], token, settings.worker_tls)
+    return None
+
+
+def left_running(name: str | None) -> str:
+    return f"The deployment {name!r} goes on with no coordinator. `dinfer stop {name}` removes it."
 
 
 def _unlike(site: "Site", what: str) -> Error:

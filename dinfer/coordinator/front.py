@@ -57,8 +57,6 @@ class Front:
 
     def start(self) -> None:
         """With no name, the gateway starts while the first model is planned."""
-        surplus, self._all = self._all[self._count :], self._all[: self._count]
-        actors.stop([gateway.actor for gateway in surplus], DRAIN_SECONDS + 2)
         for node in self._vacant_nodes(at_start=True):
             self._all.append(self._launch(node))
         for gateway in self._all:
@@ -67,6 +65,14 @@ class Front:
             for gateway in self._all:
                 self._catch_up(gateway)
             threading.Thread(target=self._keep, name="dinfer-gateways", daemon=True).start()
+
+    def stop_surplus(self) -> None:
+        """Of those that were adopted. The one on this node stays."""
+        own = actors.own_node()
+        with self._lock:
+            ranked = sorted(self._all, key=lambda gateway: gateway.node != own)
+            self._all, surplus = ranked[: self._count], ranked[self._count :]
+        actors.stop([gateway.actor for gateway in surplus], DRAIN_SECONDS + 2)
 
     @property
     def addresses(self) -> list[Addresses]:
@@ -119,14 +125,16 @@ class Front:
         return [gateway for gateway in self._all if not gateway.lost.is_set()]
 
     def _each(self, method: str, *arguments: Any) -> list[Any]:
-        """One that will be replaced is left out."""
-        replies = []
+        """One that will be replaced is left out. One that fails does not keep the call from the others."""
+        replies, failures = [], []
         for gateway in self._all if self._site.name is None else self._live:
             try:
                 replies.append(gateway.call(method, *arguments))
-            except Error:
+            except Error as error:
                 if self._site.name is None or not gateway.lost.is_set():
-                    raise
+                    failures.append(error)
+        if failures:
+            raise failures[0]
         return replies
 
     def _any(self, method: str, *arguments: Any) -> Any:
@@ -140,12 +148,12 @@ class Front:
     def _vacant_nodes(self, at_start: bool) -> list[str]:
         """For the gateways that are wanting: this node first, unless another has the resources."""
         wanting, own = self._count - len(self._all), actors.own_node()
-        if not wanting:
+        if wanting <= 0:
             return []
-        cluster = self._site.survey.cluster([GATEWAY], patient=at_start)
-        barred, taken = cluster.barred.get(GATEWAY.name, {}), {gateway.node for gateway in self._all}
         anywhere = self._count > 1 or self._needs
-        suited = [key for key in with_resources(cluster, self._needs) if anywhere or key == own]
+        cluster = self._site.survey.cluster([GATEWAY], patient=at_start, only="" if anywhere else own)
+        barred, taken = cluster.barred.get(GATEWAY.name, {}), {gateway.node for gateway in self._all}
+        suited = with_resources(cluster, self._needs)
         vacant = sorted((key for key in suited if key not in barred and key not in taken), key=own.__ne__)
         unfit = barred_in_words(cluster, GATEWAY.name, suited)
         if at_start and len(vacant) < wanting:
@@ -154,7 +162,7 @@ class Front:
                 f"There is a need for {counted(self._count, 'gateway')}, each on its own node{having}, "
                 f"but this Ray has {len(vacant) + len(taken)} that will do."
             )
-            if not (cluster.may_grow and (vacant or taken)):
+            if not (taken or (cluster.may_grow and vacant)):  # what is adopted needs its repairs
                 raise UnavailableError(" ".join([problem, *unfit]))
             logger.warning("%s The rest will start when it has more.", problem)
         for sentence in unfit if at_start else ():
@@ -189,7 +197,13 @@ class Front:
         return GatewayClient(actor, node, self._site.survey, reachable)
 
     def _catch_up(self, gateway: GatewayClient) -> None:
-        gateway.call("publish", self._table or RoutingTable())
+        """It keeps routes to workers that are away, which must not keep it from serving the rest."""
+        gateway.addresses  # noqa: B018 (a failure to start is not to be passed over)
+        try:
+            gateway.call("publish", self._table or RoutingTable())
+        except Error:
+            if gateway.lost.is_set():
+                raise
         if self._catalogue is not None:
             gateway.call("offer", self._catalogue)
 
@@ -200,7 +214,8 @@ class Front:
                 for lost in [gateway for gateway in self._all if gateway.lost.is_set()]:
                     if not self._closed.is_set():
                         logger.warning("Lost the gateway at %s.", lost.addresses.grpc)
-                        self._all = [gateway for gateway in self._all if gateway is not lost]
+                        with self._lock:
+                            self._all = [gateway for gateway in self._all if gateway is not lost]
                         ports[lost.node] = lost.addresses
                         self._site.survey.suspect(lost.node)
                         actors.kill(lost.actor)

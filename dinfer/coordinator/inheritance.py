@@ -40,6 +40,8 @@ def fingerprint(plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec]) -> s
 class Inheritance:
     def __init__(self, plans: Mapping[str, Routes], seats: Collection[Seat]) -> None:
         self._plans = dict(plans)
+        self.on_offer = frozenset(plans)
+        """Those that clients may be using, until the new catalogue is offered. The rest then drain."""
         self._holders: dict[str, list[Seat]] = {plan_id: [] for plan_id in plans}
         for seat in seats:
             for plan_id, routes in plans.items():
@@ -53,10 +55,6 @@ class Inheritance:
 
     def __contains__(self, plan_id: str) -> bool:
         return plan_id in self._plans
-
-    @property
-    def plan_ids(self) -> set[str]:
-        return set(self._plans)
 
     @property
     def seats(self) -> list[Seat]:
@@ -73,7 +71,7 @@ class Inheritance:
     def take_over(self, wanted: str) -> str | None:
         """The id of the plan with this fingerprint. It needs no more room on its seats."""
         for plan_id, routes in self._plans.copy().items():
-            if _testament(routes).fingerprint == wanted:
+            if plan_id in self.on_offer and _testament(routes).fingerprint == wanted:
                 for seat in self._holders[plan_id]:
                     seat.claims[_claim(plan_id)] = seat.claims[_claim(plan_id)]._replace(memory_bytes=0)
                 return plan_id

@@ -67,7 +67,7 @@ class ModelManager:
         self._changing = threading.Lock()
         self._models: dict[str, _Model] = {}
         self._last_scan: Mapping[str, Stamp] = {}
-        self._offered = deployment.inheritance.plan_ids
+        self._offered = set(deployment.inheritance.on_offer)
         self._draining: set[str] = set()
         self._started = False
         self._held_back: list[Error] | None = None  # failures that may be raised, and so are not yet logged
@@ -229,6 +229,7 @@ class ModelManager:
             absences += [Absence(name, version, failure.text) for version, failure in model.failures.items()]
             absences += [Absence(name, "", UNLOADED)] if model.unloaded else []
         self._front.offer(Catalogue(offers, absences))
+        self._deployment.inheritance.on_offer = frozenset()
         offered = {offer.plan_id for offer in offers}
         self._draining |= self._offered - offered
         self._offered = offered

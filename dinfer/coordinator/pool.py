@@ -102,13 +102,16 @@ class WorkerPool:
             self._stop([handle], gently)
 
     def close(self, leave_running: bool = False) -> None:
+        """Those that are still starting are never left running."""
         with self._lock:
             self._closed = True
+            ending = [h for h in self._handles if not (leave_running and h in self._clients.values())]
+            self._handles = ending
             clients, self._clients = list(self._clients), {}
         for client in itertools.chain(clients, *self.remotes.workers.values()):
             client.close(unload=not leave_running)
         self._launcher.close()
-        self._stop([] if leave_running else list(self._handles), gently=True)
+        self._stop(ending, gently=True)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -80,6 +80,10 @@ def _connect(address: str | None) -> None:
             with _keeping_sigterm_handler():
                 ray.init(target, logging_level=logging.ERROR)
         except Exception as error:
+            if target == "auto" and "Could not find any running Ray" in str(error):  # it names Ray's own flag
+                raise UnavailableError(
+                    "No Ray is running on this machine. Run this on one of the cluster's nodes."
+                ) from error
             raise UnavailableError(f"Cannot join the Ray at {target}: {brief(error, 400)}") from error
         cleanup.callback(ray.shutdown)
         _session.address, _session.cleanup = address, cleanup.pop_all()

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 
-from dinfer.coordinator.deployment import Deployment
+from dinfer.coordinator.replicas import Replicas
 from dinfer.errors import brief
 from dinfer.gateway.table import Traffic
 
@@ -17,8 +17,8 @@ _LONGEST_RETRY_SECONDS = 300.0
 class Rebalancer:
     """One worker at a time. The new one serves before the old one drains."""
 
-    def __init__(self, deployment: Deployment, traffic: Callable[[], Mapping[str, Traffic]]) -> None:
-        self._deployment, self._traffic = deployment, traffic
+    def __init__(self, replicas: Replicas, traffic: Callable[[], Mapping[str, Traffic]]) -> None:
+        self._replicas, self._traffic = replicas, traffic
         self._closed = threading.Event()
         self._moving = threading.Event()
         threading.Thread(target=self._keep_balanced, name="dinfer-balancing", daemon=True).start()
@@ -31,10 +31,10 @@ class Rebalancer:
         pause = CHECK_SECONDS
         while not self._closed.wait(pause):
             try:
-                self._deployment.drop_drained(self._traffic)
-                if move := self._deployment.best_move():
+                self._replicas.drop_drained(self._traffic)
+                if move := self._replicas.best_move():
                     self._moving = threading.Event()  # which another load may set, to get the resources
-                    old, new = move[0].worker, self._deployment.move(*move, self._moving).worker
+                    old, new = move[0].worker, self._replicas.move(*move, self._moving).worker
                     logger.info(
                         "Moved a worker for %r from %s to %s.", old.info.backend, old.address, new.address
                     )

@@ -3,36 +3,32 @@
 import atexit
 import contextlib
 import logging
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, Self
 
-from dinfer.backend.registry import check_installed, installed, parse_choices
 from dinfer.coordinator.autoscaler import Autoscaler
-from dinfer.coordinator.backends import Remotes, open_remotes
+from dinfer.coordinator.backends import open_remotes
 from dinfer.coordinator.deployment import Deployment
 from dinfer.coordinator.manager import ModelManager
 from dinfer.coordinator.pool import WorkerPool
 from dinfer.coordinator.ray_session import EMBEDDED, ray_address, ray_session
 from dinfer.coordinator.rebalancer import Rebalancer
-from dinfer.coordinator.resources import gateway_resources, resources_by_backend
+from dinfer.coordinator.resources import gateway_resources
+from dinfer.coordinator.sources import open_repository, stem_of
 from dinfer.coordinator.upkeep import Upkeep
 from dinfer.coordinator.versions import Defaults
-from dinfer.errors import ModelError, UnavailableError, UsageError
+from dinfer.errors import UnavailableError, UsageError
 from dinfer.gateway.access import Access
 from dinfer.gateway.catalogue import Policy
 from dinfer.gateway.settings import GatewaySettings
-from dinfer.loading import pick_graph
-from dinfer.network import ModelSource, default_name, label_of
+from dinfer.network import ModelSource
 from dinfer.passes import Optimization
 from dinfer.planner import Plan
-from dinfer.planner.lineup import AUTO
-from dinfer.planner.planning import check_shapes
 from dinfer.planner.settings import DEFAULT_TUNE_SECONDS, Constraints, Tuning, check_counts
-from dinfer.repository import Folder, Repository, SingleModel
+from dinfer.repository import SingleModel
 from dinfer.runtime.load_settings import LoadSettings, replica_range
 from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, WorkerSettings
 from dinfer.wire import tls as wire_tls
@@ -247,10 +243,11 @@ def serve(
         remotes = cleanup.enter_context(
             open_remotes(remote, access.control_token or access.token, workers.tls)
         )
-        repository = _open_repository(model, name, signature, plan, load, remotes, changes)
+        repository = open_repository(model, name, signature, plan, load, remotes, changes)
         embedded = cleanup.enter_context(ray_session(ray))
         # Left until now, Ray is imported while an embedded one starts.
-        from dinfer.coordinator.estate import find_estate
+        from dinfer.coordinator.directory import deployment_name
+        from dinfer.coordinator.estate import find_estate, left_running
         from dinfer.coordinator.front import Front
         from dinfer.coordinator.ray_launcher import RayLauncher
         from dinfer.coordinator.site import Site
@@ -258,7 +255,7 @@ def serve(
 
         named = joins or deployment is not None or gateways > 1
         survey = Survey(embedded, "otel" if settings.trace_variables else "")
-        site = Site(survey, deployment_name(deployment, model, name) if named else None)
+        site = Site(survey, deployment_name(deployment, name or stem_of(model)) if named else None)
         cleanup.enter_context(site.leased())
         estate = find_estate(site, settings, workers, remotes.token if remotes.workers else None)
         remotes = replace(remotes, token=estate.token or remotes.token)
@@ -274,62 +271,27 @@ def serve(
             contextlib.closing(Deployment(pool, front.publish, estate.table, named))
         )
         manager = ModelManager(repository, placed, front, Defaults(load, policy, signature, plan, embedded))
-        manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
+
+        def give_up() -> None:
+            placed.close()
+            pool.close(leave_running=spared)
+
+        try:
+            with site.interruptible(give_up):
+                manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
+        except BaseException:
+            if spared and not site.revoked.is_set():
+                placed.trim(0)
+                logger.warning("%s", left_running(site.name))
+            raise
         spared = False
+        front.stop_surplus()
         cleanup.enter_context(contextlib.closing(Upkeep(manager, front, watch, allow_model_control)))
         cleanup.enter_context(contextlib.closing(Autoscaler(placed, front.traffic, embedded)))
         if not embedded:
-            cleanup.enter_context(contextlib.closing(Rebalancer(placed, front.traffic)))
+            cleanup.enter_context(contextlib.closing(Rebalancer(placed.replicas, front.traffic)))
         return Server(front, site, manager, cleanup.pop_all())
-
-
-def deployment_name(given: str | None, model: ModelSource, name: str | None) -> str:
-    from dinfer.coordinator.site import check_name, choose_name
-
-    if given is None:
-        return choose_name(name or default_name(os.path.abspath(model) if _is_folder(model) else model))
-    check_name(given)
-    return given
-
-
-def _is_folder(source: ModelSource) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(source, str | os.PathLike) and os.path.isdir(source)
 
 
 def _token(file: File, *variable: str) -> str | None:
     return configured_token(None if file is None else Path(file), *variable)
-
-
-def _open_repository(
-    source: ModelSource,
-    name: str | None,
-    signature: str | None,
-    plan: File,
-    load: LoadSettings,
-    remotes: Remotes,
-    changes: bool,
-) -> Repository:
-    """It finds what mistakes it can before Ray is started."""
-    if not _is_folder(source):
-        logger.info("Reading %s", label_of(source))
-        model = SingleModel(source, name or default_name(source), changes)
-        graph, load = pick_graph(source, model.graphs, signature, load, plan)
-        check_shapes(graph, load.shapes or {})
-        remotes.check_all_used(load.backends)
-        resources_by_backend(load.resources, remotes.line_up(graph, load).choices, remotes.workers)
-        return model
-    if name or signature or plan or load.shapes or load.tuning.samples or load.constraints.pins:
-        raise UsageError(
-            "A name, signature, shapes, samples, pins or plan is for one model. "
-            "In a folder, use its dinfer.yaml."
-        )
-    named = [choice for choice in parse_choices(load.backends or AUTO) if choice.name != AUTO]
-    check_installed(choice.kind for choice in named if choice.name not in remotes.workers)
-    choices = parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
-    resources_by_backend(load.resources, choices, remotes.workers)
-    folder = Folder(Path(source))
-    if not folder.scan() and not changes:
-        raise ModelError(
-            f"{source} has no model: expected NAME/VERSION/model.onnx, or .onnx and .tflite files."
-        )
-    return folder

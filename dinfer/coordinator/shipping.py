@@ -40,6 +40,13 @@ def environments_for(
     return [code]
 
 
+def for_a_trial(environment: RuntimeEnv, trial: str) -> RuntimeEnv:
+    """Ray repeats an environment's failure for 10 minutes, so each has its own. What pip installs stays."""
+    if "pip" not in environment:
+        return environment
+    return {**environment, "env_vars": {"DINFER_TRIAL": trial}}
+
+
 def upload(environment: RuntimeEnv) -> None:
     """Before each use, since Ray forgets a package that no job or detached actor has."""
     from ray._private.runtime_env import packaging

@@ -59,8 +59,11 @@ class Staffing:
             with contextlib.suppress(Error):
                 self._advisors(choice)
 
-        with ThreadPoolExecutor(len(choices) or 1) as executor:
+        executor = ThreadPoolExecutor(len(choices) or 1)
+        try:
             list(executor.map(start, choices))
+        finally:
+            executor.shutdown(wait=False)  # or Ctrl-C would wait for a node that is installing libraries
 
     def dismiss_advisors(self) -> None:
         self._roster.release(_PLANNING, self._roster.seats)

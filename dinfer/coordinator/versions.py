@@ -58,7 +58,7 @@ class VersionLoader:
         self._front, self._defaults = front, defaults
 
     def load(self, entry: Entry, version: Version, warm: bool) -> LoadedVersion:
-        """A failure leaves nothing of it."""
+        """A failure leaves nothing of it, but for what was in service already."""
         own = dict(entry.configuration.load)
         usual = self._defaults.load
         if "plan" in own:  # it overrides the server's planning flags, as the model's other keys do
@@ -91,7 +91,7 @@ class VersionLoader:
                 constraints = replace(settings.constraints, pins={})
                 settings, notes = replace(settings, shapes=None, tuning=tuning, constraints=constraints), []
         except Error:
-            for plan_id in plan_ids:
+            for plan_id in set(plan_ids) - self._deployment.inheritance.on_offer:
                 self._deployment.remove(plan_id)
             raise
         return LoadedVersion(version.stamp, entry.configuration, plans, offers)

@@ -2,13 +2,20 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
 
 import dinfer
+from dinfer.backend.registry import BackendChoice
+from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import UnavailableError, UsageError
+from dinfer.runtime.settings import WorkerSettings
+from dinfer_workers.worker import Worker
 from tests.runtime.test_state import accumulator
 from tests.support.command import command
 from tests.support.load import steady_load
@@ -21,12 +28,12 @@ CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
 
 @pytest.fixture(autouse=True)
 def deployments(ray_address):
-    from dinfer.coordinator import site
+    from dinfer.coordinator import directory, removal
 
-    yield site.deployments
-    left = site.deployments()
+    yield directory.deployments
+    left = directory.deployments()
     for name in left:
-        site.remove(name)
+        removal.remove(name)
     assert not left
 
 
@@ -124,6 +131,52 @@ def test_a_detached_start_that_fails_says_why_and_leaves_nothing(tmp_path):
     result = command(f"serve {tmp_path}/broken.onnx --detach --grpc-port 0")
     assert (result.status, "broken.onnx" in result.err) == (1, True)
     assert command("stop").err == "dinfer: This Ray has no deployment.\n"
+
+
+def test_a_start_that_waits_for_a_device_is_ended_by_stop(tmp_path, deployments, monkeypatch, caplog):
+    from dinfer.coordinator import actors
+
+    monkeypatch.setattr(actors, "cluster", lambda real=actors.cluster: replace(real(), may_grow=True))
+    with ThreadPoolExecutor(2) as pool:
+        start = pool.submit(
+            dinfer.serve,
+            onnx_file(tmp_path, CHAIN),
+            backends="mock",
+            resources={"mock.npu": 1},
+            deployment="model",
+        )
+        wait_until(lambda: start.done() or "Waiting for Ray to add" in caplog.text, 60)
+        stop = pool.submit(command, "stop")
+        with pytest.raises(UnavailableError, match="'model' has been stopped"):
+            start.result(20)  # `stop` would use force after 40 s
+        assert stop.result().status == 0
+    assert not deployments()
+
+
+def test_ctrl_c_during_a_detached_start_leaves_nothing(tmp_path, deployments, monkeypatch):
+    def interrupt(record):
+        if record.getMessage().startswith("Planning"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("dinfer.coordinator.gateway_client.log_again", interrupt)
+    result = command(f"serve {onnx_file(tmp_path, CHAIN)} --detach --grpc-port 0")
+    assert (result.status, result.out) == (0, "")
+    wait_until(lambda: not deployments(), 5)
+
+
+def test_stop_frees_a_standalone_worker_when_the_coordinator_is_gone(tmp_path, ray_address):
+    model = onnx_file(tmp_path, "(float[4] x) => (float[4] y) { y = Add(x, x) }")
+    line = "serve", model, "--ray", ray_address, "--grpc-port", 0, "-c", "mock"
+    with (
+        closing(Worker(BackendChoice("mock", "mock"), "127.0.0.1", 0, "t", WorkerSettings())) as worker,
+        closing(WorkerClient(worker.address, "t", standalone=True)) as client,
+        running(*line, "--remote", worker.address, env={"DINFER_TOKEN": "t"}) as server,
+    ):
+        server.kill()
+        server.wait()
+        assert client.describe().partitions
+        assert command("stop").status == 0
+        assert not client.describe().partitions
 
 
 def test_a_server_with_no_name_ends_with_its_gateway(tmp_path):
