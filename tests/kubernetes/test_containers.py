@@ -61,6 +61,7 @@ def cluster(built, tmp_path_factory):
             line = ray_start(groups(one(objects, "RayCluster"))[group], None if host is head else head.name)
             own = {"RAY_NODE_TYPE_NAME": group}
             nodes.append(kubelet.start(cluster.pods[group], host, ["bash", "-c", line], **own))
+            nodes[0].wait_for("will now block")  # as the init container that KubeRay adds waits for the head
         for node in nodes:
             node.wait_for("will now block")
         cluster.probed_early = cluster.probe(hosts["gateway"][0])
