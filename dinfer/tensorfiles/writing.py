@@ -1,6 +1,7 @@
 """Tensors to files, in the format that each extension names. Any other extension gets text."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -55,7 +56,7 @@ def replace_files(writers: Mapping[Path, Writer]) -> None:
     try:
         for path, write in writers.items():
             if not _is_stream(path):
-                drafts[path] = path.resolve().with_name(f".dinfer-{os.getpid()}-{len(drafts)}")
+                drafts[path] = path.resolve().with_name(f".dinfer-{secrets.token_hex(8)}")
             with drafts.get(path, path).open("wb" if path in drafts else "ab") as file:
                 write(file)
             if path in drafts and path.exists():
