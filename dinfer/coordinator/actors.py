@@ -22,7 +22,7 @@ WORKER, GATEWAY, COORDINATOR = "worker", "gateway", "coordinator"
 
 START_SECONDS = 180.0
 _STOP_SECONDS = 3.0
-_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.05
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.1
 # Ray's cluster launcher and KubeRay give it to their nodes. One that was started by hand has none.
 _NODE_GROUP_LABEL = "ray.io/node-group"
 

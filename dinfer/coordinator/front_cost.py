@@ -8,7 +8,7 @@ import grpc
 import numpy as np
 
 from dinfer.client import messages
-from dinfer.gateway.raw_request import parse_request
+from dinfer.gateway.forms import read_submission
 from dinfer.gateway.reply import Reply
 from dinfer.planner.predict import Timed
 from dinfer.wire import http2, rpc
@@ -25,8 +25,8 @@ def measure_front(request_bytes: int, answer_bytes: int) -> Timed:
     request, answer = (np.zeros(int(size / scale), np.uint8) for size in (request_bytes, answer_bytes))
 
     async def respond(data: bytes, _context: Any) -> bytes:
-        list(parse_request(data)[1])
-        return Reply(ModelInferResponse(), [answer.data]).serialized()
+        read_submission(data)
+        return Reply(ModelInferResponse(), b"", "", [answer.data]).serialized()
 
     async def start() -> tuple[http2.Server, str]:
         server = http2.Server(2 * _MOST_BYTES)

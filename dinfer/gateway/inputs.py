@@ -71,7 +71,7 @@ def decode_inputs(
                 arrays[name] = _typed(tensor, datatype, shape)
         except ValueError as error:
             raise InputError(f"The input {name!r} has the wrong data: {error}.") from None
-    return arrays if arrays.keys() == signature.plain_inputs else signature.check_inputs(arrays)
+    return signature.check_inputs(arrays)
 
 
 def _check_empty(name: str, shape: Shape, most: int) -> None:

@@ -10,7 +10,6 @@ from dinfer.errors import InputError, TooLargeError
 from dinfer.gateway.catalogue import Policy
 from dinfer.gateway.parameters import whole_number
 from dinfer.gateway.regions import REGION, Regions, Window
-from dinfer.gateway.reply import Reply
 from dinfer.graph import STRING, Array
 from dinfer.graph.strings import string_array
 from dinfer.runtime.signature import Signature
@@ -44,8 +43,11 @@ def wanted_outputs(request: pb.ModelInferRequest, signature: Signature, regions:
 
 def encode_outputs(
     response: pb.ModelInferResponse, wanted: Sequence[Wanted], results: Mapping[str, Array], policy: Policy
-) -> Reply:
-    """Always raw, as Triton answers: tritonclient cannot read typed contents."""
+) -> list[memoryview]:
+    """Describes each in `response`, and gives their bytes.
+
+    They are always raw, as Triton answers: tritonclient cannot read typed contents.
+    """
     total, blobs = 0, []
     for name, tensor, classes, window in wanted:
         array = _classify(name, tensor, results[tensor], classes, policy) if classes else results[tensor]
@@ -60,7 +62,7 @@ def encode_outputs(
         if total > MAX_MESSAGE_BYTES:
             raise TooLargeError("The outputs take over 2 GiB, which one response cannot hold; ask for less.")
         blobs.append(data)
-    return Reply(response, blobs)
+    return blobs
 
 
 def _classify(name: str, tensor: str, array: Array, count: int, policy: Policy) -> Array:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dinfer.errors import Error, InputError, brief
 from dinfer.gateway.models import Served
 from dinfer.runtime.driver import Job
-from dinfer.wire.generated.inference_pb2 import ModelInferRequest
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -27,7 +26,9 @@ LINES_PER_WINDOW, WINDOW_SECONDS = 10, 10.0
 
 
 class Ended(NamedTuple):
-    request: ModelInferRequest
+    model: str
+    """As the request named it."""
+    client_id: str
     served: Served | None
     """None if no such model is served."""
     job: Job | None
@@ -78,11 +79,11 @@ class RequestLog:
 
 
 def _fields(ended: Ended) -> dict[str, Any]:
-    request, job = ended.request, ended.job
+    job = ended.job
     fields = {
         "request_id": secrets.token_hex(8),
-        "client_request_id": request.id[:200] or None,
-        "model": request.model_name[:200],
+        "client_request_id": ended.client_id[:200] or None,
+        "model": ended.model[:200],
         "version": ended.served and ended.served.wiring.version,
         "status": ended.status,
         "duration_ms": round(ended.total_ns / 1e6, 3),

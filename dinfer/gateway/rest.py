@@ -7,6 +7,7 @@ from aiohttp import web
 from google.protobuf.message import Message
 
 from dinfer.errors import InputError, UnimplementedError
+from dinfer.gateway.forms import Submission
 from dinfer.gateway.http import Handler, Route, read_body
 from dinfer.gateway.inference import Inference
 from dinfer.gateway.rest_tensors import (
@@ -64,7 +65,7 @@ class Rest:
         request, is_binary = await self._read_request(http)
         request.model_name, request.model_version = _model(http).values()
         head, blobs = encode_response(
-            await self._inference.infer(request, request.raw_input_contents, None, http.headers.items),
+            await self._inference.infer(Submission.of(request), None, http.headers.items),
             is_binary,
         )
         if blobs:

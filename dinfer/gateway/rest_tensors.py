@@ -131,9 +131,7 @@ def encode_response(reply: Reply, is_binary: Callable[[str], bool]) -> tuple[byt
         else:
             entry["data"] = _unpack(tensor, data)
     head = {"model_name": response.model_name, "model_version": response.model_version, "outputs": outputs}
-    return json.dumps(
-        {"id": response.id, **head} if response.id else head, separators=(",", ":")
-    ).encode(), blobs
+    return json.dumps({"id": reply.id, **head} if reply.id else head, separators=(",", ":")).encode(), blobs
 
 
 def _set_parameters(

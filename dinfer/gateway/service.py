@@ -8,11 +8,11 @@ from typing import Any
 from dinfer.errors import Error, ForbiddenError, UnimplementedError, listing
 from dinfer.gateway.catalogue import Absence
 from dinfer.gateway.dispatch import Dispatcher
+from dinfer.gateway.forms import read_submission
 from dinfer.gateway.inference import Inference
 from dinfer.gateway.metadata import model_config, model_metadata
 from dinfer.gateway.models import Models
 from dinfer.gateway.outbox import Outbox
-from dinfer.gateway.raw_request import parse_request
 from dinfer.gateway.regions import Regions, Status
 from dinfer.gateway.streaming import Streams
 from dinfer.wire.generated import inference_pb2 as pb
@@ -92,7 +92,7 @@ class InferenceService:
 
     async def model_infer(self, data: bytes, context: Any) -> bytes:
         reply = await self._inference.infer(
-            *parse_request(data), _deadline(context), context.invocation_metadata
+            read_submission(data), _deadline(context), context.invocation_metadata
         )
         return reply.serialized()
 

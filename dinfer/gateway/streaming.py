@@ -10,17 +10,16 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from dinfer.errors import Error, UnavailableError, brief
-from dinfer.gateway.raw_request import Blobs, parse_request
-from dinfer.gateway.reply import Reply
+from dinfer.gateway.forms import Submission, read_submission
+from dinfer.gateway.reply import FINAL, Reply
 from dinfer.wire.generated import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-Infer = Callable[[pb.ModelInferRequest, Blobs], Coroutine[Any, Any, Reply]]
+Infer = Callable[[Submission], Coroutine[Any, Any, Reply]]
 
 # Past this many answers that a client has not taken, its stream is not read.
 _MOST_UNANSWERED = 256
-_FINAL = "triton_final_response"  # no model gives several
 
 
 class Streams:
@@ -62,19 +61,15 @@ class Streams:
 
 
 async def _answer(data: bytes, infer: Infer) -> bytes:
-    request, failure = pb.ModelInferRequest(), pb.ModelStreamInferResponse()
+    failure, submission = pb.ModelStreamInferResponse(infer_response=FINAL), None
     try:
-        request, blobs = parse_request(data)
-        reply = await infer(request, blobs)
+        return (await infer(submission := read_submission(data))).serialized_for_a_stream()
     except DecodeError:
         failure.error_message = "The request is not a valid message for this call."
     except Exception as error:
         if not isinstance(error, Error):
             logger.exception("A streamed request failed")
         failure.error_message = brief(error)
-        failure.infer_response.id, failure.infer_response.model_name = request.id, request.model_name
-    else:
-        reply.response.parameters[_FINAL].bool_param = True
-        return reply.serialized_for_a_stream()
-    failure.infer_response.parameters[_FINAL].bool_param = True
+    if submission is not None:
+        failure.infer_response.id, failure.infer_response.model_name = submission.id, submission.form.name
     return failure.SerializeToString()

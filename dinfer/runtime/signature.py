@@ -23,9 +23,8 @@ class Signature:
         self._exact = [
             (i.name, None if i.dtype in (_BOOL, STRING) else i.dtype, i.shape) for i in self.inputs
         ]
-        plain = all(dtype is not None for _, dtype, _ in self._exact)
-        self.plain_inputs = {info.name for info in self.inputs} if plain else None
-        """Their names, if arrays of the right types and shapes need no closer look."""
+        self.has_only_numbers = all(dtype is not None for _, dtype, _ in self._exact)
+        """Among its inputs."""
         self._all_outputs = {info.name: info.name for info in self.outputs}
         self._outputs = {**graph.output_aliases, **self._all_outputs}
 

@@ -17,7 +17,6 @@ from tritonclient.grpc import service_pb2
 
 import dinfer
 from dinfer.gateway.inputs import decode_inputs
-from dinfer.gateway.raw_request import parse_request
 from dinfer.gateway.regions import Regions
 from dinfer.gateway.rest_tensors import decode_request
 from dinfer.runtime.signature import Signature
@@ -154,7 +153,7 @@ def test_a_shape_that_the_data_does_not_fill_is_refused(server, shape, length, p
     assert call(server, data) in ({"OK"} if fits and (typed or length != 7) else CALLERS_FAULT)
     assert (post(server, text).status == 200) == fits or max(x) > 2**18  # too many to classify
     with allocating_little():
-        decode_inputs(*parse_request(data), server.signature, Regions(True), LIMIT)
+        decode_inputs(request, request.raw_input_contents, server.signature, Regions(True), LIMIT)
     with allocating_little():
         decode_request(text, len(text))
 

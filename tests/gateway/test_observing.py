@@ -13,7 +13,6 @@ from dinfer.gateway import outbox
 from dinfer.gateway.request_log import LINES_PER_WINDOW, Ended, RequestLog
 from dinfer.gateway.server import Gateway
 from dinfer.gateway.tracing import trace_variables
-from dinfer.wire.generated.inference_pb2 import ModelInferRequest
 from tests.support.collector import collecting
 from tests.support.processes import wait_until
 
@@ -53,7 +52,7 @@ def test_a_missing_extra_and_another_protocol_are_explained(monkeypatch):
 
 
 def failed(error, model="m"):
-    return Ended(ModelInferRequest(model_name=model), None, None, None, 1000, error.code, error)
+    return Ended(model, "", None, None, None, 1000, error.code, error)
 
 
 def test_by_default_every_request_is_traced_and_an_older_environment_is_forgotten():

@@ -1,4 +1,4 @@
-"""parse_request, judged by protobuf."""
+"""split_request, judged by protobuf."""
 
 import random
 
@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dinfer.gateway.raw_request import parse_request
+from dinfer.gateway.raw_request import split_request
 from dinfer.wire.generated.inference_pb2 import ModelInferRequest as Request
 
 NOISE = random.Random(0).randbytes(50_000)
@@ -38,7 +38,7 @@ usual = st.one_of(
 unusual = st.one_of(
     st.builds(
         delimited,
-        st.sampled_from([RAW, RAW, 2, 1 << 3 | 2, 5 << 3 | 2, 15 << 3 | 2, 99 << 3 | 2]),
+        st.sampled_from([RAW, RAW, 2, 1 << 3 | 2, 3 << 3 | 2, 5 << 3 | 2, 15 << 3 | 2, 99 << 3 | 2]),
         st.binary(max_size=5),
         st.integers(1, 2),
         st.sampled_from([1, 2, 5, 6, 10, 11]),
@@ -51,6 +51,14 @@ unusual = st.one_of(
 
 def fields(of):
     return st.lists(of, max_size=5).flatmap(lambda small: st.permutations([*small, LARGE]))
+
+
+def parse_request(data):
+    if (parts := split_request(data)) is None:
+        return (request := Request.FromString(data)), request.raw_input_contents
+    request = Request.FromString(parts[0])
+    request.id = parts[1]
+    return request, parts[2]
 
 
 def outcome(parse, data):
