@@ -4,7 +4,7 @@ import contextlib
 import pkgutil
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -39,6 +39,20 @@ class ActorLost(UnavailableError):
     """It has died, or Ray cannot reach it."""
 
 
+@contextlib.contextmanager
+def connected() -> Iterator[None]:
+    """Around every use of Ray, which must not wait for long.
+
+    Used while another thread shuts it down, Ray ends the process. Used afterwards, it starts again with none
+    of an embedded one's settings.
+    """
+    with _connect_or_shutdown_lock:
+        if not ray.is_initialized():
+            raise UnavailableError("Ray has been shut down.")
+        yield
+
+
+@connected()
 def launch(
     role: str, resources: Resources | None, node: str, arguments: Sequence[Any], **options: Any
 ) -> Any:
@@ -46,7 +60,6 @@ def launch(
 
     A worker goes to `node` if there is room, and any other actor goes there in any case.
     """
-    _check_running()
     import_path, usual = _ROLES[role]
     strategy: Any = "SPREAD"
     if role != WORKER:
@@ -76,9 +89,9 @@ def launch(
         raise UsageError(f"Ray refuses a {role} with {in_words(resources)}: {brief(error, 400)}") from error
 
 
+@connected()
 def launch_portable(actor_class: type, **options: Any) -> Any:
     """On this node."""
-    _check_running()
     remote: Any = ray.remote(actor_class)
     return remote.options(
         num_cpus=0, max_restarts=-1, scheduling_strategy=_on(own_node()), **options
@@ -93,9 +106,11 @@ def run_on(
     seconds: float = START_SECONDS,
 ) -> Any:
     """In a process that then ends, and so keeps no engine or device."""
-    _check_running()
     task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(function)
-    call = task.options(scheduling_strategy=_on(node), runtime_env=dict(environment or {})).remote(argument)
+    with connected():
+        call = task.options(scheduling_strategy=_on(node), runtime_env=dict(environment or {})).remote(
+            argument
+        )
     return result(call, "a process there", seconds)
 
 
@@ -108,24 +123,33 @@ def is_running() -> bool:
     return bool(ray.is_initialized())
 
 
+@connected()
 def own_node() -> str:
-    _check_running()
     return str(ray.get_runtime_context().get_node_id())
 
 
+@connected()
 def own_environment() -> Mapping[str, Any]:
     """Actors inherit each key of it that they do not set."""
-    _check_running()
     return dict(ray.get_runtime_context().runtime_env)
 
 
+@connected()
 def named() -> list[Any]:
-    _check_running()
     return list(ray.util.list_named_actors(all_namespaces=True))
 
 
+@connected()
+def find(name: str, namespace: str) -> Any:
+    """None if it has just ended."""
+    try:
+        return ray.get_actor(name, namespace)
+    except ValueError:
+        return None
+
+
+@connected()
 def cluster() -> Cluster:
-    _check_running()
     nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
     return Cluster(
         {
@@ -138,6 +162,12 @@ def cluster() -> Cluster:
         },
         any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes),
     )
+
+
+@connected()
+def submit(actor: Any, method: str, *arguments: Any) -> Any:
+    """Gives the call, for `result`."""
+    return getattr(actor, method).remote(*arguments)
 
 
 def result(
@@ -158,7 +188,7 @@ def result(
             raise UnavailableError(f"Ray did not start {what} within {seconds:.0f} s.")
 
     try:
-        return _wait_for(lambda: call, check)
+        return _wait_for(call, check)
     except ray.exceptions.RayError as error:
         raise UnavailableError(f"Could not start {what}: {_reason(error)}") from error
 
@@ -168,7 +198,7 @@ def call(
 ) -> Any:
     """For a running actor. It waits for as long as that lives, or until `check` raises."""
     try:
-        return _wait_for(lambda: getattr(actor, method).remote(*arguments), check)
+        return _wait_for(submit(actor, method, *arguments), check)
     except ray.exceptions.RayError as error:
         if cause := _cause(error):
             raise UnavailableError(f"{who} failed: {brief(repr(cause), 600)}") from error
@@ -179,14 +209,12 @@ def _on(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-def _wait_for(submit: Callable[[], Any], check: Callable[[], None]) -> Any:
-    """It polls, as Ray ends the process if it is shut down while another thread waits in `ray.get`."""
-    call, start = None, time.monotonic()
+def _wait_for(call: Any, check: Callable[[], None]) -> Any:
+    """It polls, so that other threads can use Ray or shut it down meanwhile."""
+    start = time.monotonic()
     while True:
         try:
-            with _connect_or_shutdown_lock:
-                _check_running()
-                call = submit() if call is None else call
+            with connected():
                 return ray.get(call, timeout=0)
         except ray.exceptions.RayError as error:
             if isinstance(cause := _cause(error), Error):
@@ -209,23 +237,19 @@ def _cause(error: BaseException | None) -> Any:
 
 
 def kill(actor: Any) -> None:
-    if ray.is_initialized():
+    with contextlib.suppress(UnavailableError), connected():
         ray.kill(actor)
 
 
 def stop(actors: Sequence[Any], seconds: float = _STOP_SECONDS) -> None:
     """Lets each clean up, then ends it."""
-    if not actors or not ray.is_initialized():
-        return
-    with contextlib.suppress(ray.exceptions.RayError):
-        ray.wait([actor.stop.remote() for actor in actors], num_returns=len(actors), timeout=seconds)
-        for actor in actors:
-            ray.kill(actor)
-
-
-def _check_running() -> None:
-    if not ray.is_initialized():  # or Ray would start by itself, with none of an embedded one's settings
-        raise UnavailableError("Ray has been shut down.")
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(UnavailableError):
+        for call in [submit(actor, "stop") for actor in actors]:
+            with contextlib.suppress(Error):
+                result(call, "an actor", deadline - time.monotonic())
+    for actor in actors:
+        kill(actor)
 
 
 @cache

@@ -70,7 +70,7 @@ def serve_detached(model: str, arguments: Mapping[str, Any], most_plans: int) ->
         try:
             outcome = None
             while outcome is None:
-                records, outcome = actors.result(actor.progress.remote(), "the coordinator")
+                records, outcome = actors.result(actors.submit(actor, "progress"), "the coordinator")
                 for record in records:
                     log_again(record)
         except BaseException:  # Ctrl-C, or it has crashed

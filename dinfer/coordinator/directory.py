@@ -1,13 +1,10 @@
 """The deployments on a Ray, as the names of their actors show them."""
 
-import contextlib
 import itertools
 import logging
 import re
 import time
 from typing import Any
-
-import ray
 
 from dinfer.coordinator import actors
 from dinfer.coordinator.actors import COORDINATOR
@@ -67,17 +64,15 @@ def announce_wait(name: str) -> bool:
 
 
 def members(name: str, role: str) -> list[Any]:
-    found = []
-    for entry in actors.named():
-        if entry["namespace"] == NAMESPACE + name and entry["name"].split()[0] == role:
-            with contextlib.suppress(ValueError):  # it has just ended
-                found.append(ray.get_actor(entry["name"], entry["namespace"]))
-    return found
+    space = NAMESPACE + name
+    names = [entry["name"] for entry in actors.named() if entry["namespace"] == space]
+    found = [actors.find(each, space) for each in names if each.split()[0] == role]
+    return [actor for actor in found if actor is not None]
 
 
 def answers(actor: Any) -> bool:
     try:
-        actors.result(actor.__ray_ready__.remote(), "an actor", _ANSWER_SECONDS)
+        actors.result(actors.submit(actor, "__ray_ready__"), "an actor", _ANSWER_SECONDS)
     except Error:
         return False
     return True

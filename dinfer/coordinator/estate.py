@@ -70,7 +70,11 @@ def find_estate(site: "Site", gateway: GatewaySettings, worker: WorkerSettings, 
     from dinfer.coordinator import actors
     from dinfer.coordinator.actors import GATEWAY, WORKER
 
-    asked = [(role, each, each.papers.remote()) for role in (WORKER, GATEWAY) for each in site.members(role)]
+    asked = [
+        (role, each, actors.submit(each, "papers"))
+        for role in (WORKER, GATEWAY)
+        for each in site.members(role)
+    ]
     estate, useless = Estate(token=token), []
     for role, actor, call in asked:
         try:
@@ -108,7 +112,7 @@ def find_holdings(gateways: Sequence[Any]) -> Holdings | None:
 
     for gateway in gateways:
         with contextlib.suppress(Error):
-            if papers := actors.result(gateway.papers.remote(), "a gateway", _ANSWER_SECONDS):
+            if papers := actors.result(actors.submit(gateway, "papers"), "a gateway", _ANSWER_SECONDS):
                 (digest, terms), state = papers
                 if digest != own_digest():
                     return None

@@ -172,7 +172,7 @@ class Front:
     def _launch(self, node: str, settings: GatewaySettings | None = None) -> GatewayClient:
         actor = self._site.launch(actors.GATEWAY, GATEWAY, self._needs, node)
         kept = deed(self._settings, self._token, node) if self._site.name else None
-        starting = actor.start.remote(settings or self._settings, self._token, kept)
+        starting = actors.submit(actor, "start", settings or self._settings, self._token, kept)
         return self._client(
             actor,
             node,

@@ -60,7 +60,7 @@ class RayLauncher:
         if actor is None:
             actor = self._site.launch(actors.WORKER, order.choice, order.resources, order.node)
         kept = deed(self._settings, token, order) if self._site.name else None
-        return _Actor(actor, actor.start.remote(order.choice, token, self._settings, kept), order)
+        return _Actor(actor, actors.submit(actor, "start", order.choice, token, self._settings, kept), order)
 
     def wait_for(self, handle: _Actor, cancelled: threading.Event) -> Started:
         what, seconds = f"a worker for {handle.order.choice.name!r}", actors.START_SECONDS
@@ -87,7 +87,9 @@ class RayLauncher:
         """Most go on as the first worker."""
         scout = self._scouts[choice.kind] = self._site.launch(actors.WORKER, choice, None)
         try:
-            found = Traits(*actors.result(scout.traits.remote(choice.kind), f"a worker for {choice.kind!r}"))
+            found = Traits(
+                *actors.result(actors.submit(scout, "traits", choice.kind), f"a worker for {choice.kind!r}")
+            )
         except BackendError:
             found = _UNKNOWN
         except BaseException:

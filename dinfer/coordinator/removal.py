@@ -26,7 +26,7 @@ def remove(name: str | None) -> str:
         )
     name = name or known[0]
     for lease in filter(answers, members(name, LEASE)):
-        lease.revoke.remote()
+        actors.submit(lease, "revoke")
         deadline = time.monotonic() + DRAIN_SECONDS + 15
         while members(name, LEASE) and time.monotonic() < deadline:
             time.sleep(0.1)

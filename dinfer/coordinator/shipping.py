@@ -9,7 +9,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from dinfer.coordinator import portable
+from dinfer.coordinator import actors, portable
 
 RuntimeEnv = Mapping[str, Any]
 
@@ -51,8 +51,10 @@ def upload(environment: RuntimeEnv) -> None:
     """Before each use, since Ray forgets a package that no job or detached actor has."""
     from ray._private.runtime_env import packaging
 
-    if environment:
-        uri = _package_uri()
+    if not environment:
+        return
+    uri = _package_uri()
+    with actors.connected():
         packaging.pin_runtime_env_uri(uri, expiration_s=2 * INSTALL_SECONDS)
         if not packaging.package_exists(uri):
             packaging.upload_package_to_gcs(uri, _package())

@@ -121,7 +121,7 @@ def test_a_forked_child_or_a_stopped_ray_does_not_keep_a_server_from_closing(tmp
     """
     first, *rest = *loopback_only(), sys.executable, "-c", script, onnx_file(tmp_path, CHAIN)
     result = run(*rest, command=first, env=scratch)
-    assert (result.returncode, "Close that server first" in result.stdout) == (0, True)
+    assert (result.returncode, "Close that server first" in result.stdout) == (0, True), result.stderr
     assert not left_in(scratch)
 
 
