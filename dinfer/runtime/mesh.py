@@ -50,9 +50,14 @@ class Mesh:
     async def call(
         self, address: str, method: str, request: Any = None, seconds: float = DIAL_SECONDS
     ) -> Any:
-        with rpc.calling(address):
-            stub = self._dialled(address).stub
-            return await getattr(stub, method)(request, metadata=self._metadata, timeout=seconds)
+        dialled = self._dialled(address)
+        try:
+            with rpc.calling(address):
+                return await getattr(dialled.stub, method)(request, metadata=self._metadata, timeout=seconds)
+        except asyncio.CancelledError:  # which is also how gRPC ends the calls of a channel that is closed
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise UnavailableError(f"The worker at {address} has been removed.") from None
 
     async def dial(self, address: str) -> None:
         """Links to the worker at `address` if there is no link yet, and again whenever that breaks."""

@@ -116,7 +116,7 @@ def to_error(failure: grpc.RpcError, address: str) -> Error:
         )
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return LimitError(f"The request is over the size limit of {address}, which --max-request-size sets.")
-    return from_code(code.name, details)
+    return from_code(code.name, details or f"The call to {address} ended with {code.name}.")
 
 
 @contextlib.contextmanager
