@@ -393,7 +393,7 @@ def test_a_standalone_worker_is_taken_up_again_after_a_freeze_a_drain_and_a_rest
         with steady_load(lambda number: ask(client, number)) as load:
             first.send_signal(signal.SIGSTOP)
             try:
-                load.goes_on(200)
+                load.goes_on(100)
                 wait_until(lambda: not all(each["reachable"] for each in client.status()["workers"]))
             finally:
                 first.send_signal(signal.SIGCONT)

@@ -13,6 +13,9 @@ import dinfer
 from tests.support.models import floats, onnx_file
 from tests.support.processes import ROOT, run, running
 
+CHAIN = "(float[n] x) => (float[n] y) { a = Add(x, x) y = Abs(a) }"
+SPLIT = "-c", "mock,onnxruntime", "--keep-slivers"
+
 
 def succeed(*arguments, **options):
     result = run(*arguments, **options)
@@ -41,8 +44,8 @@ def git_url(folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_serves_a_model(tmp_path, source):
+def installed(tmp_path, source):
+    """Gives the command."""
     (tmp_path / "source").mkdir()
     target = tmp_path / "venv"
     venv.create(target, symlinks=True)
@@ -60,11 +63,20 @@ def test_an_installed_copy_serves_a_model(tmp_path, source):
         cwd=tmp_path,
     )
     assert [home.startswith(str(target)) for home in homes.split()] == [True, True]
+    return target / "bin" / "dinfer"
 
-    model = onnx_file(tmp_path, "(float[n] x) => (float[n] y) { a = Add(x, x) y = Abs(a) }")
-    arguments = "serve", model, "-c", "mock,onnxruntime", "--keep-slivers", "--replicas", 1, "--grpc-port", 0
+
+def test_a_copy_from_a_git_url_runs_a_model(tmp_path):
+    arguments = "run", onnx_file(tmp_path, CHAIN), *SPLIT, "-d", "x.txt", "-w", "y.npy"
+    (tmp_path / "x.txt").write_text("1 -2")
+    succeed(*arguments, command=installed(tmp_path, git_url), cwd=tmp_path)
+    assert np.load(tmp_path / "y.npy").tolist() == [2, 4]
+
+
+def test_a_copy_from_a_wheel_serves_a_model(tmp_path):
+    arguments = "serve", onnx_file(tmp_path, CHAIN), *SPLIT, "--replicas", 1, "--grpc-port", 0
     with (
-        running(*arguments, command=target / "bin" / "dinfer", cwd=tmp_path) as server,
+        running(*arguments, command=installed(tmp_path, wheel), cwd=tmp_path) as server,
         dinfer.Client(server.address) as client,
     ):
         np.testing.assert_array_equal(client.infer("model", {"x": floats(5)})["y"], 2 * abs(floats(5)))

@@ -177,7 +177,9 @@ def test_triton_s_series_count_as_its_documentation_says(server):
 
 
 def test_requests_that_wait_are_pending(server):
-    with steady_load(lambda _: server.client.infer("chain", {"x": np.ones(1, np.float32)}), threads=6):
+    with steady_load(
+        lambda _: server.client.infer("chain", {"x": np.ones(1, np.float32)}), threads=6, flat_out=True
+    ):
         wait_until(lambda: Scrape(server.http_address)("nv_inference_pending_request_count", model="chain"))
     assert Scrape(server.http_address)("nv_inference_pending_request_count") == 0
 
@@ -313,7 +315,9 @@ def test_the_page_s_rates_are_live_and_it_says_when_they_are_not(server, status_
         text = status_page.locator("#tiles .card", has_text=label).locator("b").inner_text()
         return 0 if text == "–" else float(text.split()[0].replace(",", ""))
 
-    with steady_load(lambda _: server.client.infer("chain", {"x": np.ones(1, np.float32)}), threads=1):
+    with steady_load(
+        lambda _: server.client.infer("chain", {"x": np.ones(1, np.float32)}), threads=1, flat_out=True
+    ):
         assert wait_until(lambda: tile("Requests/s")) <= 55  # each takes 20 ms or more
         assert tile("Mean latency") >= 20
     status_page.context.set_offline(True)
@@ -331,7 +335,9 @@ def test_to_the_end_every_line_is_json_and_holds_no_secret(server):
     logged(server, logger="ray", pid=pid, message="a driver's own words")
 
     def lose_a_worker():
-        with steady_load(lambda _: server.client.infer("chain", {"x": np.ones(1, np.float32)})):
+        with steady_load(
+            lambda _: server.client.infer("chain", {"x": np.ones(1, np.float32)}), flat_out=True
+        ):
             os.kill(pid, signal.SIGKILL)
             wait_until(lambda: server.client.status()["replacements"], 90)
 

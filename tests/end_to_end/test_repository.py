@@ -158,7 +158,7 @@ def refusal(call, *arguments):
 def test_version_2_and_then_a_corrupt_version_3_under_load(watched):
     put(watched.folder, {"m/1/model.onnx": scaler(1)})
     until_index(watched, "m", "1")
-    with steady_load(checking(watched, "m", seen := set())) as load:
+    with steady_load(checking(watched, "m", seen := set()), flat_out=True) as load:
         put(watched.folder, {"m/2/model.onnx": scaler(2)})
         until_index(watched, "m", "2")
         load.goes_on()
@@ -181,7 +181,7 @@ def test_a_file_overwritten_in_place_half_copied_and_deleted_and_then_a_worker_k
     def ask_and_check(_number):
         assert ask(watched, "m") in {("1", 4), ("1", 5)}
 
-    with steady_load(ask_and_check):
+    with steady_load(ask_and_check, flat_out=True):
         path.write_bytes(scaler(5))
         wait_until(lambda: ask(watched, "m") == ("1", 5))
         path.write_bytes(scaler(6)[:4000])
@@ -224,7 +224,7 @@ def test_a_version_that_crashes_workers_leaves_the_old_one_serving(watched, stag
         # A warm-up is told from the clients' requests by its made-up values.
         first_made_up = np.float32(np.random.default_rng(0).random())
         faults.add(stage, crash=True, input_holds=first_made_up if stage == "execute" else None)
-        with steady_load(ask_and_check):
+        with steady_load(ask_and_check, flat_out=True):
             put(watched.folder, {"m/2/model.onnx": scaler(2)})
             assert "crashed each time" in until_index(watched, "m", "1", failed="2")["2"]
     wait_until(lambda: held(watched, "m") == {"1"} and all(w["reachable"] for w in workers(watched)), 90)
@@ -252,7 +252,7 @@ def test_a_worker_that_is_added_gets_traffic_from_a_connection_that_was_open(wat
     own = "backends: mock\noptions: {mock.ops: all, mock.layer_ms: 5}\nreplicas: "
     put(watched.folder, {"m.dinfer.yaml": own + "1", "m.onnx": scaler(1)})
     until_index(watched, "m", "1")
-    with steady_load(checking(watched, "m", set())):
+    with steady_load(checking(watched, "m", set()), flat_out=True):
         (first,) = holders()
         put(watched.folder, {"m.dinfer.yaml": own + "2"})
         wait_until(lambda: [sum(w["handles_sent"].values()) > 20 for w in holders()] == [True, True], 90)

@@ -71,7 +71,7 @@ def demand_reported_to_the_autoscaler():
 def test_the_slow_stage_alone_scales_and_no_request_fails(chain):
     with dinfer.serve(chain, replicas=(1, 2), **SLOW_ADD) as server, dinfer.Client(server.address) as client:
         (first,) = workers(client, "mock")
-        with steady_load(asking(client), threads=6) as load:
+        with steady_load(asking(client), threads=6, flat_out=True) as load:
             wait_until(lambda: replicas(client) == [1, 2], 90)
             assert "onnxruntime (1), mock (2)" in command(f"status -u {server.address}").out
             load.goes_on()
@@ -82,7 +82,7 @@ def test_the_slow_stage_alone_scales_and_no_request_fails(chain):
             wait_until(lambda: client.status()["replacements"] and len(workers(client, "mock")) == 2, 90)
         processes = [psutil.Process(worker["pid"]) for worker in workers(client, "mock")]
         retries = client.status()["gateway"]["retries"]
-        with steady_load(asking(client), threads=1):
+        with steady_load(asking(client), threads=1, flat_out=True):
             wait_until(lambda: sum(map(is_alive, processes)) == 1, 60)
         assert (replicas(client), client.status()["gateway"]["retries"]) == ([1, 1], retries)
 
@@ -97,7 +97,7 @@ def test_a_replica_stays_until_its_sequences_end(tmp_path):
         ) as server,
         dinfer.Client(server.address) as client,
     ):
-        with steady_load(lambda _: client.infer("model", one, timeout=60), threads=6):
+        with steady_load(lambda _: client.infer("model", one, timeout=60), threads=6, flat_out=True):
             wait_until(lambda: replicas(client) == [1, 2] and len(workers(client, "mock")) == 2, 90)
             assert [client.infer("model", one, sequence=name)["y"].item() for name in "ab"] == [49, 49]
         wait_until(lambda: replicas(client) == [1, 1])
@@ -117,15 +117,15 @@ def test_unmet_demand_reaches_ray_and_holds_up_no_repair(chain):
         ) as server,
         dinfer.Client(server.address) as client,
     ):
-        with steady_load(asking(client)):
+        with steady_load(asking(client), flat_out=True):
             wait_until(lambda: demand_reported_to_the_autoscaler() == [everything])
             psutil.Process(workers(client, "mock")[0]["pid"]).kill()
             wait_until(lambda: client.status()["replacements"], 90)
             assert replicas(client) == [1]
-        with steady_load(asking(client)):
+        with steady_load(asking(client), flat_out=True):
             wait_until(lambda: demand_reported_to_the_autoscaler() == [everything])
         wait_until(lambda: not demand_reported_to_the_autoscaler())
-        with steady_load(asking(client)):
+        with steady_load(asking(client), flat_out=True):
             wait_until(demand_reported_to_the_autoscaler)
     wait_until(lambda: not demand_reported_to_the_autoscaler())
 

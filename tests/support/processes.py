@@ -44,10 +44,11 @@ def running(*arguments, command=DINFER, env=None, **options):
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, f"still not so after {seconds} s"
+        time.sleep(min(0.02 + waited / 10, 0.15))
     return value
 
 
