@@ -27,7 +27,7 @@ from dinfer.wire.generated.inference_pb2 import ModelStatisticsRequest
 STAGES = 5
 SIZES = {"64 B": 64, "64 kB": 64_000, "1 MB": 1_000_000, "16 MiB": 16 << 20}
 SMALL_BYTES, SMALL_TARGET_MS, LARGE_TARGET_COPIES = 1_000_000, 0.5, 3.0
-SECONDS_PER_SIZE, REQUESTS_PER_TURN, LEAST_TURNS = 8.0, 10, 3
+SECONDS_PER_SIZE, REQUESTS_PER_TURN, LEAST_TURNS = 4.0, 10, 3
 INPUTS = {"x": np.arange(16, dtype=np.float32).reshape(1, 16)}
 
 
