@@ -6,11 +6,10 @@ The hosts share this machine's cores, and their links have no limit, so the figu
 It exits with 1 if a target is missed.
 """
 
-import json
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ import psutil
 from measuring import Row, medians_ms, report
 
 import dinfer
+from dinfer.runtime.router import Router
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -35,6 +35,8 @@ SPLIT = "-c", "mock,onnxruntime", "-O", "mock.ops=Gather", "--keep-slivers", "--
 LARGE_BYTES = 16 << 20
 LEAST_MEGABYTES_PER_SECOND = 500
 LOAD_SECONDS, IDLE_SECONDS = 5, 10
+REPLICAS = 1, 16  # of each stage: the difference is what further workers and links cost
+WORKERS_OF_A_LARGE_CLUSTER, WORKERS_ON_A_NODE = 400, 4
 
 
 def inputs_for(size: int) -> dict[str, np.ndarray]:
@@ -66,48 +68,66 @@ def process_on(host: Host, pid: int) -> psutil.Process:
     )
 
 
-def cpu_seconds(processes: dict[str, psutil.Process]) -> np.ndarray:
-    return np.array([sum(process.cpu_times()[:2]) for process in processes.values()])
+def cores_used(
+    roles: dict[str, list[psutil.Process]], during: Callable[[], object]
+) -> tuple[np.ndarray, float]:
+    """By the average process of each role, and for how many seconds."""
+
+    def cpu_seconds() -> np.ndarray:
+        return np.array([np.mean([sum(each.cpu_times()[:2]) for each in group]) for group in roles.values()])
+
+    start, before = time.monotonic(), cpu_seconds()
+    during()
+    seconds = time.monotonic() - start
+    return (cpu_seconds() - before) / seconds, seconds
 
 
 def costs(hosts: Hosts, client: dinfer.Client, coordinator: psutil.Process, folder: Path) -> Iterator[Row]:
     status, by_name = client.status(), {host.name: host for host in hosts}
-    processes = {"gateway": process_on(hosts[0], status["gateway"]["pid"])} | {
-        f"stage {index}": process_on(by_name[worker["host"]], worker["pid"])
-        for index, worker in enumerate(status["workers"])
-    }
+    workers = [process_on(by_name[worker["host"]], worker["pid"]) for worker in status["workers"]]
+    gateway = process_on(hosts[0], status["gateway"]["pid"])
+    roles = {"gateway": [gateway], "worker": workers, "coordinator": [coordinator]}
+    setting, replicas = f"{len(workers)} workers", len(workers) // 2
     np.savez(folder / "inputs.npz", **inputs_for(4))
     load = "-u", f"{hosts[0].address}:8001", "-d", folder / "inputs.npz", "--duration", LOAD_SECONDS, "--json"
-    before = cpu_seconds(processes)
-    result = json.loads(hosts.switch.run(DINFER, "loadtest", "model", "--concurrency", 8, *load).stdout)
-    used, answered = cpu_seconds(processes) - before, client.status()["models"][0]["succeeded"]
-    for name, seconds in zip(processes, used / (answered - status["models"][0]["succeeded"]), strict=True):
-        yield (
-            f"CPU for a small request: {name} (ms)",
-            f"{result['throughput']:.0f} requests/s",
-            seconds * 1000,
-            None,
-        )
-    processes["coordinator"] = coordinator
-    before = cpu_seconds(processes)
-    time.sleep(IDLE_SECONDS)
-    for name, seconds in zip(processes, cpu_seconds(processes) - before, strict=True):
-        yield f"CPU while idle: {name} (% of a core)", "", 100 * seconds / IDLE_SECONDS, None
+    idle = cores_used(roles, lambda: time.sleep(IDLE_SECONDS))[0]
+    for name, cores in zip(roles, idle, strict=True):
+        yield f"CPU while idle: {name} (% of a core)", setting, 100 * cores, None
+    resident = np.mean([worker.memory_info().rss for worker in workers])
+    yield "Memory of a worker (MB resident)", setting, resident / 1e6, None
+    busy, seconds = cores_used(
+        roles, lambda: hosts.switch.run(DINFER, "loadtest", "model", "--concurrency", 8, *load)
+    )
+    answered = client.status()["models"][0]["succeeded"] - status["models"][0]["succeeded"]
+    gateway_ms, worker_ms, _ = (busy - idle) * seconds * 1000 / answered
+    yield "CPU for a small request: gateway (ms)", setting, gateway_ms, None
+    yield "CPU for a small request: each stage (ms)", setting, worker_ms * replicas, None
+
+
+def routing() -> Iterator[Row]:
+    """The gateway looks at every replica of every stage."""
+    machines = {str(each): str(each // WORKERS_ON_A_NODE) for each in range(WORKERS_OF_A_LARGE_CLUSTER)}
+    router, stages = Router(machines), [list(machines)[0::2], list(machines)[1::2]]
+    router.locate(machines)
+    [milliseconds] = medians_ms(lambda: router.close_route(router.open_route(stages)), seconds=1)
+    yield "Choosing a route (ms)", f"{len(machines)} workers", milliseconds, None
 
 
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, isolated_hosts(3) as hosts:
         model = onnx_file(Path(folder), WIDE_IN_THE_MIDDLE)
         ray = hosts.form_ray(hosts, "--num-cpus=0")
-        with (
-            hosts[0].running(
-                "serve", model, "--ray", ray, "--host", "0.0.0.0", "--insecure", *SPLIT
-            ) as server,
-            dinfer.Client(hosts.forward(f"{hosts[0].address}:8001")) as client,
-        ):
-            assert sorted(worker["host"] for worker in client.status()["workers"]) == ["h2", "h3"]
-            yield from crossing(client)
-            yield from costs(hosts, client, server.inner, Path(folder))
+        command = "serve", model, "--ray", ray, "--host", "0.0.0.0", "--insecure", *SPLIT
+        for replicas in REPLICAS:
+            with (
+                hosts[0].running(*command, "--replicas", replicas) as server,
+                dinfer.Client(hosts.forward(f"{hosts[0].address}:8001")) as client,
+            ):
+                assert {worker["host"] for worker in client.status()["workers"]} == {"h2", "h3"}
+                if replicas == 1:
+                    yield from crossing(client)
+                yield from costs(hosts, client, server.inner, Path(folder))
+    yield from routing()
 
 
 if __name__ == "__main__":
