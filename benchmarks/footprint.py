@@ -56,7 +56,7 @@ def served(model: Model) -> Footprint:
     with dinfer_serve.start([model]) as server, dinfer.Client(server.address) as client:
         answer = client.infer(model.name, model.samples[0])
         seconds = time.monotonic() - start
-        server.check(model, answer, model.answers[0])
+        server.check(model, [answer])
         server.prepare(model)  # so that every worker has run
         time.sleep(IDLE_SECONDS)
         workers = [psutil.Process(worker["pid"]) for worker in client.status()["workers"]]

@@ -12,11 +12,13 @@ import numpy as np
 
 import dinfer
 from contenders.contender import MAX_BATCH
+from contenders.judging import allowing_another_engine
 from contenders.models import Model
 from contenders.processes import running
 from contenders.server import Server
 
 _COMMAND = Path(sys.executable).with_name("dinfer")
+_TUNING_SAMPLES = 16
 
 
 @contextlib.contextmanager
@@ -29,18 +31,17 @@ def start(models: Sequence[Model], *flags: object, cache: Path | None = None) ->
 
 @contextlib.contextmanager
 def start_tuned(models: Sequence[Model], cache: Path) -> Iterator[Server]:
-    """With `-c auto` and batching. It is given a sample, as its documentation advises."""
+    """With `-c auto` and batching. It is given samples, as its documentation advises."""
     [model] = models
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, f"{name}.npy") for name in model.samples[0]]
-        for file, array in zip(files, model.samples[0].values(), strict=True):
-            np.save(file, array)
-        flags = ["-c", "auto", "--sample", ",".join(map(str, files))]
+        flags: list[object] = ["-c", "auto"]
+        for index, sample in enumerate(model.samples[:_TUNING_SAMPLES]):
+            np.savez(file := Path(folder, f"{index}.npz"), **sample)
+            flags += ["--sample", file]
         flags += ["--max-batch", MAX_BATCH] if model.has_free_batch else []
         with start(models, *flags, cache=cache) as server:
             with dinfer.Client(server.address) as client:
                 [status] = client.status()["models"]
             choice = " + ".join(stage["backend"] for stage in status["stages"])
             choice += f", batches of {status['max_batch']}" if status["max_batch"] > 1 else ""
-            # It may have chosen another engine, which rounds otherwise.
-            yield replace(server, choice=choice, share_of_peak=1e-3, steps=3)
+            yield replace(server, choice=choice, judge=allowing_another_engine)

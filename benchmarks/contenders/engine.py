@@ -15,7 +15,7 @@ Engine = Callable[[Tensors], Tensors]
 
 
 def open_engine(path: str) -> Engine:
-    return _onnxruntime(path) if path.endswith(".onnx") else _litert(path)
+    return _onnxruntime(path) if path.endswith(".onnx") else open_litert(path)
 
 
 def _onnxruntime(path: str) -> Engine:
@@ -28,10 +28,11 @@ def _onnxruntime(path: str) -> Engine:
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def _litert(path: str) -> Engine:
-    from ai_edge_litert.interpreter import Interpreter
+def open_litert(path: str, reference_kernels: bool = False) -> Engine:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-    interpreter = Interpreter(path, num_threads=1)
+    kernels = OpResolverType.BUILTIN_REF if reference_kernels else OpResolverType.AUTO
+    interpreter = Interpreter(path, num_threads=1, experimental_op_resolver_type=kernels)
     interpreter.allocate_tensors()
     feeds = [(detail["name"], detail["index"]) for detail in interpreter.get_input_details()]
     results = [(detail["name"], detail["index"]) for detail in interpreter.get_output_details()]

@@ -14,7 +14,7 @@ MINILM = "minilm_1x16"
 IN_THE_MEANS = ("mlperf_vww_int8", "st_mobilenet_v2_035_f32", "mobilenet_v2_224_int8", MINILM)
 # One that takes batches of small inputs, and one with an answer of 5.5 MB.
 OTHERS = ("magika_v3_3", "deeplabv3_257_f32")
-_SAMPLES = 8
+_SAMPLES = 32
 
 
 @dataclass(frozen=True)

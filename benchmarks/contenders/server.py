@@ -1,21 +1,21 @@
 """A contender that speaks the Open Inference Protocol. All of them are checked and timed by this code."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import grpc
-import numpy as np
 
 import dinfer
 from contenders.contender import CONCURRENCY, Window
 from contenders.engine import Tensors
+from contenders.judging import Judge, against_the_engine
 from contenders.load import apply_load
 from contenders.models import Model
 from contenders.processes import Program
 from dinfer.wire import rpc
 from dinfer.wire.generated.inference_pb2 import ModelConfigRequest
 
-_WARMING_PASSES = 4
 _CALL_SECONDS = 60
 
 
@@ -24,28 +24,21 @@ class Server:
     program: Program
     address: str
     choice: str = ""
-    share_of_peak: float = 1e-4
-    steps: int = 0
-    """How far a float, and a whole number, may be from the engine's."""
+    judge: Judge = against_the_engine
 
     def prepare(self, model: Model) -> str:
         """Unlike requests go at once, so that every instance answers and batches must be split rightly."""
         self.program.check_on_loopback()
         with dinfer.Client(self.address) as client, ThreadPoolExecutor(CONCURRENCY) as pool:
-            samples = model.samples * _WARMING_PASSES
-            answers = pool.map(lambda x: client.infer(model.name, x, timeout=_CALL_SECONDS), samples)
-            for answer, expected in zip(answers, model.answers * _WARMING_PASSES, strict=True):
-                self.check(model, answer, expected)
+            answers = list(
+                pool.map(lambda x: client.infer(model.name, x, timeout=_CALL_SECONDS), model.samples)
+            )
+        self.check(model, answers)
         return self.choice
 
-    def check(self, model: Model, answer: Tensors, expected: Tensors) -> None:
-        for name, want in expected.items():
-            got = answer.get(name)
-            if got is None or (got.dtype, got.shape) != (want.dtype, want.shape):
-                self.program.fail(f"gave no {want.dtype} {want.shape} for {name!r} of {model.name}")
-            bound = self.share_of_peak * np.abs(want).max() if want.dtype.kind == "f" else self.steps
-            if not (error := np.abs(got.astype(float) - want).max()) <= bound:
-                self.program.fail(f"is {error:g} from the engine in {name!r} of {model.name}, over {bound:g}")
+    def check(self, model: Model, answers: Sequence[Tensors]) -> None:
+        if flaw := self.judge(model, answers):
+            self.program.fail(flaw)
 
     def throughput(self, model: Model, seconds: float) -> Window:
         return self._timed(model, CONCURRENCY, seconds)

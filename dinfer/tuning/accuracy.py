@@ -6,6 +6,7 @@ from dinfer.graph import Graph
 from dinfer.tuning.bench import Tensors
 from dinfer.verify.bounds import result_info
 from dinfer.verify.difference import USUAL, Difference, Tolerance, difference
+from dinfer.wording import shortened
 
 # "About as close" as the format's own engine. One largest error is a noisier figure than the mean of all.
 _LARGEST_FACTOR, _RMSE_FACTOR = 2.0, 1.5
@@ -24,7 +25,7 @@ def inaccuracy(
     for name in names:
         info = result_info(graph, name)
         if info.dtype is None:
-            return f"{name!r} is no tensor, so it cannot be checked"
+            return f"{shortened(name)!r} is no tensor, so it cannot be checked"
         theirs, ours = (
             [difference(got[name], want[name], info) for got, want in zip(side, judge, strict=True)]
             for side in (candidate, own)
@@ -40,7 +41,7 @@ def inaccuracy(
             else ""
         )
         own_error = f"is off by {usual}" if usual.differing else "is exact"
-        return f"{name!r} is off by {worst}, where the format's own engine {own_error}{ratio}"
+        return f"{shortened(name)!r} is off by {worst}, where the format's own engine {own_error}{ratio}"
     return ""
 
 

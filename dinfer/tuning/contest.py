@@ -19,6 +19,7 @@ from dinfer.tuning.bench import Tensors
 from dinfer.tuning.budget import OutOfTime
 from dinfer.tuning.course import Course, Segment
 from dinfer.tuning.race import Outcome, Part
+from dinfer.wording import shortened
 
 # A smaller gain may be noise, and is not worth a change in the answers.
 _WORTHWHILE = 0.96
@@ -285,7 +286,7 @@ class Contest:
         return flaw
 
     def _where(self, segment: Segment) -> str:
-        first, last = segment.units[0].layers[0].name, segment.units[-1].layers[-1].name
+        first, last = (shortened(segment.units[end].layers[end].name) for end in (0, -1))
         return f"the layer {first!r}" if first == last else f"the layers {first!r} to {last!r}"
 
 
