@@ -11,11 +11,11 @@ import dinfer
 from dinfer.backend import BackendError, InputError, LayersFailed
 from dinfer.dialects.files import read_model
 from dinfer.graph import BOUNDARY_INPUTS
-from dinfer_workers.backends.openvino import OpenVinoBackend, engine
+from dinfer_workers.backends.openvino import OpenVinoBackend, engine, favourites
 from tests.support import corpus
 from tests.support.engines import assert_close, invoke, litert_interpreter, own_engine
 from tests.support.models import floats, minilm, minilm_inputs, onnx_file
-from tests.support.processes import loopback_only, run
+from tests.support.processes import loopback_only, run, wait_until
 from tests.support.single_op import SingleOp, constant, random, result
 
 PRODUCT = "(float[n, 512] x) => (float[n, 512] y) { y = MatMul(x, w) }"
@@ -113,6 +113,24 @@ def test_a_batch_of_one_is_compiled_ahead_and_all_other_sizes_once(backend, comp
     results = [workload.run({"x": x})["y"] for x in requests]
     assert_close(results, [x @ weights for x in requests])  # so no run overwrote an earlier result
     assert [compiled.input(0).get_partial_shape().is_static for compiled in compilations] == [True, False]
+
+
+def test_a_few_sizes_that_keep_coming_are_compiled_for(backend, compilations, tmp_path, monkeypatch):
+    monkeypatch.setattr(favourites, "MOST_FAVOURITES", 2)
+    weights = floats(512, 512)
+    workload = backend.compile(read_model(onnx_file(tmp_path, PRODUCT, w=weights)))
+    used, run_as_usual = [], engine.Executable.run
+    monkeypatch.setattr(engine.Executable, "run", lambda self, x: used.append(self) or run_as_usual(self, x))
+
+    def executables_used():
+        used.clear()
+        for x in (floats(batch, 512) for batch in (2, 3, 4, 5)):
+            assert_close(workload.run({"x": x}), [x @ weights])
+        return len(set(used))
+
+    assert [executables_used() for _ in range(favourites.RUNS_TO_EARN_ONE)][-1] == 1
+    wait_until(lambda: executables_used() == 3)
+    assert [str(each.input(0).get_partial_shape()[0]) for each in compilations] == ["1", "?", "2", "3"]
 
 
 def test_the_file_of_a_small_model_may_change_once_it_is_compiled(backend, tmp_path):
