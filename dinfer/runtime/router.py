@@ -1,10 +1,12 @@
 """Chooses a replica for each stage."""
 
+import random
 import time
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
 from dinfer.errors import UnavailableError
+from dinfer.wire.address import is_loopback
 
 Replicas = Sequence[Sequence[str]]
 """For each stage, the hosts that have its partitions."""
@@ -23,10 +25,12 @@ class Router:
         self.unwell: set[str] = set()
         """Hosts that have stalled, fallen silent or begun to stop."""
         self._machines: Mapping[str, str] = {}
+        self._may_have_rivals = False
 
     def locate(self, machines: Mapping[str, str]) -> None:
         """Takes each host's machine. Where there are several, a route keeps to one if it can."""
         self._machines = machines if len(set(machines.values())) > 1 else {}
+        self._may_have_rivals = not all(map(is_loopback, set(machines.values())))
 
     def can_route(self, replicas: Replicas) -> bool:
         return all(any(host in self._reachable for host in hosts) for hosts in replicas)
@@ -40,6 +44,9 @@ class Router:
             candidates = [host for host in hosts if host in self._reachable]
             if not candidates:
                 raise UnavailableError(f"No worker of stage {stage} can be reached.")
+            if self._may_have_rivals:  # each gateway sees only its own load, so all would pick the same host
+                first = random.randrange(len(candidates))
+                candidates = candidates[first:] + candidates[:first]
             load = self._load_from(route[-1], candidates) if self._machines and route else self._load
             route.append(
                 min(candidates, key=lambda host: (self._is_avoided(host), host in tried, load[host]))

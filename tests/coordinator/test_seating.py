@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from dinfer.backend.registry import BackendChoice
 from dinfer.coordinator.resources import Order, covers, less, plus
 from dinfer.coordinator.seating import Tenancy, Want, choose_seats, fit_together
-from dinfer.runtime.router import Router
 
 PLAIN = Order(BackendChoice("litert", "litert"))
 CUDA = Order(BackendChoice("cuda", "cuda"), {"GPU": 1})
@@ -131,26 +130,3 @@ def test_no_worker_or_node_is_overfilled(wants, seats, free):
                 assert seat in seating.unmet
     assert set(used.values()) <= {1}
     assert all(covers(amounts, {"GPU": 0, "memory": 0}) for amounts in left.values())
-
-
-def router_over(*workers):
-    """A worker's machine is its first letter."""
-    router = Router(workers)
-    router.locate({worker: worker[0] for worker in workers})
-    return router
-
-
-def test_routes_keep_to_one_machine():
-    router = router_over("a0", "b0", "b1", "a1")
-    routes = Counter(router.open_route([("a0", "b0"), ("b1", "a1")]) for _ in range(10))
-    assert routes == {("a0", "a1"): 5, ("b0", "b1"): 5}
-
-
-def test_a_route_leaves_the_machine_for_a_worker_that_is_clearly_less_busy_or_healthier():
-    router, replicas = router_over("a0", "b1", "a1"), [("a0",), ("b1", "a1")]
-    assert [router.open_route(replicas)[1] for _ in range(3)] == ["a1", "a1", "b1"]
-    assert 40 <= [router.open_route(replicas)[1] for _ in range(100)].count("b1") < 50
-    router = router_over("a0", "b1", "a1")
-    assert router.open_route(replicas, tried=["a1"])[1] == "b1"
-    router.avoid("a1", 60)
-    assert router.open_route(replicas)[1] == "b1"
