@@ -23,6 +23,7 @@ _METHOD = f"/{rpc.INFERENCE_SERVICE}/ModelInfer"
 _CATCH_UP_SECONDS = 1.0  # how long after the end an open loop still sends what was due before it
 _UNAVAILABLE_PAUSE_SECONDS = 0.01  # with no server, calls fail at once and a closed loop would spin
 _LONGEST_NAP_SECONDS = 0.05
+_AWAKE_SECONDS, _MOST_SHARE_AWAKE = 0.001, 0.1
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,12 @@ class Generator:
 
 
 async def _sleep_until(when: float) -> None:
-    """On a thread, as the loop's own timers are coarse to a millisecond, which would count as latency."""
+    """Lateness counts as latency. So it sleeps on a thread, since the loop's timers are coarse to a
+    millisecond, and polls for the last of the wait, since an idle core is slow to wake.
+    """
     await asyncio.sleep(0)  # answers are read even when every request is overdue
-    while (wait := when - time.monotonic()) > 0:
+    awake = when - min((when - time.monotonic()) * _MOST_SHARE_AWAKE, _AWAKE_SECONDS)
+    while (wait := awake - time.monotonic()) > 0:
         await asyncio.get_running_loop().run_in_executor(None, time.sleep, min(wait, _LONGEST_NAP_SECONDS))
+    while time.monotonic() < when:
+        await asyncio.sleep(0)
