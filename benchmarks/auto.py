@@ -26,8 +26,7 @@ from dinfer.dialects.files import read_model
 LEAST_MS = 1.0
 LEAST_RATIO, AIM = 0.95, 1.15
 LOOSER = 0.25
-TUNE_SECONDS = 8.0  # under the default, so that the whole corpus takes minutes
-SECONDS_PER_MODEL = 3.0
+SECONDS_PER_MODEL = 6.0
 
 
 def wanted_models() -> Iterator[tuple[str, Path, dict[str, np.ndarray]]]:
@@ -49,11 +48,11 @@ def wanted_models() -> Iterator[tuple[str, Path, dict[str, np.ndarray]]]:
 def compare(path: Path, inputs: dict[str, np.ndarray]) -> tuple[float, list[tuple[float, str]]]:
     """The engine's time, and for each tolerance the ratio and what `auto` chose."""
     shapes = {name: array.shape for name, array in inputs.items()}
-    load = partial(dinfer.load, path, backends="auto", threads=1, shapes=shapes, tune_seconds=TUNE_SECONDS)
+    load = partial(dinfer.load, path, backends="auto", threads=1, shapes=shapes)
     with contextlib.ExitStack() as cleanup:
         tuned = [cleanup.enter_context(load(tolerance=tolerance)) for tolerance in (None, LOOSER)]
         sides = bare_engine(path, inputs), *(partial(model.run, inputs) for model in tuned)
-        bare, *times = medians_ms(*sides, seconds=SECONDS_PER_MODEL, runs_per_turn=3)
+        bare, *times = medians_ms(*sides, seconds=SECONDS_PER_MODEL, runs_per_turn=2)
         return bare, [(bare / ours, choice_of(model)) for ours, model in zip(times, tuned, strict=True)]
 
 
