@@ -72,4 +72,5 @@ $(PEERS): .venv/environments/%/installed: $(CONTENDERS)/requirements-%.txt | .ve
 	touch $@
 
 bench: install $(if $(filter peers,$(BENCHMARKS)),peers)
-	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+	@failed=; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; done; \
+		[ -z "$$failed" ] || { echo "Failed, or missed a target:$$failed" >&2; exit 1; }
