@@ -23,7 +23,7 @@ Compute = Annotated[
         "-c",
         "--compute",
         metavar="A,B",
-        help="Backends by preference; NAME=BACKEND names an instance. "
+        help="Backends by preference; NAME=BACKEND names an instance; auto measures them. "
         "[default: the format's engine, reference]",
     ),
 ]

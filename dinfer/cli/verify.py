@@ -12,7 +12,12 @@ _REFERENCE = "reference"
 
 def verify(
     model: flags.ModelFile,
-    compute: flags.Compute = None,
+    compute: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-c", "--compute", metavar="A,B", help="The backends to test. [default: the format's engine]"
+        ),
+    ] = None,
     against: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="The backends to trust. [default: reference]")
     ] = None,

@@ -49,7 +49,8 @@ class Models:
             return self._versions[name]
         if not self.loaded:
             raise UnavailableError("The server is still loading its models.")
-        if reason := next((absence.reason for absence in self.absences if absence.name == name), None):
+        if absence := next((each for each in self.absences if each.name == name), None):
+            reason = absence.reason if absence.failed else "a client has unloaded it."
             raise ModelError(f"{name!r} is not loaded: {reason}")
         raise NotFoundError(f"There is no model {name[:200]!r}; this server has {listing(self._versions)}.")
 

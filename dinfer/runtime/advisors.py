@@ -17,6 +17,10 @@ logger = logging.getLogger(__name__)
 Answer = TypeVar("Answer")
 
 
+class BackendAbsent(BackendError):
+    """It failed before it had seen any layer."""
+
+
 class Advisors:
     """For one model. A backend that cannot be found or asked refuses every layer, and says why.
 
@@ -54,7 +58,7 @@ class _Guarded:
         self._name, self._fallback, self._optional = name, fallback, optional
         self.problem: str | None = None
         self._find = find
-        self._device = self._ask("be found", lambda: find(name).device()) or Device("absent")
+        self._device = self._ask("be used", lambda: find(name).device(), BackendAbsent) or Device("absent")
 
     def device(self) -> Device:
         return self._device
@@ -68,7 +72,9 @@ class _Guarded:
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
         return self._ask("infer types", lambda: self._find(self._name).infer_dtypes(subgraph)) or {}
 
-    def _ask(self, what: str, question: Callable[[], Answer]) -> Answer | None:
+    def _ask(
+        self, what: str, question: Callable[[], Answer], failure: type[Error] = BackendError
+    ) -> Answer | None:
         try:
             return None if self.problem else with_retries(question)
         except (UsageError, TokenError, IncompatibleError):
@@ -76,7 +82,7 @@ class _Guarded:
         except Exception as error:
             reason = brief(error if isinstance(error, Error) else repr(error), 400)
             if not self._fallback and not self._optional:
-                raise BackendError(f"The backend {self._name!r} could not {what}: {reason}") from error
+                raise failure(f"The backend {self._name!r} could not {what}: {reason}") from error
             level = logging.DEBUG if self._optional else logging.WARNING
             logger.log(level, "Planning without %r, which could not %s: %s", self._name, what, reason)
             self.problem = f"it could not {what}: {reason}"

@@ -6,6 +6,7 @@ import numpy as np
 
 from dinfer.errors import InputError, UsageError, brief
 from dinfer.graph import Array, Graph
+from dinfer.runtime.advisors import BackendAbsent
 from dinfer.verify.bounds import Bounds, result_info
 from dinfer.verify.difference import Difference, Tolerance, difference
 from dinfer.verify.layerwise import Progress, compare_layers
@@ -31,6 +32,8 @@ def compare(
         actual = tested.run(graph, inputs)
         if tested.settings.stages and len(actual.plan.stages) > 1:
             uncut = tested.uncut().run(graph, inputs)
+    except BackendAbsent:
+        raise  # no layer is to blame
     except FAILURES as error:
         failure = brief(error, 600)
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from dinfer.backend.registry import parse_choices
 from dinfer.dialects import Trait, get_dialect
-from dinfer.errors import BackendError, InputError, LimitError, ModelError
+from dinfer.errors import BackendError, InputError, LimitError, ModelError, UsageError
 from dinfer.graph import Array, Graph
 from dinfer.passes import Optimization
 from dinfer.planner import Plan
-from dinfer.planner.lineup import default_backends
+from dinfer.planner.lineup import AUTO, default_backends
 from dinfer.planner.settings import Constraints
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model
@@ -69,6 +69,10 @@ def make_sides(
     That shows in the plans, and the layer is then not counted. A backend that fails is never replaced.
     """
     tested, trusted = (_entries(each) for each in (settings.backends or default_backends(graph), against))
+    if AUTO in (*tested, *trusted):
+        raise UsageError(
+            f"Name the backends to compare; `dinfer plan -c {AUTO}` shows which it would choose."
+        )
 
     def side(own: Mapping[str, str], other: Mapping[str, str]) -> Side:
         entries = list(dict.fromkeys([*own.values(), *other.values()]))

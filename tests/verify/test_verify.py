@@ -118,6 +118,20 @@ def test_it_fails_if_the_backend_took_no_layer(chain, backends):
     assert report["outputs"][0]["reason"] == "litert has no layer in the plan"
 
 
+@pytest.mark.parametrize("flags", [("-c", "mock"), ("-c", "onnxruntime", "--against", "mock")])
+def test_no_layer_is_blamed_for_an_absent_backend(chain, flags):
+    with inject("mock") as faults:
+        faults.add("discovery", error="persistent", message="no such device")
+        with pytest.raises(BackendError, match=r"^The backend 'mock' could not be used: .*no such device"):
+            verify(chain, *flags)
+
+
+@pytest.mark.parametrize("flag", ["-c", "--against"])
+def test_auto_is_no_side(chain, flag):
+    with pytest.raises(UsageError, match="Name the backends"):
+        verify(chain, flag, "auto")
+
+
 def test_it_does_not_compare_a_backend_with_itself(tmp_path):
     path = onnx_file(tmp_path, "(float[2] x) => (float[2] y) { y = Sin(x) }")
     with pytest.raises(UsageError, match="Both sides would run on 'reference'"):
