@@ -38,7 +38,7 @@ class Dispatcher:
 
     def update(self, table: RoutingTable) -> None:
         self.table = table
-        self._driver.router.locate(table.machines)
+        self._driver.router.locate(table.machines, may_have_rivals=table.is_for_a_cluster)
         self._quarantine.keep_only(table.plans)
         self.routes_changed()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from dinfer.errors import NotFoundError
 from dinfer.runtime.router import Replicas
 from dinfer.runtime.wiring import Wiring
-from dinfer.wire.address import split_address
+from dinfer.wire.address import is_loopback, split_address
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class RoutingTable:
     def machines(self) -> Mapping[str, str]:
         """Each worker's. Two pods on one node share no memory, and nor do they share an address."""
         return {worker: split_address(address)[0] for worker, address in self.workers.items()}
+
+    @property
+    def is_for_a_cluster(self) -> bool:
+        """Whether other machines can reach its workers."""
+        return not all(map(is_loopback, self.machines.values()))
 
     def routes(self, model: Wiring) -> Routes:
         try:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
 from dinfer.errors import UnavailableError
-from dinfer.wire.address import is_loopback
 
 Replicas = Sequence[Sequence[str]]
 """For each stage, the hosts that have its partitions."""
@@ -27,10 +26,13 @@ class Router:
         self._machines: Mapping[str, str] = {}
         self._may_have_rivals = False
 
-    def locate(self, machines: Mapping[str, str]) -> None:
-        """Takes each host's machine. Where there are several, a route keeps to one if it can."""
+    def locate(self, machines: Mapping[str, str], may_have_rivals: bool = False) -> None:
+        """Takes each host's machine. Where there are several, a route keeps to one if it can.
+
+        Rivals are other gateways, which send to the same hosts.
+        """
         self._machines = machines if len(set(machines.values())) > 1 else {}
-        self._may_have_rivals = not all(map(is_loopback, set(machines.values())))
+        self._may_have_rivals = may_have_rivals
 
     def can_route(self, replicas: Replicas) -> bool:
         return all(any(host in self._reachable for host in hosts) for hosts in replicas)

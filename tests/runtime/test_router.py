@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 
+from dinfer.gateway.table import RoutingTable
 from dinfer.runtime.router import Router
 
 
@@ -30,8 +31,9 @@ def test_a_route_leaves_the_machine_for_a_worker_that_is_clearly_less_busy_or_he
 def first_choices_of_many_gateways(machine):
     workers = [f"w{index}" for index in range(8)]
     routers = [Router(workers) for _ in range(400)]
+    table = RoutingTable(workers={worker: f"{machine}:{9000 + n}" for n, worker in enumerate(workers)})
     for router in routers:
-        router.locate(dict.fromkeys(workers, machine))
+        router.locate(table.machines, table.is_for_a_cluster)
     return Counter(router.open_route([workers]) for router in routers)
 
 
