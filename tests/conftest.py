@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, settings
 # The tests' own use of onnxruntime, as a judge, must not report to its makers either.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+# Or its idle threads spin for a tenth of a second in each new process, and after each product.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 for name in (
     "RAY_ADDRESS",
     "DINFER_TOKEN",
@@ -49,3 +52,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in on_ray)
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if item.path in on_ray else item.path.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks thousands of tests and their parameters
