@@ -343,7 +343,7 @@ def board():
 
 def test_faults_in_a_remote_worker_while_planning_and_loading(board, model, tmp_path):
     def plan():
-        return run("plan", model, "--remote", board.address)
+        return run("plan", model, "--remote", board.address, "--tune-seconds", 0)
 
     for stage in ("discovery", "support"):
         board.faults.add(stage, error="transient", nth=1)

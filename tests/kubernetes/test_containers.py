@@ -12,7 +12,7 @@ import yaml
 from tests.kubernetes.kubelet import Container, Kubelet
 from tests.kubernetes.kuberay import ray_start
 from tests.kubernetes.manifests import JOBS, MANUAL, SOURCE, each, groups, one, pods
-from tests.support.hosts import isolated_hosts, ray_environment
+from tests.support.hosts import NO_PRESTART, isolated_hosts, ray_environment
 from tests.support.models import onnx_file
 from tests.support.processes import run
 
@@ -48,7 +48,7 @@ def cluster(built, tmp_path_factory):
         folder, hosts = tmp_path_factory.mktemp("pods"), {}
         for group, host in zip([*NODES, "client"], all_hosts, strict=True):
             hosts.setdefault(group, []).append(host)
-        kubelet = Kubelet(objects, folder, ray_environment(folder))
+        kubelet = Kubelet(objects, folder, ray_environment(folder) | NO_PRESTART)
         stack.callback(kubelet.close)
         cluster, (head,) = Cluster(kubelet, pods(built["base"]), hosts), hosts["headgroup"]
         services = {service["metadata"]["name"]: hosts["gateway"] for service in each(objects, "Service")}

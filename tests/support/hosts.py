@@ -23,6 +23,7 @@ import pytest
 from tests.support.processes import DINFER, run
 
 RAY = Path(sys.executable).with_name("ray")
+NO_PRESTART = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 _NEW_NAMESPACES = "--net --mount --uts --pid --fork --kill-child --mount-proc".split()
 _BOOT = """
     mount -t tmpfs none /dev/shm
@@ -110,9 +111,8 @@ class Host:
 
     def start_ray(self, *options, env=None):
         """With small stores, and no process before it is needed."""
-        lean = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         place = f"--node-ip-address={self.address}", f"--object-store-memory={80 << 20}"
-        self.run(RAY, "start", *place, *options, env=lean | {"RAY_worker_niceness": "0"} | (env or {}))
+        self.run(RAY, "start", *place, *options, env=NO_PRESTART | {"RAY_worker_niceness": "0"} | (env or {}))
 
     def bytes_received(self):
         return int(Path(f"/proc/{self.pid}/net/dev").read_text().partition("eth0:")[2].split()[0])
