@@ -22,7 +22,7 @@ def print_profile(profile: Mapping[str, Any], most_layers: int = _MOST_LAYERS) -
         total = sum(partition["run"]["total_ms"] for partition in partitions)
         _print_partitions(partitions, total)
         if not all(partition["run"]["count"] for partition in partitions):
-            print_line("Where no run is shown, requests failed before it or an older worker lost its times.")
+            print_line("Where no run is shown, requests failed before it.")
         _print_copies(profile["memcopies"])
         _print_layers(partitions, total, most_layers)
     _print_counters(profile["counters"], {worker["id"]: worker["name"] for worker in profile["workers"]})

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 
 from dinfer.backend import Device
-from dinfer.errors import Error, LayersFailed, UnavailableError, UnimplementedError
+from dinfer.errors import Error, LayersFailed, UnavailableError
 from dinfer.graph import Graph
 from dinfer.runtime.encoding import encode_partition
 from dinfer.runtime.wiring import PartitionSpec
@@ -21,7 +21,7 @@ from dinfer.wire.arrays import parse_dtype
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.graphs import GraphEncoder
 from dinfer.wire.tls import Tls
-from dinfer.wire.version import agree_on_version
+from dinfer.wire.version import PROTOCOL_VERSION, check_versions
 
 _PROBE_SECONDS = 1.5
 _QUICK_SECONDS = 15.0
@@ -41,7 +41,7 @@ class WorkerClient:
         self._closed = False
         try:
             self.info = self.describe()
-            agree_on_version(address, self.info.oldest_protocol_version, self.info.protocol_version)
+            check_versions(f"The worker at {address}", self.info.protocol_version, PROTOCOL_VERSION)
         except Error:
             self._channel.close()
             raise
@@ -52,9 +52,7 @@ class WorkerClient:
         return info
 
     def device(self) -> Device:
-        with contextlib.suppress(UnimplementedError):  # an older worker
-            return Device(**{field.name: value for field, value in self._call("Discover", None).ListFields()})
-        return Device("unknown")
+        return Device(**{field.name: value for field, value in self._call("Discover", None).ListFields()})
 
     def is_still_there(self) -> bool:
         try:
@@ -75,10 +73,8 @@ class WorkerClient:
         return dict(self._call("Support", _without_weights(subgraph), _SUPPORT_SECONDS).refusals)
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
-        with contextlib.suppress(UnimplementedError):  # an older worker
-            reply = self._call("InferTypes", _without_weights(subgraph), _SUPPORT_SECONDS)
-            return {name: parse_dtype(dtype) for name, dtype in reply.dtypes.items()}
-        return {}
+        reply = self._call("InferTypes", _without_weights(subgraph), _SUPPORT_SECONDS)
+        return {name: parse_dtype(dtype) for name, dtype in reply.dtypes.items()}
 
     def load(self, spec: PartitionSpec, threads: int, hand_back: bool = False) -> None:
         """One that an earlier coordinator loaded stays as it is."""
@@ -91,7 +87,7 @@ class WorkerClient:
         missing: SimpleQueue[list[str]] = SimpleQueue()
 
         def requests() -> Iterator[pb.LoadRequest]:
-            yield pb.LoadRequest(partition=partition)
+            yield pb.LoadRequest(partition=partition, protocol_version=PROTOCOL_VERSION)
             for digest in missing.get():
                 for piece in encoder.weights[digest].pieces():
                     yield from (pb.LoadRequest(weight_chunk=bytes(part)) for part in split(piece))

@@ -113,7 +113,7 @@ def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
                 execute.sequence_continues,
                 execute.layers,
             )
-            trace = _decode_trace(execute) if request.trace_context and execute.HasField("trace") else None
+            trace = _decode_trace(execute) if execute.HasField("trace") else None
             return Execute(request, key.index, tensors, execute.queue_ns, execute.compute_ns, trace)
         case "result":
             tensors = _copy_in((result := proto.result).tensors, memcopy)

@@ -26,7 +26,7 @@ from dinfer.runtime.messages import (
     Result,
 )
 from dinfer.runtime.run_queue import RunQueue
-from dinfer.runtime.tracing import LayerTimer, Trace, size_of, spans_of_run
+from dinfer.runtime.tracing import LayerTimer, size_of, spans_of_run
 from dinfer.runtime.wiring import PartitionKey, PartitionSpec
 from dinfer.telemetry.counters import Counters, RuntimeCounts
 from dinfer.telemetry.timeline import Timeline, without_layers
@@ -198,8 +198,6 @@ class PartitionHost:
         request = message.request
         if message.trace:
             message.trace.arrive(self._id, message.partition, request.id.number, message.tensors)
-        elif request.trace_context:  # it came through an older worker
-            message.trace = Trace("", None, [])
         loaded = self._loaded.get((request.plan_id, message.partition))
         if loaded is None:
             self._fail(message, _not_loaded(request.model, message.partition))

@@ -1,7 +1,6 @@
 """Sets a profile up on a model's hosts, wherever they are, and has its runs feed it."""
 
 import contextlib
-import logging
 import os
 import socket
 import time
@@ -24,8 +23,6 @@ from dinfer.telemetry.recording import Worker
 
 if TYPE_CHECKING:
     from dinfer.runtime.telemetry_client import RemoteCapture
-
-logger = logging.getLogger(__name__)
 
 
 class Probe(NamedTuple):
@@ -57,12 +54,10 @@ def recording(
         for worker, list_counters, open_capture in probes:
             counters = list_counters() if counter_period else ()
             recorder.add_workers([replace(worker, counters=counters)])
-            if counter_period and counters:
+            if counter_period:
                 capture = open_capture()
                 captures.callback(_collect, capture, worker.id, recorder)
                 capture.select(range(len(counters)), counter_period)
-            elif counter_period:
-                logger.warning("The worker of %s is too old to report counters.", worker.name)
         yield recorder
     if recorder.has_strangers():  # a worker was replaced meanwhile
         with contextlib.suppress(Error), open_probes() as probes:

@@ -1,6 +1,5 @@
-"""Reads one worker's clock, counters and timeline. A worker that lacks the calls has none to give."""
+"""Reads one worker's clock, counters and timeline."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Collection
@@ -9,7 +8,7 @@ from queue import Empty, SimpleQueue
 import grpc
 
 from dinfer.backend import Counter
-from dinfer.errors import BackendError, DeadlineError, Error, UnavailableError, UnimplementedError
+from dinfer.errors import BackendError, DeadlineError, Error, UnavailableError
 from dinfer.telemetry.capture import Buffer, Sample
 from dinfer.wire import rpc
 from dinfer.wire.generated import telemetry_pb2 as pb
@@ -29,21 +28,20 @@ class TelemetryClient:
     def clock_offset_ns(self) -> int:
         """How far its clock is ahead, by the quickest of some round trips. 0 if that is within the error."""
         trips = []
-        with contextlib.suppress(UnimplementedError), rpc.calling(self._address):
+        with rpc.calling(self._address):
             for _ in range(_CLOCK_READINGS):
                 sent = time.time_ns()
                 there = self._stub.ReadClock(None, metadata=self._metadata, timeout=_CALL_SECONDS).time_ns
                 error = (time.time_ns() - sent) // 2
                 trips.append((error, there - sent - error))
-        error, offset = min(trips, default=(0, 0))
+        error, offset = min(trips)
         return offset if abs(offset) > error else 0
 
     def counters(self) -> list[Counter]:
         """By id."""
-        with contextlib.suppress(UnimplementedError), rpc.calling(self._address):
+        with rpc.calling(self._address):
             listed = self._stub.ListCounters(None, metadata=self._metadata, timeout=_CALL_SECONDS).counters
-            return [Counter(c.category, c.name, c.description, c.unit, c.multiplier, c.cores) for c in listed]
-        return []
+        return [Counter(c.category, c.name, c.description, c.unit, c.multiplier, c.cores) for c in listed]
 
     def capture(self) -> "RemoteCapture":
         return RemoteCapture(self._stub, self._metadata, self._address)

@@ -55,11 +55,9 @@ class RemoteFaults(FaultControl):
     ) -> None:
         self._send(fake_device=pb.Device(name=name, feature_level=feature_level, memory_bytes=memory_bytes))
 
-    def fake_older_worker(
-        self, protocol_version: int = PROTOCOL_VERSION, without: Sequence[str] = ()
-    ) -> None:
-        """The worker claims this version, and lacks the calls named, as in workload.proto."""
-        self._send(fake_older_worker=pb.OlderWorker(protocol_version=protocol_version, missing_calls=without))
+    def fake_older_worker(self, protocol_version: int = PROTOCOL_VERSION - 1) -> None:
+        """The worker claims this version, so a coordinator that has not met it yet refuses it."""
+        self._send(fake_protocol_version=protocol_version)
 
     def reset(self) -> None:
         self._send(reset=True)
@@ -94,7 +92,7 @@ class FaultsEndpoint:
 
     def __init__(self) -> None:
         self.faults = Faults()
-        self.older: pb.OlderWorker | None = None
+        self.protocol_version = PROTOCOL_VERSION
 
     def handle(self, request: pb.FaultsRequest) -> pb.FaultsReply:
         match request.WhichOneof("change"):
@@ -108,11 +106,11 @@ class FaultsEndpoint:
                 device = request.fake_device
                 given = {field.name: value for field, value in device.ListFields()}
                 self.faults.fake_device(device.name, given.get("feature_level"), given.get("memory_bytes"))
-            case "fake_older_worker":
-                self.older = request.fake_older_worker
+            case "fake_protocol_version":
+                self.protocol_version = request.fake_protocol_version
             case "reset":
                 self.faults.reset()
-                self.older = None
+                self.protocol_version = PROTOCOL_VERSION
             case None:
                 return pb.FaultsReply(
                     calls=[pb.FaultsReply.Call(stage=s, subject=w) for s, w in self.faults.calls]

@@ -163,13 +163,7 @@ def add_unimplemented(server: Server, service: str, sentences: Mapping[str, str]
     server.add_generic_rpc_handlers([_Router(lambda call: handlers.get(call.method))])
 
 
-def add_service(
-    server: Server,
-    service: str,
-    implementation: object,
-    is_absent: Callable[[str], bool] = lambda _method: False,
-    raw: Sequence[str] = (),
-) -> None:
+def add_service(server: Server, service: str, implementation: object, raw: Sequence[str] = ()) -> None:
     """Serves each method `DoThis` by the coroutine `implementation.do_this(request, context)`.
 
     Where requests stream, it reads them from the context. They are bytes if `raw` names the method. It may
@@ -184,11 +178,7 @@ def add_service(
             request_deserializer=parse if method.client_streaming else None,
             response_serializer=_serialize,
         )
-
-    def find(call: grpc.HandlerCallDetails) -> Any:
-        return None if is_absent(call.method.rpartition("/")[2]) else handlers.get(call.method)
-
-    server.add_generic_rpc_handlers([_Router(find)])
+    server.add_generic_rpc_handlers([_Router(lambda call: handlers.get(call.method))])
 
 
 class _Router(grpc.GenericRpcHandler):

@@ -1,18 +1,15 @@
-"""The version of the protocol between coordinators, gateways and workers."""
+"""The version of the protocol between coordinators, gateways and workers. Peers must have the same."""
 
 from dinfer.errors import IncompatibleError
 
-# It rises only when an older peer would misunderstand. A new call that can be done without does not count.
-PROTOCOL_VERSION = 1
-OLDEST_PROTOCOL_VERSION = 1
+# It rises with each release that changes what they say to each other.
+PROTOCOL_VERSION = 2
 
 
-def agree_on_version(address: str, oldest: int, newest: int) -> int:
-    """The newest version that both this process and the worker speak."""
-    if newest < OLDEST_PROTOCOL_VERSION or oldest > PROTOCOL_VERSION:
-        older = "the worker" if newest < OLDEST_PROTOCOL_VERSION else "this machine"
+def check_versions(worker: str, worker_version: int, coordinator_version: int) -> None:
+    if worker_version != coordinator_version:
+        older = "the worker" if worker_version < coordinator_version else "the coordinator"
         raise IncompatibleError(
-            f"The worker at {address} speaks protocol versions {oldest} to {newest}, but this dinfer speaks "
-            f"{OLDEST_PROTOCOL_VERSION} to {PROTOCOL_VERSION}; upgrade dinfer on {older}."
+            f"{worker} speaks protocol version {worker_version}, and the coordinator version "
+            f"{coordinator_version}; upgrade dinfer on {older}."
         )
-    return min(newest, PROTOCOL_VERSION)

@@ -18,7 +18,11 @@ import tritonclient.grpc as triton
 
 import dinfer
 from dinfer.coordinator.worker_client import WorkerClient
+from dinfer.dialects.files import read_model
+from dinfer.runtime.wiring import wire_alone
 from dinfer.testing import RemoteFaults
+from dinfer.wire.tokens import user_token
+from dinfer.wire.version import PROTOCOL_VERSION
 from tests.support import corpus
 from tests.support.load import steady_load
 from tests.support.models import floats, onnx_file
@@ -369,18 +373,23 @@ def test_faults_in_a_remote_worker_while_planning_and_loading(board, model, tmp_
         assert [len(worker["partitions"]) for worker in client.status()["workers"]] == [2, 1]
 
 
-def test_an_older_worker_is_used_if_it_can_be_and_named_if_not(board, tmp_path):
-    path = onnx_file(tmp_path, "(float[2] x) => (float[2] y) { a = com.microsoft.QuickGelu(x) y = Abs(a) }")
-    board.faults.fake_older_worker(without=["Discover", "InferTypes"])
-    shown = run("plan", path, "--remote", board.address, "--keep-slivers")
-    assert (shown.returncode, shown.stderr, " mock " in shown.stdout.splitlines()[3]) == (0, "", True)
-    board.faults.fake_older_worker(protocol_version=0)
-    refused = run("plan", path, "--remote", board.address)
+@pytest.mark.parametrize(("offset", "older"), [(-1, "the worker"), (1, "the coordinator")])
+def test_a_worker_of_another_protocol_version_is_refused(board, model, offset, older):
+    board.faults.fake_older_worker(PROTOCOL_VERSION + offset)
+    refused = run("plan", model, "--remote", board.address)
     assert refused.returncode == 1
     assert (
-        "speaks protocol versions 0 to 0, but this dinfer speaks 1 to 1; upgrade dinfer on the worker"
-        in refused.stderr
-    )
+        f"The worker at {board.address} speaks protocol version {PROTOCOL_VERSION + offset}, and the "
+        f"coordinator version {PROTOCOL_VERSION}; upgrade dinfer on {older}."
+    ) in refused.stderr
+
+
+def test_a_worker_loads_nothing_for_a_coordinator_of_another_protocol_version(board, model):
+    with contextlib.closing(WorkerClient(board.address, user_token(), standalone=True)) as worker:
+        board.faults.fake_older_worker(PROTOCOL_VERSION + 1)
+        with pytest.raises(dinfer.Error, match="upgrade dinfer on the coordinator"):
+            worker.load(wire_alone(read_model(model), "model")[1], threads=1)
+        assert not worker.describe().partitions
 
 
 def test_a_standalone_worker_is_taken_up_again_after_a_freeze_a_drain_and_a_restart(model):

@@ -13,11 +13,10 @@ from dinfer.backend.registry import installed
 from dinfer.coordinator.runner import open_runner
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.dialects.files import read_model
-from dinfer.errors import LimitError, TokenError, UnimplementedError
+from dinfer.errors import LimitError, TokenError
 from dinfer.planner.settings import Constraints
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.telemetry_client import TelemetryClient
-from dinfer.testing import RemoteFaults
 from dinfer.wire.tokens import user_token
 from dinfer_workers.captures import MAX_CAPTURES
 from tests.runtime.test_state import accumulator
@@ -184,16 +183,3 @@ def test_captures_are_limited_and_need_the_token(client, address):
         stranger = stack.enter_context(contextlib.closing(TelemetryClient(address, "wrong")))
         with pytest.raises(TokenError):
             stack.enter_context(contextlib.closing(stranger.capture())).switch_timeline(True)
-
-
-def test_an_older_worker_is_profiled_without_counters(model, client, address, caplog):
-    with RemoteFaults(address, standalone=True) as faults:
-        faults.fake_older_worker(without=["ReadClock", "ListCounters", "Capture"])
-        with model.profile(counter_period=0.01) as profile:
-            assert model.run(X)["y"].tolist() == [1] * 4
-        with pytest.raises(UnimplementedError), contextlib.closing(client.capture()) as capture:
-            capture.switch_timeline(True)
-    summary = profile.to_json()
-    assert [partition["run"]["count"] for partition in summary["partitions"]] == [1, 1, 1]
-    assert len({counter["worker"] for counter in summary["counters"]}) == 1
-    assert "npu is too old to report counters" in caplog.text

@@ -27,7 +27,7 @@ from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.generated.faults_pb2 import Device, FaultsReply, FaultsRequest
 from dinfer.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
 from dinfer.wire.graphs import GraphDecoder
-from dinfer.wire.version import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
+from dinfer.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer_workers.captures import Captures
 from dinfer_workers.weights import WeightStore
 
@@ -43,10 +43,9 @@ class WorkloadService:
         self.host = PartitionHost(mesh.id, choice.name, self._backend, mesh.links)
         self._captures = Captures(self.host)
 
-    def lacks(self, method: str) -> bool:
-        """While it plays an older worker."""
-        older = self._faults.older if self._faults else None
-        return older is not None and method != "Faults" and method in older.missing_calls
+    @property
+    def _protocol_version(self) -> int:
+        return self._faults.protocol_version if self._faults else PROTOCOL_VERSION
 
     async def faults(self, request: FaultsRequest, _context: Any) -> FaultsReply:
         if self._faults is None:
@@ -58,7 +57,6 @@ class WorkloadService:
         return Device(**asdict(replace(device, memory_bytes=device.memory_bytes or available_memory())))
 
     async def describe(self, _request: pb.DescribeRequest, _context: Any) -> pb.WorkerInfo:
-        older = self._faults.older if self._faults else None
         return pb.WorkerInfo(
             id=self._mesh.id,
             backend=self._choice.name,
@@ -74,8 +72,7 @@ class WorkloadService:
             captures=self._captures.open,
             handles_sent=dict(self._mesh.store.sent),
             weight_bytes_received=self._weights.bytes_received,
-            oldest_protocol_version=older.protocol_version if older else OLDEST_PROTOCOL_VERSION,
-            protocol_version=older.protocol_version if older else PROTOCOL_VERSION,
+            protocol_version=self._protocol_version,
             counters=[
                 pb.CounterValue(category=counter.category, name=counter.name, values=values)
                 for counter, values in self._backend.counters().items()
@@ -105,6 +102,9 @@ class WorkloadService:
         first = await context.read()
         if first is grpc.aio.EOF or not first.HasField("partition"):
             raise InputError("A load begins with a partition.")
+        check_versions(
+            f"The worker on {socket.gethostname()}", self._protocol_version, first.protocol_version
+        )
         weights: dict[str, Weight] = {}
         missing: dict[str, int] = {}
 

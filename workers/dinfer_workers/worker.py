@@ -34,7 +34,7 @@ class Worker:
         service = WorkloadService(self._choice, backend, self._mesh, self._settings)
         self._host = service.host
         rpc.add_guard(self._server, partial(_refusal, token))
-        rpc.add_service(self._server, rpc.WORKLOAD_SERVICE, service, service.lacks, raw=["Put"])
+        rpc.add_service(self._server, rpc.WORKLOAD_SERVICE, service, raw=["Put"])
         self._mesh.start(self._host)
         self._tasks.spawn(watch(self._host, self._settings.hang_seconds))
         await self._server.start()

@@ -122,29 +122,6 @@ class Device(_message.Message):
 Global___Device: _TypeAlias = Device  # noqa: Y015
 
 @_typing.final
-class OlderWorker(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
-    MISSING_CALLS_FIELD_NUMBER: _builtins.int
-    protocol_version: _builtins.int
-    @_builtins.property
-    def missing_calls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    def __init__(
-        self,
-        *,
-        protocol_version: _builtins.int = ...,
-        missing_calls: _abc.Iterable[_builtins.str] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing_calls", b"missing_calls", "protocol_version", b"protocol_version"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___OlderWorker: _TypeAlias = OlderWorker  # noqa: Y015
-
-@_typing.final
 class FaultsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -152,18 +129,17 @@ class FaultsRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     ADD_FIELD_NUMBER: _builtins.int
     FAKE_DEVICE_FIELD_NUMBER: _builtins.int
-    FAKE_OLDER_WORKER_FIELD_NUMBER: _builtins.int
+    FAKE_PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     RESET_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """For a gateway: which of its workers are meant. With neither, all, replacements included."""
     worker_id: _builtins.str
+    fake_protocol_version: _builtins.int
     reset: _builtins.bool
     @_builtins.property
     def add(self) -> Global___FaultRule: ...
     @_builtins.property
     def fake_device(self) -> Global___Device: ...
-    @_builtins.property
-    def fake_older_worker(self) -> Global___OlderWorker: ...
     def __init__(
         self,
         *,
@@ -171,14 +147,14 @@ class FaultsRequest(_message.Message):
         worker_id: _builtins.str = ...,
         add: Global___FaultRule | None = ...,
         fake_device: Global___Device | None = ...,
-        fake_older_worker: Global___OlderWorker | None = ...,
+        fake_protocol_version: _builtins.int = ...,
         reset: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "change", b"change", "fake_device", b"fake_device", "fake_older_worker", b"fake_older_worker", "reset", b"reset"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "change", b"change", "fake_device", b"fake_device", "fake_protocol_version", b"fake_protocol_version", "reset", b"reset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "backend", b"backend", "change", b"change", "fake_device", b"fake_device", "fake_older_worker", b"fake_older_worker", "reset", b"reset", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "backend", b"backend", "change", b"change", "fake_device", b"fake_device", "fake_protocol_version", b"fake_protocol_version", "reset", b"reset", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["add", "fake_device", "fake_older_worker", "reset"]  # noqa: Y015
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["add", "fake_device", "fake_protocol_version", "reset"]  # noqa: Y015
     _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
 

@@ -70,7 +70,6 @@ class WorkerInfo(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     HANDLES_SENT_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
-    OLDEST_PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
     LIVE_SEQUENCES_FIELD_NUMBER: _builtins.int
@@ -88,9 +87,8 @@ class WorkerInfo(_message.Message):
     queued: _builtins.int
     """Runs that wait for inputs, or for their turn."""
     weight_bytes_received: _builtins.int
-    oldest_protocol_version: _builtins.int
-    """The range of protocol versions that it speaks."""
     protocol_version: _builtins.int
+    """A coordinator of another version refuses the worker."""
     live_sequences: _builtins.int
     """The sequences whose state it holds."""
     captures: _builtins.int
@@ -120,7 +118,6 @@ class WorkerInfo(_message.Message):
         queued: _builtins.int = ...,
         handles_sent: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         weight_bytes_received: _builtins.int = ...,
-        oldest_protocol_version: _builtins.int = ...,
         protocol_version: _builtins.int = ...,
         counters: _abc.Iterable[Global___CounterValue] | None = ...,
         live_sequences: _builtins.int = ...,
@@ -130,7 +127,7 @@ class WorkerInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "oldest_protocol_version", b"oldest_protocol_version", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -466,7 +463,10 @@ class LoadRequest(_message.Message):
 
     PARTITION_FIELD_NUMBER: _builtins.int
     WEIGHT_CHUNK_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     weight_chunk: _builtins.bytes
+    protocol_version: _builtins.int
+    """The coordinator's, beside the partition. A worker of another version refuses the load."""
     @_builtins.property
     def partition(self) -> Global___Partition: ...
     def __init__(
@@ -474,10 +474,11 @@ class LoadRequest(_message.Message):
         *,
         partition: Global___Partition | None = ...,
         weight_chunk: _builtins.bytes = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "partition", b"partition", "weight_chunk", b"weight_chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "partition", b"partition", "weight_chunk", b"weight_chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "partition", b"partition", "protocol_version", b"protocol_version", "weight_chunk", b"weight_chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["partition", "weight_chunk"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
