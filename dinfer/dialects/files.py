@@ -10,7 +10,7 @@ from dinfer.errors import Error, ModelError, UsageError, brief, listing
 from dinfer.graph import Graph, MappedFile
 
 # The tags with which a serialized ONNX ModelProto can begin: one for each of its fields.
-_ONNX_FIRST_BYTES = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
+_ONNX_FIRST_BYTES = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72\xa2\xca\xd2"
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
     b"PK\x03\x04": "a zip archive (export a PyTorch or Keras model to ONNX or TFLite first)",

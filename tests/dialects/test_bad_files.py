@@ -107,7 +107,6 @@ def test_a_damaged_file_is_read_or_refused_but_never_a_traceback(tmp_path_factor
         ("{ y = Relu(x) y = Neg(x) }", "already has a value"),
         ("{ z = Relu(x) }", "nothing produces the output 'y'"),
         ("{ y = Add(x) }", "input size 1"),
-        ("{ y = other.Op(x) }", "'other', which is not imported"),
         ("{ i = Cast<to = 7>(x) y = Add(x, i) }", "inconsistent type"),
     ],
 )

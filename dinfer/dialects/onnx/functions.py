@@ -12,9 +12,14 @@ def inline_functions(model: ModelProto) -> ModelProto:
     if not model.functions or not _spell_out_defaults(model):
         return model
     try:
-        return inliner.inline_local_functions(model)
+        inlined = inliner.inline_local_functions(model)
     except Exception as error:
         raise ModelError(f"its functions are invalid: {brief(error, 300)}") from error
+    # The inliner leaves out what only a function imports. Of two imports of a domain, the last counts.
+    imports = [entry for function in model.functions for entry in function.opset_import]
+    inlined.ClearField("opset_import")
+    inlined.opset_import.extend([*imports, *model.opset_import])
+    return inlined
 
 
 def _spell_out_defaults(model: ModelProto) -> bool:
@@ -25,7 +30,7 @@ def _spell_out_defaults(model: ModelProto) -> bool:
         *((f.node, f.attribute_proto) for f in model.functions),
     ]:
         always_set = {"", *(attribute.name for attribute in own_defaults)}
-        for node in _walk(nodes):
+        for node in walk(nodes):
             given = {attribute.name: attribute for attribute in node.attribute}
             for default in defaults.get((node.domain, node.op_type, node.overload), ()):
                 if default.name not in given:
@@ -35,9 +40,10 @@ def _spell_out_defaults(model: ModelProto) -> bool:
     return True
 
 
-def _walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """These nodes and those in their bodies."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
             for body in (attribute.g, *attribute.graphs):
-                yield from _walk(body.node)
+                yield from walk(body.node)

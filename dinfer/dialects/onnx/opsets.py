@@ -1,4 +1,6 @@
-"""The versions of ONNX's own operator set at which operators changed their form."""
+"""The versions of ONNX's own operator set at which operators changed their form, and defaults."""
+
+from onnx import defs
 
 from dinfer.graph import Graph
 
@@ -12,3 +14,8 @@ PADS_AS_OPERAND = 11
 
 def version(graph: Graph) -> int:
     return int(graph.details["opsets"].get("", 0))
+
+
+def newest(domain: str) -> int:
+    """The version of a domain that a model uses without naming one."""
+    return int(defs.C.schema_version_map().get(domain, (1, 1))[1])

@@ -1,6 +1,6 @@
 """Reads an ONNX file into a validated graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,14 @@ from google.protobuf.message import Message
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, checker, helper
 
 from dinfer.dialects.dialect import ModelFile
-from dinfer.dialects.onnx import tensors
+from dinfer.dialects.onnx import opsets, tensors
 from dinfer.dialects.onnx.external import ExternalData
-from dinfer.dialects.onnx.functions import inline_functions
+from dinfer.dialects.onnx.functions import inline_functions, walk
 from dinfer.dialects.onnx.shapes import infer
 from dinfer.dialects.onnx.skeleton import parse_skeleton
+from dinfer.dialects.onnx.tensors import text
 from dinfer.dialects.onnx.writer import split_op, to_node
-from dinfer.errors import ModelError, brief
+from dinfer.errors import ModelError, NotFoundError, brief
 from dinfer.graph import Graph, Layer, TensorInfo, Weight
 from dinfer.graph.check import check_dataflow
 from dinfer.graph.names import UniqueNames
@@ -61,9 +62,9 @@ class _Reader:
 
     def graph(self, proto: GraphProto) -> Graph:
         """The file's `value_info` is dropped: a stale one would break only split runs."""
-        constants = [tensors.read_tensor(item.name, item, self._external) for item in proto.initializer]
+        constants = list(self._initializers(proto))
         constants += [
-            tensors.read_sparse_tensor(item.values.name, item, self._external)
+            tensors.read_sparse_tensor(text(item.values.name), item, self._external)
             for item in proto.sparse_initializer
         ]
         names = UniqueNames()
@@ -71,28 +72,37 @@ class _Reader:
         for node in proto.node:
             if node.op_type == "Constant" and not _domain(node.domain):
                 constants.append(self._constant(node))
-            else:
-                layers.append(self._layer(node, names.claim(node.name or _default_name(node))))
+            elif node.input or node.output:
+                layers.append(self._layer(node, names.claim(text(node.name or _default_name(node)))))
         weights = {info.name: weight for info, weight in constants}
         infos = {name: TensorInfo(name) for layer in layers for name in layer.writes}
         for value in (*proto.output, *proto.input):
-            infos[value.name] = tensors.read_type(value.name, value.type)
+            infos[text(value.name)] = tensors.read_type(text(value.name), value.type)
         infos.update((info.name, info) for info, _ in constants)
         return Graph(
             dialect="onnx",
-            name=proto.name,
+            name=text(proto.name),
             # Old exporters list every initializer as an input too. It is a constant all the same.
-            inputs=tuple(value.name for value in proto.input if value.name not in weights),
-            outputs=tuple(value.name for value in proto.output),
+            inputs=tuple(name for value in proto.input if (name := text(value.name)) not in weights),
+            outputs=tuple(text(value.name) for value in proto.output),
             layers=_in_running_order(layers),
             tensors=infos,
             constants=weights,
         )
 
+    def _initializers(self, proto: GraphProto) -> Iterator[tuple[TensorInfo, Weight]]:
+        for item in proto.initializer:
+            try:
+                yield tensors.read_tensor(text(item.name), item, self._external)
+            except (ModelError, NotFoundError):
+                if _is_used(item.name, proto):  # graph editors leave others behind, without their data
+                    raise
+
     def _constant(self, node: NodeProto) -> tuple[TensorInfo, Weight]:
-        if len(node.attribute) != 1 or len(node.output) != 1:
-            raise ModelError(f"the Constant {node.name!r} must have one value and one output")
-        attribute, name = node.attribute[0], node.output[0]
+        attribute = next((each for each in node.attribute if "value" in each.name), None)
+        if attribute is None or len(node.output) != 1:
+            raise ModelError(f"the Constant {node.name!r} must have a value and one output")
+        name = text(node.output[0])
         if attribute.type == AttributeProto.TENSOR:
             return tensors.read_tensor(name, attribute.t, self._external)
         if attribute.type == AttributeProto.SPARSE_TENSOR:
@@ -114,7 +124,11 @@ class _Reader:
             details["overload"] = node.overload
         domain = _domain(node.domain)
         op = f"onnx.{domain}:{node.op_type}" if domain else f"onnx.{node.op_type}"
-        layer = Layer(name, op, tuple(node.input), tuple(node.output), attributes, details=details)
+        inputs, outputs = tuple(map(text, node.input)), tuple(map(text, node.output))
+        layer = Layer(name, op, inputs, outputs, attributes, details=details)
+        if domain not in self._opsets:  # converters forget to import a domain, and onnxruntime allows it
+            self._opsets[domain] = opsets.newest(domain)
+            self._checker.opset_imports = self._opsets
         self._check_schema(layer)
         if not layer.bodies:
             return layer
@@ -153,8 +167,6 @@ class _Reader:
     def _check_schema(self, layer: Layer) -> None:
         """Operators that ONNX does not define, or has deprecated, are left for a backend to judge."""
         domain, op_type = split_op(layer)
-        if domain not in self._opsets:
-            raise ModelError(f"layer {layer.name!r} is from the domain {domain!r}, which is not imported")
         if layer.bodies or not onnx.defs.has(op_type, self._opsets[domain], domain):
             return
         if onnx.defs.get_schema(op_type, self._opsets[domain], domain).deprecated:
@@ -167,6 +179,11 @@ class _Reader:
 
 def _default_name(node: NodeProto) -> str:
     return next(filter(None, node.output), node.op_type)
+
+
+def _is_used(name: str, proto: GraphProto) -> bool:
+    declared = (value.name for value in (*proto.input, *proto.output))
+    return name in declared or any(name in node.input for node in walk(proto.node))
 
 
 def _captures(body: Graph) -> list[str]:

@@ -15,6 +15,11 @@ MAX_DENSIFIED_BYTES = 1 << 31
 _PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4": 4, "float6": 6}
 
 
+def text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8, as some exporters on Windows write them."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
 def to_dtype(element_type: int) -> np.dtype[Any]:
     try:
         return helper.tensor_dtype_to_np_dtype(element_type)
@@ -34,7 +39,7 @@ def read_type(name: str, proto: TypeProto) -> TensorInfo:
         return TensorInfo(name, details={"type": proto.SerializeToString()})
     tensor = proto.tensor_type
     dims: list[Dim] = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else text(dim.dim_param) or None
         for dim in tensor.shape.dim
     ]
     dtype = to_dtype(tensor.elem_type) if tensor.elem_type else None
@@ -63,7 +68,10 @@ def read_tensor(name: str, proto: TensorProto, external: ExternalData) -> tuple[
     elif proto.HasField("raw_data"):
         weight = Weight.of(proto.raw_data)
     else:
-        weight = Weight.of(numpy_helper.from_array(numpy_helper.to_array(proto)).raw_data)
+        try:
+            weight = Weight.of(numpy_helper.from_array(numpy_helper.to_array(proto)).raw_data)
+        except ValueError:
+            raise ModelError(f"the values of the constant {name!r} do not fit {list(shape)}") from None
     if weight.length != expected:
         raise ModelError(
             f"the constant {name!r} has {weight.length} bytes, but {dtype} {list(shape)} takes {expected}"
