@@ -13,6 +13,7 @@ from dinfer.loadtest.report import Report, merge
 from dinfer.loadtest.report_format import reports_in
 from dinfer.tensorfiles import check_writable
 from dinfer.tensorfiles.shapes import counted
+from dinfer.text import decode_text
 
 STANDARD_INPUT = "-"
 
@@ -80,6 +81,7 @@ def gather(paths: Sequence[str], shards: int | None = None, wait_seconds: float 
 
 
 def _read_standard_input() -> str:
+    """A log, in which other programs may have written any bytes. The reports among them are ASCII."""
     return sys.stdin.buffer.read().decode(errors="replace")
 
 
@@ -88,7 +90,7 @@ def _reports_at(place: Path) -> Iterator[tuple[str, Report]]:
     is_folder = place.is_dir()
     for path in sorted(place.glob("[!.]*.json")) if is_folder else [place]:
         try:
-            found = list(_numbered(path.read_text(encoding="utf-8", errors="replace"), str(path)))
+            found = list(_numbered(decode_text(path.read_bytes(), path, Error), str(path)))
         except OSError as error:
             raise Error(f"Cannot read {path}: {error.strerror}.") from error
         if not found and not is_folder:

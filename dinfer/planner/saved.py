@@ -17,6 +17,7 @@ from dinfer.errors import ModelError, brief
 from dinfer.graph import Graph, MappedFile, Weight
 from dinfer.planner.lineup import AUTO
 from dinfer.planner.plan import Findings, Plan, Stage
+from dinfer.text import decode_text
 
 FORMAT, FORMAT_VERSION = "dinfer plan", 1
 
@@ -83,10 +84,10 @@ class SavedPlan:
 def read_plan(path: Path) -> SavedPlan:
     try:
         with path.open("rb") as file:
-            text = file.read(_MAX_BYTES + 1)
-        if len(text) > _MAX_BYTES:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
             raise ValueError(f"it has over {_MAX_BYTES} bytes")
-        given = json.loads(text)
+        given = json.loads(decode_text(data, path, ModelError, "Expected a plan from `dinfer plan --out`"))
         if not isinstance(given, dict) or given.pop("format", None) != FORMAT:
             raise ValueError(f"it does not say that its format is {FORMAT!r}")
         if (version := given.pop("format_version", None)) != FORMAT_VERSION:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from dinfer.errors import ModelError
+from dinfer.text import decode_text
 
 MAX_BYTES = 16 << 20
 
@@ -11,8 +12,6 @@ def read_text(path: Path) -> str:
     try:
         if path.exists() and (not path.is_file() or path.stat().st_size > MAX_BYTES):
             raise ModelError(f"{path} must be a regular file of at most {MAX_BYTES} bytes.")
-        return path.read_bytes().decode("utf-8-sig")
+        return decode_text(path.read_bytes(), path, ModelError)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is not UTF-8 text (at byte {error.start}); save it as that.") from None

@@ -35,10 +35,10 @@ class JsonTensor:
         return _spelling(self.values[index])
 
 
-def read_json(data: bytes) -> dict[str, JsonTensor]:
+def read_json(text: str) -> dict[str, JsonTensor]:
     try:
         content = json.loads(
-            data,
+            text,
             parse_float=str.encode,
             parse_int=str.encode,
             parse_constant=str.encode,
@@ -46,7 +46,7 @@ def read_json(data: bytes) -> dict[str, JsonTensor]:
         )
     except json.JSONDecodeError as error:
         raise BadFile(f"this is not JSON at column {error.colno}: {error.msg}", error.lineno) from None
-    except (UnicodeError, RecursionError) as error:
+    except RecursionError as error:
         raise BadFile(f"is not JSON: {brief(error, 200)}") from None
     if not isinstance(content, dict):
         return {"": _tensor(content)}

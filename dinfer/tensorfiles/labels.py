@@ -12,8 +12,7 @@ import numpy as np
 from dinfer.errors import InputError
 from dinfer.graph import Array
 from dinfer.tensorfiles.reading import read_bytes
-from dinfer.tensorfiles.text import to_utf8
-from dinfer.tensorfiles.values import BadFile
+from dinfer.text import decode_text
 
 _NUMBERED = re.compile(r"\s*([0-9]{1,9})(?::\s*|\s+)(\S.*)")
 _MAX_PACKED_BYTES = 1 << 24
@@ -41,23 +40,21 @@ def read_labels(path: str | os.PathLike[str]) -> Labels:
         if packed := packed_labels(path):
             return packed[0]
         raise InputError(f"{path} has no labels packed in it; give a text file with one on each line.")
-    try:
-        return _parse(os.fspath(path), data)
-    except BadFile:
-        raise InputError(f"{path} is not text; expected a label on each line.") from None
+    return _parse(os.fspath(path), data)
 
 
 def packed_labels(model: str | os.PathLike[str]) -> list[Labels]:
     """TFLite's tools append a model's associated files to it as a zip archive."""
     try:
         with zipfile.ZipFile(model) as archive:
-            return [
-                _parse(f"{member.filename} in {model}", archive.read(member))
+            packed = {
+                member.filename: archive.read(member)
                 for member in archive.infolist()
                 if member.filename.endswith(".txt") and member.file_size <= _MAX_PACKED_BYTES
-            ]
+            }
     except Exception:  # most models have no archive, and a damaged one costs only the names
         return []
+    return [_parse(f"{name} in {model}", data) for name, data in packed.items()]
 
 
 def best_classes(scores: Array, count: int) -> Array:
@@ -67,7 +64,8 @@ def best_classes(scores: Array, count: int) -> Array:
 
 
 def _parse(source: str, data: bytes) -> Labels:
-    lines = [line.strip() for line in to_utf8(data).decode(errors="replace").rstrip().split("\n")]
+    text = decode_text(data, source, InputError, "Give --labels a UTF-8 file with a label on each line")
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", text.rstrip())]
     numbered = {int(found[1]): found[2] for line in lines if (found := _NUMBERED.fullmatch(line))}
     if len(numbered) == sum(map(bool, lines)) and min(numbered, default=2) <= 1:
         return Labels(source, numbered, numbered=True)

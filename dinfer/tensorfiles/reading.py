@@ -20,10 +20,12 @@ from dinfer.tensorfiles.shapes import counted, describe, shape_for_array, shape_
 from dinfer.tensorfiles.tensor_proto import read_pb
 from dinfer.tensorfiles.text import read_text
 from dinfer.tensorfiles.values import MAX_BYTES, BadFile, BadValue, DoesNotFit, DType
+from dinfer.text import decode_text
 
 _BY_SUFFIX = {".npy": "npy", ".npz": "npz", ".pb": "pb", ".json": "json", ".bin": "raw", ".raw": "raw"}
 _BY_SUFFIX |= dict.fromkeys(IMAGE_SUFFIXES, "image")
 _BY_MAGIC = {NPY_MAGIC: "npy", ZIP_MAGIC: "npz"} | dict.fromkeys(IMAGE_MAGICS, "image")
+_IF_NOT_TEXT = "Save it as UTF-8, or name raw values .bin; other formats are .npy, .npz, .pb and images"
 
 _log = logging.getLogger(__name__)
 
@@ -89,7 +91,11 @@ class TensorFile:
         if self.format == "npz":
             return read_npz(self._data)
         if self.format == "json":
-            return read_json(self._data)
+            return read_json(decode_text(self._data, self.label, InputError))
+        if self.format == "text":  # it is parsed as bytes, once the tensor's type is known
+            text = decode_text(self._data, self.label, InputError, _IF_NOT_TEXT)
+            del self._data  # or a large file would be in memory three times
+            self._data = text.encode()
         return read_pb(self._data) if self.format == "pb" else {}
 
     def _entry(self, name: str) -> Array | JsonTensor:

@@ -3,7 +3,6 @@
 What is not a value is first blanked out, with line ends kept, so that an error can still name its line.
 """
 
-import codecs
 import json
 import logging
 import re
@@ -43,8 +42,8 @@ _log = logging.getLogger(__name__)
 def read_text(
     data: bytes, label: str, info: TensorInfo, dtype: DType, typical: Shape | None, advice: str
 ) -> Array:
-    """`advice` is added to the error for a number that an integer type cannot hold."""
-    text = to_utf8(data)
+    """`data` is UTF-8. `advice` is added to the error for a number that an integer type cannot hold."""
+    text = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
     heading = _OUTPUT_HEADING.match(text)
     if dtype.hasobject:
         strings = _quoted_strings(text[heading.end() :]) if heading else text.splitlines()
@@ -65,22 +64,6 @@ def read_text(
     if header is not None:
         _log.warning("%s: line %d is taken as a header. Columns count in their order.", label, header.line)
     return values.reshape(shape)
-
-
-def to_utf8(data: bytes) -> bytes:
-    """With no byte-order mark, and with Unix line ends."""
-    encoding = json.detect_encoding(data)
-    try:
-        if not encoding.startswith("utf-8"):  # with no mark, only ASCII tells wide text from raw values
-            data = data.decode(encoding).encode("ascii" if encoding.endswith("e") else "utf-8")
-    except UnicodeError:
-        data = b"\0"
-    if b"\0" in data:
-        raise BadFile(
-            "is not text. Name raw values .bin; other formats are .npy, .npz, .pb, .json and images"
-        )
-    data = data.removeprefix(codecs.BOM_UTF8)
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
 def _without_decoration(text: bytes) -> tuple[bytes, doubts.Header | None]:
@@ -127,7 +110,7 @@ def _values(text: bytes, dtype: DType, advice: str) -> Array:
             parts.append(parse(tokens, dtype))
         except BadValue as error:
             token = tokens[error.index]
-            problem = f"{brief(token.decode(errors='replace'), 40)!r} {error}"
+            problem = f"{brief(token.decode(), 40)!r} {error}"
             if token == b"...":
                 problem = "'...' stands for values that were not printed; save the array with numpy.save"
             elif isinstance(error, DoesNotFit):
@@ -167,7 +150,7 @@ def _explain_count(text: bytes, count: int, info: TensorInfo, header: doubts.Hea
 
 def _quoted_strings(text: bytes) -> list[bytes]:
     try:
-        strings = json.loads(b"[%s]" % text)
+        strings = json.loads(f"[{text.decode()}]")
         return [as_bytes(string) for string in strings]
     except Exception:
         raise BadFile("expected strings in double quotes, with commas between them", 1) from None

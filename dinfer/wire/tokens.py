@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from dinfer.errors import UsageError
+from dinfer.text import decode_text
 
 VARIABLE, CONTROL_VARIABLE = "DINFER_TOKEN", "DINFER_CONTROL_TOKEN"
 
@@ -31,7 +32,7 @@ def configured_token(file: Path | None = None, variable: str = VARIABLE) -> str 
     """The token in `file`, or else in the environment."""
     if file is not None:
         try:
-            return checked(file.read_text(encoding="utf-8-sig", errors="replace").strip(), str(file))
+            return checked(decode_text(file.read_bytes(), file, UsageError).strip(), str(file))
         except OSError as error:
             raise UsageError(f"Cannot read the token file {file}: {error.strerror}.") from None
     token = os.environ.get(variable, "").strip()

@@ -95,7 +95,7 @@ def test_infer_takes_any_tensor_file_and_names_the_best_class(server, tmp_path):
         ("double -d x.npy,z.npy -i x.npy,z.npy", 1, "no input 'x.npy'; it takes 'x', 'z'"),
         ("double -d x.npy,wide.npy", 1, "1e+300 at [0, 0], which is too large for float32"),
         ("double -d x.npy,absent.npy", 1, "Cannot read absent.npy"),
-        ("double -d x.npy,double.onnx", 1, "double.onnx is not text"),
+        ("double -d x.npy,double.onnx", 1, "double.onnx is not UTF-8 text"),
         ("double -d x.npy,short.npy", 1, "short.npy is a damaged"),
         ("double -d x.npy,objects.npy", 1, "holds Python objects"),
         ("double -d x.npy,z.npy -w z.npy,absent/a.npy", 1, "Cannot write absent/a.npy"),

@@ -26,14 +26,14 @@ def saved(array, **options):
     [
         CLEAN,
         "1.5 -2:3000\t0.25,5\n6",
-        *(CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *(f"\ufeff{CLEAN}".encode(each) for each in ("utf-8", "utf-16-le", "utf-16-be")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", ",\n", ",,,\n", "\n\n", "\n,,\n", " \n")),
         *(CLEAN.replace(",", separator) for separator in (";", "\t", ", ", " ; ", "   ")),
         '"1.5","-2","3000"\n"0.25","5","6"\n',
         "+1.5 -2. 3E+3 .25 5e0 006",
         "a,b,c\n" + CLEAN,
         "\n\npixel 0,pixel 1,pixel 2\n" + CLEAN,
-        ("größe;b;c\n" + CLEAN.replace(",", ";")).encode("latin-1"),
+        "größe;b;c\n" + CLEAN.replace(",", ";"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         "# from run 7, of 9\n1.5,-2,3000 # first\n#second\n0.25,5,6",
         "conv/out:0, Float32 : 1.5 -2 3000 0.25 5 6 ",
@@ -128,7 +128,7 @@ def test_spellings(read, content, dtype, expected):
         ("0,1\n1.5,2.5\n", "float32", ("n", 2), "line 1: 0, 1, ... may be a header"),
         (",a,b\n0,1.5,2.5\n", "float32", ("n",), "line 1: the first column has no name"),
         (str(np.arange(2000)), "int32", ("n",), "'...' stands for values that were not printed"),
-        (b"\x00\x00\x80?\x00\x00\x00@", "float32", (2,), "is not text. Name raw values .bin"),
+        (b"\x00\x00\x80?\x00\x00\x00@", "float32", (2,), "or name raw values .bin"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_an_error(read, content, dtype, shape, expected):
