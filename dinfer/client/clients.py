@@ -14,7 +14,7 @@ from dinfer.graph import Array
 from dinfer.wire import rpc
 from dinfer.wire.address import is_loopback, split_address
 from dinfer.wire.generated.control_pb2 import StatusRequest
-from dinfer.wire.generated.inference_pb2 import ModelInferRequest, ModelMetadataRequest
+from dinfer.wire.generated.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelMetadataRequest
 from dinfer.wire.tls import Tls, channel_credentials
 from dinfer.wire.tokens import checked, configured_token
 
@@ -37,6 +37,7 @@ class _Connection:
         files = tls if isinstance(tls, Tls) else Tls(ca=None if isinstance(tls, bool) else tls)
         self._credentials = channel_credentials(files) if tls else None
         self._begun: set[tuple[str, int | str]] = set()
+        self._owners: dict[str, str] = {}  # for each model that shares its sequences, the first of the group
 
     @cached_property
     def _channel(self) -> Any:
@@ -72,7 +73,7 @@ class _Connection:
                 raise UsageError("sequence_start and sequence_end need a sequence.")
             yield
             return
-        key = request.model_name, sequence
+        key = self._key(request.model_name, sequence)
         starts = key not in self._begun if starts is None else starts
         messages.set_step(request, sequence, starts, ends)
         self._begun.add(key)
@@ -80,10 +81,19 @@ class _Connection:
             yield
         except BaseException:
             if starts:  # so the next step is a start again. After any other failure it must not be.
-                self._begun.discard(key)
+                self._begun.discard(self._key(request.model_name, sequence))
             raise
         if ends:
-            self._begun.discard(key)
+            self._begun.discard(self._key(request.model_name, sequence))
+
+    def _key(self, model: str, sequence: int | str) -> tuple[str, int | str]:
+        return self._owners.get(model, model), sequence
+
+    def _outputs(self, response: ModelInferResponse) -> dict[str, Array]:
+        if (models := messages.sequence_models(response)) and response.model_name not in self._owners:
+            self._owners.update(dict.fromkeys(models, models[0]))
+            self._begun.update([self._key(*key) for key in self._begun.copy()])
+        return messages.output_arrays(response)
 
 
 class Client(_Connection):
@@ -113,7 +123,7 @@ class Client(_Connection):
         """
         request = messages.infer_request(model, inputs, version, outputs, priority)
         with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
-            return messages.output_arrays(self._inference.ModelInfer(request, **call))
+            return self._outputs(self._inference.ModelInfer(request, **call))
 
     def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None
@@ -159,7 +169,7 @@ class AsyncClient(_Connection):
     ) -> dict[str, Array]:
         request = messages.infer_request(model, inputs, version, outputs, priority)
         with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
-            return messages.output_arrays(await self._inference.ModelInfer(request, **call))
+            return self._outputs(await self._inference.ModelInfer(request, **call))
 
     async def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None

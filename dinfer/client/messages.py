@@ -1,5 +1,6 @@
 """Requests from arrays, and plain values from responses."""
 
+import json
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -16,6 +17,8 @@ from dinfer.wire.rpc import MAX_MESSAGE_BYTES
 
 UNLOADED = "unloaded"
 """The problem of a model that waits for a client to load it. It is Triton's word."""
+SEQUENCE_MODELS = "sequence_models"
+"""The parameter of a response that lists, as JSON, the models that share a sequence with this one."""
 
 
 def infer_request(
@@ -75,6 +78,11 @@ def _as_array(name: str, value: Any) -> Array:
     if array.dtype not in DATATYPES:
         raise InputError(f"The input {name!r} is {array.dtype}, which the protocol cannot carry.")
     return array
+
+
+def sequence_models(response: inference_pb2.ModelInferResponse) -> list[str]:
+    listed = response.parameters.get(SEQUENCE_MODELS)
+    return json.loads(listed.string_param) if listed else []
 
 
 def output_arrays(response: inference_pb2.ModelInferResponse) -> dict[str, Array]:

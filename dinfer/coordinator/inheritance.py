@@ -13,6 +13,7 @@ from dinfer.gateway.table import Routes
 from dinfer.planner import Plan
 from dinfer.runtime.encoding import encode_partition
 from dinfer.runtime.wiring import PartitionSpec, Wiring
+from dinfer.wire.arrays import to_buffer
 from dinfer.wire.graphs import GraphEncoder
 
 
@@ -30,6 +31,8 @@ def fingerprint(plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec]) -> s
     outside = plan.graph.input_aliases, plan.graph.output_aliases, wiring.feeds, constants
     stages = [(stage.backend, stage.threads, stage.workers) for stage in plan.stages]
     digest = hashlib.sha256(repr((plan.backends, stages, outside)).encode())
+    for variable in wiring.shared_variables:
+        digest.update(to_buffer(variable.initial))
     for spec in specs:
         partition = encode_partition(spec, GraphEncoder(digests=True))
         partition.key.plan_id = ""

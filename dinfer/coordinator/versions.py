@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dinfer.coordinator.deployment import Deployment
 from dinfer.coordinator.install import install
+from dinfer.dialects import get_dialect
 from dinfer.errors import Error, listing
 from dinfer.gateway.catalogue import Offer, Policy
 from dinfer.gateway.metadata import check_servable
@@ -71,6 +72,7 @@ class VersionLoader:
         models = {entry.name: first}
         if signature is None and plan_file is None:
             models.update((f"{entry.name}.{key}", graph) for key, graph in list(graphs.items())[1:])
+        models = dict(get_dialect(first.dialect).share_variables(models))
         cores = available_cores() if self._defaults.fill_cores else None
         policy = replace(self._defaults.policy, **entry.configuration.policy)
         notes = [*entry.configuration.notes, *_unknown_tensors(models[entry.name], entry.configuration)]
@@ -83,7 +85,8 @@ class VersionLoader:
                 plans[name] = plan
                 plan_ids.append(wiring.plan_id)
                 offer = self._offer(wiring.plan_id, policy, settings, notes, warm)
-                offers.append(replace(offer, outline=outline_of(plan)))
+                together = tuple(models) if graph.shared_variables else ()
+                offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
                 for note in offers[-1].notes:
                     logger.warning("%s: %s", name, note)
                 # These were for the first signature.

@@ -87,3 +87,7 @@ class Dialect(ABC):
     def expose_state(self, graph: Graph) -> Graph:
         """The graph with as much as possible of its hidden state turned into `Graph.state`."""
         return graph
+
+    def share_variables(self, graphs: Mapping[str, Graph]) -> Mapping[str, Graph]:
+        """A file's signatures, with the state that they have in common as `Graph.shared_variables`."""
+        return graphs

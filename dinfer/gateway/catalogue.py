@@ -51,6 +51,8 @@ class Offer:
     notes: tuple[str, ...] = ()
     outline: Mapping[str, Any] = field(default_factory=dict)
     """Of its plan, for the status page."""
+    sequence_models: tuple[str, ...] = ()
+    """If its file's signatures share variables, the models that they are. A sequence belongs to them all."""
 
 
 class Absence(NamedTuple):

@@ -3,12 +3,14 @@
 Clients send the same form again and again, so what its checks come to is kept for the next.
 """
 
+import json
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from dinfer.client.messages import SEQUENCE_MODELS
 from dinfer.gateway.batching import rows_of
 from dinfer.gateway.inputs import decode_inputs
 from dinfer.gateway.models import Served
@@ -49,6 +51,8 @@ class Terms:
         if outline == self._last_outline:
             return Reply(self._response, self._head, request_id, list(map(to_buffer, arrays)))
         response = pb.ModelInferResponse(model_name=self._name, model_version=self._version)
+        if self.offer.sequence_models:
+            response.parameters[SEQUENCE_MODELS].string_param = json.dumps(self.offer.sequence_models)
         blobs = encode_outputs(response, self._wanted, results, self.offer.policy)
         self._response, self._head = response, response.SerializeToString()
         as_they_are = not any(output.classes or output.window for output in self._wanted)

@@ -145,7 +145,7 @@ class _Server:
         dispatcher = self._dispatcher = Dispatcher(driver, mesh.links)
         models = self._models = Models(dispatcher)
         admission = Admission(settings.max_queue, settings.max_queue_bytes)
-        scheduler = self._scheduler = Scheduler(dispatcher, admission, Sequences(dispatcher, driver))
+        scheduler = self._scheduler = Scheduler(dispatcher, admission, Sequences(dispatcher, driver, models))
         regions = Regions(settings.allow_client_shm)
         self._log = RequestLog(settings.log_requests, self._tracer(settings))
         inference = Inference(models, scheduler, regions, self._log, settings.max_request_bytes)
@@ -226,7 +226,7 @@ class _Server:
 
     async def offer(self, catalogue: Catalogue) -> None:
         self._models.update(catalogue)
-        self._scheduler.sequences.expire(self._models.__contains__)
+        self._scheduler.sequences.expire()
         await self._update_health()
 
     async def _link(self, address: str) -> None:
@@ -245,7 +245,7 @@ class _Server:
             await asyncio.sleep(_PERIOD_SECONDS)
             self._driver.ping()
             self._log.tick()
-            self._scheduler.sequences.expire(self._models.__contains__)
+            self._scheduler.sequences.expire()
             await self._update_health()
 
     async def _update_health(self) -> None:

@@ -1,6 +1,6 @@
 """Graphs as plain immutable data. Nothing here knows an operator or a file format."""
 
-from dinfer.graph.graph import BOUNDARY_INPUTS, Graph, Layer, State
+from dinfer.graph.graph import BOUNDARY_INPUTS, Graph, Layer, SharedVariable, State
 from dinfer.graph.tensor import STRING, Array, Dim, Quantization, Shape, TensorInfo, format_shape
 from dinfer.graph.weight import SMALL_WEIGHT_BYTES, MappedFile, Weight
 
@@ -15,6 +15,7 @@ __all__ = [
     "MappedFile",
     "Quantization",
     "Shape",
+    "SharedVariable",
     "State",
     "TensorInfo",
     "Weight",

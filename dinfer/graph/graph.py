@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from dinfer.graph.tensor import TensorInfo
+from dinfer.graph.tensor import Array, TensorInfo
 from dinfer.graph.weight import Weight
 
 BOUNDARY_INPUTS = "boundary_inputs"
@@ -75,6 +75,19 @@ class State:
     initial: Weight
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class SharedVariable:
+    """State that the signatures of one file have in common. They may run apart, so it travels with each step.
+
+    `before` is the input that gives it to every signature that uses it. `after` is the output in which this
+    one leaves it, or empty if this one never changes it. Callers see neither.
+    """
+
+    before: str
+    after: str
+    initial: Array = field(repr=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A model, a subgraph of one, or the body of a layer. Layers stand in an order in which they can run."""
@@ -92,6 +105,8 @@ class Graph:
     output_aliases: Mapping[str, str] = field(default_factory=dict, repr=False)
     details: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What else the file said, as plain data that only the dialect reads."""
+    shared_variables: tuple[SharedVariable, ...] = ()
+    """All those of its file, if it is served together with the file's other signatures."""
 
     @cached_property
     def producers(self) -> Mapping[str, Layer]:

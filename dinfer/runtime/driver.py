@@ -98,6 +98,8 @@ class Driver:
     ) -> None:
         """Starts an attempt. `finish` is called once, unless that is cancelled first."""
         model, inputs, last = job.model, job.inputs, job.last
+        if model.shared_variables:
+            inputs = {each.before: each.initial for each in model.shared_variables} | dict(inputs)
         results = {}
         for name in job.outputs:  # those that no layer computes
             if name in inputs or name in model.constant_outputs:

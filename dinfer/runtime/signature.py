@@ -15,8 +15,9 @@ _BOOL = np.dtype(bool)
 
 class Signature:
     def __init__(self, graph: Graph) -> None:
-        self.inputs = tuple(graph.tensors[name] for name in dict.fromkeys(graph.inputs))
-        self.outputs = tuple(graph.tensors[name] for name in dict.fromkeys(graph.outputs))
+        hidden = {name for each in graph.shared_variables for name in (each.before, each.after)}
+        self.inputs = tuple(graph.tensors[n] for n in dict.fromkeys(graph.inputs) if n not in hidden)
+        self.outputs = tuple(graph.tensors[n] for n in dict.fromkeys(graph.outputs) if n not in hidden)
         self._inputs = {alias: graph.tensors[name] for alias, name in graph.input_aliases.items()}
         self._inputs.update((info.name, info) for info in self.inputs)
         # Booleans and strings always need a closer look.

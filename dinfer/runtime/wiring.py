@@ -9,7 +9,7 @@ import numpy as np
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.dialects import constant_value, get_dialect
-from dinfer.graph import STRING, Array, Graph
+from dinfer.graph import STRING, Array, Graph, SharedVariable
 from dinfer.graph.strings import map_to_bytes
 from dinfer.planner import Plan
 from dinfer.runtime.signature import Signature
@@ -59,6 +59,8 @@ class Wiring:
     constant_outputs: Mapping[str, Array]
     stage_backends: tuple[str, ...]
     stateful: bool
+    shared_variables: tuple[SharedVariable, ...] = ()
+    """Those that it uses."""
 
 
 def wire(
@@ -101,7 +103,8 @@ def wire(
             n: _own_copy(constant_value(graph, n)) for n in graph.outputs if n in graph.constants
         },
         stage_backends=tuple(stage.backend for stage in plan.stages),
-        stateful=dialect.keeps_state(graph),
+        stateful=dialect.keeps_state(graph) or bool(graph.shared_variables),
+        shared_variables=tuple(each for each in graph.shared_variables if each.before in graph.inputs),
     )
     return wiring, specs
 

@@ -10,7 +10,7 @@ import tritonclient.http
 import dinfer
 from dinfer.testing import RemoteFaults
 from tests.runtime.test_state import STATEFUL, accumulator
-from tests.support import corpus
+from tests.support import corpus, variables
 from tests.support.command import command
 from tests.support.engines import assert_identical, invoke, litert_interpreter
 from tests.support.models import tflite_file
@@ -29,6 +29,10 @@ def server(ray_address, tmp_path_factory):
         add_model(folder, name, source, files={"dinfer.yaml": f"replicas: 2\n{settings}"})
     for name in STATEFUL if corpus.manifest()["models"] else ():
         add_model(folder, name, corpus.path(name), files={"dinfer.yaml": "stages: 2"})
+    for form in variables.FORMS:
+        add_model(
+            folder, form, variables.signatures_file(source.parent, form), files={"dinfer.yaml": "stages: 2"}
+        )
     with dinfer.serve(folder, replicas=1, threads=1, max_batch=4, allow_fault_injection=True) as running:
         yield running
 
@@ -70,6 +74,33 @@ def test_interleaved_sequences_sent_ahead_on_one_stream(server, client, name):
         client.infer(name, inputs), invoke(litert_interpreter(corpus.path(name)), inputs.values())
     )
     wait_until(lambda: open_sequences(client, name) == held_by_workers(client) == 0)
+
+
+@pytest.mark.parametrize("form", variables.FORMS)
+def test_signatures_share_their_variables_within_a_sequence(client, tmp_path, form):
+    path, rng = variables.signatures_file(tmp_path, form), np.random.default_rng(0)
+
+    def check(judge, signature, **options):
+        x = np.float32(rng.integers(1, 9, 2))
+        got = client.infer(form if signature == "scale" else f"{form}.{signature}", {"x": x}, **options)
+        assert_identical(got, [judge.get_signature_runner(signature)(x=x)["y"]])
+
+    judges = {sequence: litert_interpreter(path) for sequence in "ab"}
+    first = "set" if form == "no_start" else "add"
+    for signature in (first, "scale", "add", "add", "negate", "scale", "set", "scale", "add", "scale"):
+        for sequence, judge in judges.items():
+            check(judge, signature, sequence=sequence)
+    if form != "no_start":
+        check(litert_interpreter(path), "add")
+        check(litert_interpreter(path), "scale")
+        check(litert_interpreter(path), "scale", sequence="a", sequence_start=True)
+    assert [[each["name"] for each in client.metadata(form)[k]] for k in ("inputs", "outputs")] == [
+        ["x"],
+        ["y"],
+    ]
+    for sequence, signature in zip("ab", ("negate", "scale"), strict=True):
+        check(judges[sequence], signature, sequence=sequence, sequence_end=True)
+    wait_until(lambda: open_sequences(client, f"{form}.add") == held_by_workers(client) == 0)
 
 
 def test_a_sequence_goes_on_from_any_client(server, client, tmp_path):

@@ -60,6 +60,20 @@ def test_a_variable_starts_fresh_unless_a_sequence_is_named(tmp_path, start_is_c
         assert len(model.plan.stages) == 2
 
 
+@pytest.mark.parametrize("backend", ["litert", "reference"])
+def test_a_table_that_one_request_fills_is_not_there_for_the_next(tmp_path, backend):
+    layers = [
+        tflite_layer("HASHTABLE", "", "t", "HashtableOptions", table_id=1, key_dtype=4, value_dtype=5),
+        tflite_layer("HASHTABLE_IMPORT", "t key x", "", "HashtableImportOptions"),
+        tflite_layer("HASHTABLE_FIND", "t key x", "y", "HashtableFindOptions"),
+    ]
+    tensors = {name: TensorInfo(name, np.dtype(object), (1,)) for name in "xy"}
+    tensors["t"] = TensorInfo("t", None, (1,), details={"type": 13})
+    path = tflite_file(tmp_path, tflite_graph("x", "y", layers, tensors, key=np.int64([7])))
+    with dinfer.load(path, backends=backend) as model:
+        assert [model.run({"x": [word]})["y"].item() for word in ("mine", "yours")] == [b"mine", b"yours"]
+
+
 @pytest.mark.parametrize("name", ["kv_cache_toy_f32.tflite", "lyra_quantizer_f32.tflite"])
 @pytest.mark.parametrize("place", [0, 1])
 def test_each_signature_runs_under_its_own_names(name, place):

@@ -8,6 +8,7 @@ from dinfer.dialects.tflite import (
     layout,
     precision,
     reader,
+    shared_variables,
     tensors,
     variables,
     windows,
@@ -30,3 +31,4 @@ class TfliteDialect(Dialect):
     typical_shapes = staticmethod(facts.typical_shapes)
     keeps_state = staticmethod(facts.keeps_state)
     expose_state = staticmethod(variables.expose_state)
+    share_variables = staticmethod(shared_variables.share_variables)

@@ -53,10 +53,11 @@ def keeps_state(graph: Graph) -> bool:
 def changes_hidden_state(graph: Graph) -> bool:
     """Whether a run leaves something in the interpreter that the next one would see."""
     return any(
-        inner.op_type == "ASSIGN_VARIABLE"
+        layer.op_type == "ASSIGN_VARIABLE"
+        # Only a table's first import counts, so one request's would be there for all later ones.
+        or (layer.op_type == "HASHTABLE_IMPORT" and not graph.constants.keys() >= set(layer.inputs[1:]))
+        or (layer.op_type != "CALL_ONCE" and any(map(changes_hidden_state, layer.bodies)))
         for layer in graph.layers
-        if layer.op_type != "CALL_ONCE"
-        for inner in layer.walk()
     )
 
 

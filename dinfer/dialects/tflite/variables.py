@@ -8,7 +8,7 @@ from dinfer.dialects.tflite.facts import VARIABLE_OPS
 from dinfer.graph import Graph, Layer, State, TensorInfo, Weight
 from dinfer.graph.names import UniqueNames
 
-_VariableId = tuple[bytes, bytes]
+VariableId = tuple[bytes, bytes]
 
 
 def expose_state(graph: Graph) -> Graph:
@@ -22,13 +22,13 @@ def expose_state(graph: Graph) -> Graph:
     if initial is None or not _has_plain_variables(graph, initial):
         return graph
 
-    variables = _variables(graph)
+    variables = handles_of(graph)
     names = UniqueNames(graph.tensors)
     infos, constants = dict(graph.tensors), {}
-    first: dict[_VariableId, str] = {}
-    latest: dict[_VariableId, str] = {}
+    first: dict[VariableId, str] = {}
+    latest: dict[VariableId, str] = {}
 
-    def new_version(variable: _VariableId, like: str) -> str:
+    def new_version(variable: VariableId, like: str) -> str:
         name = names.claim(variable[1].decode(errors="replace") or "state")
         infos[name] = replace(infos[like], name=name)
         return name
@@ -42,7 +42,7 @@ def expose_state(graph: Graph) -> Graph:
     layers = []
     for layer in graph.layers:
         if layer.op_type in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
-            variable, value = variables[layer.inputs[0]], _value_of(layer)
+            variable, value = variables[layer.inputs[0]], value_of(layer)
             if variable not in first:
                 first[variable] = latest[variable] = new_version(variable, value)
             if layer.op_type == "READ_VARIABLE":
@@ -53,13 +53,15 @@ def expose_state(graph: Graph) -> Graph:
         elif layer.op_type not in ("CALL_ONCE", "VAR_HANDLE"):
             layers.append(layer)
 
-    # A variable that is never assigned is a constant.
+    # A variable that is never assigned is a constant, and one that is assigned before any read is no state.
+    read = {name for layer in layers for name in layer.reads}
+    first = {variable: name for variable, name in first.items() if name in read}
     constants |= {name: initial[variable] for variable, name in first.items() if latest[variable] == name}
     state = [State(name, latest[v], initial[v]) for v, name in first.items() if latest[v] != name]
     return replace(graph, tensors=infos, state=(*graph.state, *state)).with_layers(layers, constants)
 
 
-def _variables(graph: Graph) -> dict[str, _VariableId]:
+def handles_of(graph: Graph) -> dict[str, VariableId]:
     """The variable that each handle tensor stands for."""
     return {
         layer.outputs[0]: (layer.attributes.get("container", b""), layer.attributes.get("shared_name", b""))
@@ -68,12 +70,12 @@ def _variables(graph: Graph) -> dict[str, _VariableId]:
     }
 
 
-def _value_of(access: Layer) -> str:
+def value_of(access: Layer) -> str:
     return access.outputs[0] if access.op_type == "READ_VARIABLE" else access.inputs[1]
 
 
-def _initial_values(setup: Graph) -> dict[_VariableId, Weight] | None:
-    variables = _variables(setup)
+def _initial_values(setup: Graph) -> dict[VariableId, Weight] | None:
+    variables = handles_of(setup)
     values = {}
     for layer in setup.layers:
         if layer.op_type == "VAR_HANDLE":
@@ -86,14 +88,14 @@ def _initial_values(setup: Graph) -> dict[_VariableId, Weight] | None:
     return values
 
 
-def _has_plain_variables(graph: Graph, initial: dict[_VariableId, Weight]) -> bool:
-    variables = _variables(graph)
+def _has_plain_variables(graph: Graph, initial: dict[VariableId, Weight]) -> bool:
+    variables = handles_of(graph)
     for layer in graph.layers:
         if layer.op_type in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
             variable = variables.get(layer.inputs[0])
             if (
                 variable not in initial
-                or graph.tensors[_value_of(layer)].static_bytes != initial[variable].length
+                or graph.tensors[value_of(layer)].static_bytes != initial[variable].length
             ):
                 return False
         elif layer.op_type not in ("CALL_ONCE", "VAR_HANDLE"):
