@@ -77,7 +77,8 @@ def wire(
             by_source.setdefault(copy.attributes["source"], []).append(copy.name)
         for source, names in by_source.items():
             destinations[source].append(Destination(partition.stage, partition.index, tuple(names)))
-        given = tuple(tensor for tensor in partition.subgraph.inputs if tensor not in graph.producers)
+        copied = {copy.name for copy in partition.copies}
+        given = tuple(tensor for tensor in partition.subgraph.inputs if tensor not in copied)
         if given or not by_source:  # a partition with no inputs still has to be told to run
             feeds.append(Destination(partition.stage, partition.index, given))
     specs = [
