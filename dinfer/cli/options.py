@@ -46,6 +46,10 @@ Remote = Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Use
 TokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Holds the token, in place of DINFER_TOKEN.")
 ]
+WorkerTokenFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Holds the workers' token, in place of DINFER_CONTROL_TOKEN."),
+]
 WorkerTls = Annotated[
     Path | None,
     typer.Option(metavar="FOLDER", help="Mutual TLS between workers, from its tls.crt, tls.key and ca.crt."),

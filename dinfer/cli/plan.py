@@ -35,7 +35,7 @@ def plan(
     threads: flags.Threads = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the plan, for --plan.")] = None,
     remote: flags.Remote = None,
-    token_file: flags.TokenFile = None,
+    token_file: flags.WorkerTokenFile = None,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the plan as a page that needs no network.")

@@ -135,7 +135,7 @@ class RunFlags:
     worker_memory: planning.WorkerMemory = None
     plan_file: planning.PlanFile = None
     remote: flags.Remote = None
-    token_file: flags.TokenFile = None
+    token_file: flags.WorkerTokenFile = None
     ray: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Run on workers of this Ray; local starts an embedded one."),

@@ -54,7 +54,7 @@ def verify(
     no_optimize: flags.NoOptimize = False,
     remote: flags.Remote = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on Ray; local starts one.")] = None,
-    token_file: flags.TokenFile = None,
+    token_file: flags.WorkerTokenFile = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Compare two backends layer by layer, and find the first layer where they disagree."""

@@ -18,7 +18,7 @@ def worker(
     ] = "127.0.0.1:8100",
     threads: flags.Threads = None,
     option: flags.BackendOptions = None,
-    token_file: flags.TokenFile = None,
+    token_file: flags.WorkerTokenFile = None,
     worker_tls: flags.WorkerTls = None,
     hang_timeout: flags.HangTimeout = 300,
     allow_fault_injection: flags.AllowFaultInjection = False,
@@ -30,23 +30,23 @@ def worker(
         from dinfer.cli import console
         from dinfer.planner.machine import available_cores
         from dinfer.runtime.settings import DRAIN_SECONDS, WorkerSettings
-        from dinfer.wire.address import is_loopback, split_address
+        from dinfer.wire.address import split_address
         from dinfer.wire.tls import worker_tls as read_tls
-        from dinfer.wire.tokens import control_token, user_token
+        from dinfer.wire.tokens import configured_token, control_token, standalone_token
 
         choice, *others = parse_choices(compute, flags.parse_options(option))
         if others:
             raise UsageError(f"A worker hosts one backend, not {compute!r}; start one for each.")
         host, port = split_address(listen)
-        token = control_token(token_file)
-        if token is None and not is_loopback(host):
-            raise UsageError(f"A worker on {host} needs a token: set DINFER_TOKEN, or give --token-file.")
+        token = standalone_token(
+            control_token(token_file), configured_token(), host, "a worker", "--token-file"
+        )
         settings = WorkerSettings(
             threads or available_cores(), hang_timeout, allow_fault_injection, read_tls(worker_tls)
         )
         start = pkgutil.resolve_name("dinfer_workers.worker:Worker")
         with contextlib.ExitStack() as cleanup:
-            running = start(choice, host, port, token or user_token(), settings)
+            running = start(choice, host, port, token, settings)
             cleanup.callback(running.close, DRAIN_SECONDS)
             if as_json:
                 console.print_json({"address": running.address, "backend": choice.name}, one_line=True)

@@ -34,7 +34,7 @@ from dinfer.runtime.settings import DEFAULT_HANG_SECONDS, WorkerSettings
 from dinfer.wire import tls as wire_tls
 from dinfer.wire.address import is_loopback, is_wildcard
 from dinfer.wire.tls import File, Tls
-from dinfer.wire.tokens import CONTROL_VARIABLE, configured_token
+from dinfer.wire.tokens import CONTROL_VARIABLE, configured_token, standalone_token
 
 if TYPE_CHECKING:
     from dinfer.coordinator.front import Front
@@ -169,7 +169,8 @@ def serve(
         deployment: A name, under which the workers and gateways go on if this process crashes, and are
             adopted by the next. On a cluster that dinfer joins itself, the default is the model's name.
         gateways: How many to run, each on its own node of a cluster.
-        remote: The addresses of `dinfer worker` processes. Their backends run only there.
+        remote: The addresses of `dinfer worker` processes. Their backends run only there. They get the
+            control token, which must differ from the token, and is needed beyond loopback.
         token_file, control_token_file: In place of DINFER_TOKEN and DINFER_CONTROL_TOKEN.
         insecure: Listen beyond loopback with no token.
         tls: For the public ports.
@@ -227,6 +228,11 @@ def serve(
         worker_tls=workers.tls,
     )
     settings.check_can_listen(insecure)
+    remote_token = None
+    if remote:
+        remote_token = standalone_token(
+            access.control_token, access.token, host, "a server with --remote", "--control-token-file"
+        )
     target = ray_address(ray)
     joins = target not in (None, EMBEDDED)
     if gateways > 1 and (target == EMBEDDED or not (is_wildcard(host) or is_loopback(host))):
@@ -240,9 +246,7 @@ def serve(
     changes = watch or allow_model_control
 
     with contextlib.ExitStack() as cleanup:
-        remotes = cleanup.enter_context(
-            open_remotes(remote, access.control_token or access.token, workers.tls)
-        )
+        remotes = cleanup.enter_context(open_remotes(remote, remote_token, workers.tls))
         repository = open_repository(model, name, signature, plan, load, remotes, changes)
         embedded = cleanup.enter_context(ray_session(ray))
         # Left until now, Ray is imported while an embedded one starts.

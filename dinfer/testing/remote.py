@@ -11,7 +11,7 @@ from dinfer.wire import rpc
 from dinfer.wire.address import split_address
 from dinfer.wire.generated import faults_pb2 as pb
 from dinfer.wire.tls import Tls, channel_credentials, worker_tls
-from dinfer.wire.tokens import control_token, user_token
+from dinfer.wire.tokens import configured_token, control_token, user_token
 from dinfer.wire.version import PROTOCOL_VERSION
 
 _ANSWER_SECONDS = 20.0
@@ -42,7 +42,7 @@ class RemoteFaults(FaultControl):
         else:
             self._channel = grpc.secure_channel(address, channel_credentials(tls), rpc.WORKER_CLIENT_OPTIONS)
         self._stub = rpc.Stub(self._channel, rpc.WORKLOAD_SERVICE if standalone else rpc.CONTROL_SERVICE)
-        self._metadata = rpc.bearer(control_token() or (user_token() if standalone else None))
+        self._metadata = rpc.bearer(control_token() or (user_token() if standalone else configured_token()))
 
     def _add(self, rule: Rule) -> None:
         if rule.stub is not None or not isinstance(rule.error, str):

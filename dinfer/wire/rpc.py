@@ -107,7 +107,10 @@ def to_error(failure: grpc.RpcError, address: str) -> Error:
         hint = ", and does it want TLS or a certificate" if hung_up else ""
         return UnavailableError(f"Cannot reach {address} ({cause}); is it running there{hint}?")
     if code == grpc.StatusCode.UNAUTHENTICATED:
-        return TokenError(f"{address} refused the token; set DINFER_TOKEN to the one that it was given.")
+        return TokenError(
+            f"{address} refused the token; set DINFER_TOKEN (for a worker, DINFER_CONTROL_TOKEN) "
+            "to the one that it was given."
+        )
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineError(f"{address} did not answer within the timeout.")
     if code == grpc.StatusCode.UNIMPLEMENTED and details.startswith("Method not found"):

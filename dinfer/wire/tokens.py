@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dinfer.errors import UsageError
 from dinfer.text import decode_text
+from dinfer.wire.address import is_loopback
 
 VARIABLE, CONTROL_VARIABLE = "DINFER_TOKEN", "DINFER_CONTROL_TOKEN"
 
@@ -25,7 +26,22 @@ def carries(authorization: str, token: str) -> bool:
 
 def control_token(file: Path | None = None) -> str | None:
     """What control calls and standalone workers demand."""
-    return configured_token(file, CONTROL_VARIABLE) or configured_token()
+    return configured_token(file, CONTROL_VARIABLE)
+
+
+def standalone_token(control: str | None, clients: str | None, host: str, who: str, flag: str) -> str:
+    """The token of standalone workers, for a server or a worker that listens on `host`.
+
+    Its holder can run any model on a worker, so it is never the clients'. `flag` names the file of `control`.
+    """
+    advice = f"set {CONTROL_VARIABLE}, or give {flag}"
+    if control is None and not is_loopback(host):
+        raise UsageError(f"On {host}, {who} needs a control token, which clients must not have: {advice}.")
+    if (token := control or user_token()) == clients:
+        raise UsageError(
+            f"The clients' token would open the workers, so {who} needs a separate control token: {advice}."
+        )
+    return token
 
 
 def configured_token(file: Path | None = None, variable: str = VARIABLE) -> str | None:
@@ -53,7 +69,9 @@ def user_token() -> str:
                 draft.flush()
                 os.link(draft.name, path)  # whole or not at all, and the first of two racing processes wins
     except OSError as error:
-        raise UsageError(f"Cannot keep a token in {path} ({error.strerror}); set {VARIABLE}.") from None
+        raise UsageError(
+            f"Cannot keep a token in {path} ({error.strerror}); set {CONTROL_VARIABLE}."
+        ) from None
     return configured_token(path) or ""
 
 

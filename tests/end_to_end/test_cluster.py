@@ -36,7 +36,7 @@ def hosts():
         assert hosts[2].run(DINFER, "--version", check=False).returncode
         hosts.ray = hosts.form_ray(hosts[:3])
         for host in (hosts[0], hosts[3]):
-            host.env["DINFER_TOKEN"] = TOKEN
+            host.env |= {"DINFER_TOKEN": TOKEN, "DINFER_CONTROL_TOKEN": "only-for-workers"}
         yield hosts
 
 

@@ -170,7 +170,7 @@ def test_stop_frees_a_standalone_worker_when_the_coordinator_is_gone(tmp_path, r
     with (
         closing(Worker(BackendChoice("mock", "mock"), "127.0.0.1", 0, "t", WorkerSettings())) as worker,
         closing(WorkerClient(worker.address, "t", standalone=True)) as client,
-        running(*line, "--remote", worker.address, env={"DINFER_TOKEN": "t"}) as server,
+        running(*line, "--remote", worker.address, env={"DINFER_CONTROL_TOKEN": "t"}) as server,
     ):
         server.kill()
         server.wait()

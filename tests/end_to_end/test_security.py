@@ -17,6 +17,7 @@ import trustme
 import dinfer
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.testing import RemoteFaults
+from dinfer.wire.tokens import user_token
 from tests.support.certificates import client_context, issue
 from tests.support.command import command
 from tests.support.models import floats, onnx_file
@@ -151,3 +152,47 @@ def test_beyond_loopback_it_needs_a_token_or_insecure(tmp_path, flags, env, allo
     result = run(*line, command=prefix[0], env=env)
     assert (result.returncode, "--insecure" in result.stderr) == ((1, False) if allowed else (2, True))
     assert ("absent.onnx" in result.stderr) == allowed
+
+
+@pytest.mark.parametrize(
+    ("line", "control", "problem"),
+    [
+        ("serve m.onnx --remote 127.0.0.1:1 --host 0.0.0.0", "", "needs a control token"),
+        ("serve m.onnx --remote 127.0.0.1:1 --host 0.0.0.0 --insecure", "", "needs a control token"),
+        ("serve m.onnx --remote 127.0.0.1:1 --host 0.0.0.0", TOKEN, "needs a separate control token"),
+        ("serve m.onnx --remote 127.0.0.1:1 --control-token-file token", "", "needs a separate control"),
+        ("worker -c mock --listen 0.0.0.0:0", "", "needs a control token"),
+        ("worker -c mock --listen 127.0.0.1:0", TOKEN, "needs a separate control token"),
+        ("worker -c mock --listen 127.0.0.1:0 --token-file token", "", "needs a separate control token"),
+    ],
+    ids=lambda value: "same" if value == TOKEN else None,
+)
+def test_nothing_starts_that_would_give_workers_the_clients_token(tmp_path, line, control, problem):
+    (tmp_path / "token").write_text(f"{TOKEN}\n")
+    unshare, *prefix = loopback_only()
+    env = {"DINFER_TOKEN": TOKEN, "DINFER_CONTROL_TOKEN": control}
+    result = run(*prefix, DINFER, *line.split(), command=unshare, env=env, cwd=tmp_path)
+    assert (result.returncode, problem in result.stderr) == (2, True), result.stderr
+    assert TOKEN not in result.stderr
+
+
+def test_the_users_own_token_cannot_be_the_clients_too(monkeypatch):
+    monkeypatch.setenv("DINFER_TOKEN", user_token())
+    with pytest.raises(dinfer.Error, match="needs a separate control token"):
+        dinfer.serve("absent.onnx", remote="127.0.0.1:1")
+
+
+def test_on_loopback_with_no_control_token_the_clients_opens_no_worker(tmp_path, monkeypatch, ray_address):
+    monkeypatch.setenv("DINFER_TOKEN", TOKEN)
+    model, x = onnx_file(tmp_path, MODEL), floats(3)
+    with (
+        running("worker", "-c", "mock", "--listen", "127.0.0.1:0") as board,
+        dinfer.serve(model, remote=board.address, replicas=1, keep_slivers=True) as server,
+        dinfer.Client(server.address) as client,
+    ):
+        np.testing.assert_array_equal(client.infer("model", {"x": x})["y"], abs(2 * x))
+        standalone, in_ray = (worker["address"] for worker in client.status()["workers"])
+        for address in (standalone, in_ray):
+            with pytest.raises(dinfer.Error, match="refused the token"):
+                WorkerClient(address, TOKEN, True)
+        assert command(f"plan {model} --remote {board.address}").status == 0

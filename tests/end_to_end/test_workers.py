@@ -145,13 +145,11 @@ def test_worker_ports_take_no_call_without_the_token(slow_server, board, metadat
                 assert raised.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
-def test_a_wrong_or_missing_token_is_a_clear_error(board, tmp_path):
+def test_a_wrong_token_is_a_clear_error(board, tmp_path):
     refused = run(
-        "plan", onnx_file(tmp_path, CHAIN), "--remote", board.address, env={"DINFER_TOKEN": "other"}
+        "plan", onnx_file(tmp_path, CHAIN), "--remote", board.address, env={"DINFER_CONTROL_TOKEN": "other"}
     )
     assert (refused.returncode, "refused the token" in refused.stderr) == (1, True)
-    exposed = run("worker", "-c", "mock", "--listen", "0.0.0.0:0")
-    assert (exposed.returncode, "needs a token" in exposed.stderr) == (2, True)
 
 
 def test_requests_are_pipelined_and_abandoned_ones_stop(slow_server):
