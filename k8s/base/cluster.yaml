@@ -79,8 +79,9 @@ spec:
       replicas: 2
       minReplicas: 2
       maxReplicas: 2
-      resources: {gateway: "1"}
-      rayStartParams: {num-cpus: "0", object-store-memory: *store}
+      # KubeRay refuses `num-cpus` beside `resources`, and Ray's autoscaler knows CPU only in capitals.
+      resources: {gateway: "1", CPU: "0"}
+      rayStartParams: {object-store-memory: *store}
       template:
         spec:
           automountServiceAccountToken: false

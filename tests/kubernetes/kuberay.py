@@ -6,6 +6,8 @@ import shlex
 
 from ray.autoscaler._private.kuberay.utils import parse_quantity
 
+_STANDARD_RESOURCES = {"cpu": "num-cpus", "gpu": "num-gpus", "memory": "memory"}
+
 
 def ray_start(group, head=None):
     """A line for bash. `head` is the head's name, for a group of workers."""
@@ -23,7 +25,13 @@ def ray_start(group, head=None):
     if "nvidia.com/gpu" in limits:
         flags["num-gpus"] = limits["nvidia.com/gpu"]
     flags |= group["rayStartParams"] | {"block": "true"}
-    if custom := {name: float(amount) for name, amount in group.get("resources", {}).items()}:
+    custom = {}
+    for name, amount in group.get("resources", {}).items():
+        if flag := _STANDARD_RESOURCES.get(name.lower()):
+            flags[flag] = int(parse_quantity(amount))
+        else:
+            custom[name] = float(amount)
+    if custom:
         flags["resources"] = shlex.quote(json.dumps(custom))
     words = [f"--{key}" if value == "true" else f"--{key}={value}" for key, value in flags.items()]
     return " ".join(["ray", "start", *words])

@@ -2,9 +2,12 @@
 
 import re
 import shlex
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.version import Version
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
 from dinfer.backend.registry import installed
@@ -51,6 +54,7 @@ def test_rays_autoscaler_can_supply_all_that_the_job_asks_for(built, folder):
     assert set(asked) == set(values(words, "--compute")[0].split(",")) <= set(installed())
     for resource in asked.values():
         assert room(resource, "min_workers") >= int(values(words, "--replicas")[0].split(":")[0])
+    assert not any(kind["resources"]["CPU"] for kind in kinds if "gateway" in kind["resources"])
     assert room("GPU", "max_workers") == room("cuda", "max_workers")
 
 
@@ -133,6 +137,13 @@ def test_all_that_pods_name_exists(built, folder):
                 one(objects, "Secret", volume["secret"]["secretName"])
 
 
+def test_only_the_head_is_given_the_control_token(built):
+    among = pods([item for folder in FOLDERS for item in built[folder]])
+    assert [name for name, pod in among.items() if "control-token" in str(pod.spec)] == ["headgroup"]
+    secret = one(built["base"], "Secret", "dinfer-tokens")["data"]
+    assert secret["token"] != secret["control-token"]
+
+
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_pods_fit_the_image(built, folder):
     (user,) = set(re.findall(r"^USER (\d+):", DOCKERFILE, re.M))
@@ -150,6 +161,10 @@ def test_the_cluster_names_the_ray_that_the_image_has(built):
     assert re.search(r'^RUN pip install --constraint requirements.txt .*"ray\[default\]"', DOCKERFILE, re.M)
     version = one(built["base"], "RayCluster")["spec"]["rayVersion"]
     assert f"ray=={version}" in (ROOT / "requirements.txt").read_text().splitlines()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (allowed,) = (need.specifier for need in map(Requirement, project["dependencies"]) if need.name == "ray")
+    major, minor, _ = Version(version).release
+    assert (version in allowed, f"{major}.{minor + 1}.0" in allowed) == (True, False)
 
 
 def test_the_builder_is_sent_just_what_the_image_copies():
