@@ -96,7 +96,7 @@ def pick_graph(
     saved = read_plan(Path(plan_file))
     if signature not in (None, saved.signature or next(iter(graphs))):
         raise UsageError(f"{plan_file} is not a plan for the signature {signature!r}.")
-    if saved.model_sha256 != (found := model_sha256(source, graphs.values())):
+    if saved.model_sha256 != (found := model_sha256(graphs.values())):
         raise ModelError(
             f"{plan_file} is a plan for another model: its hash begins {saved.model_sha256[:12]!r}, "
             f"and that of {label_of(source)} {found[:12]!r}. Make the plan again."

@@ -52,6 +52,7 @@ def plan(
     from dinfer.cli import console, views
     from dinfer.cli.finding_views import print_findings
     from dinfer.coordinator.runner import open_planner
+    from dinfer.dialects import get_dialect
     from dinfer.dialects.files import read_signatures
     from dinfer.loading import pick_graph
     from dinfer.passes import Optimization
@@ -92,13 +93,14 @@ def plan(
     )
     graphs = read_signatures(model)
     graph, settings = pick_graph(model, graphs, signature, settings, plan_file)
+    graph, _ = get_dialect(graph.dialect).scores_as_tensors(graph)
     with console.showing_progress("dinfer.tuning"), open_planner(remote, token_file) as planner:
         planner.check_remotes_are_used(settings.backends)
         planned = planner.plan_to_serve(graph, settings)
     if out is not None:
         saved = SavedPlan.of(
             planned,
-            model_sha256=model_sha256(model, graphs.values()),
+            model_sha256=model_sha256(graphs.values()),
             signature=settings.saved.signature if settings.saved else signature,
             optimize=settings.optimization.enabled,
             fp16=settings.optimization.fp16,

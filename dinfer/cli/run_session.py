@@ -20,7 +20,7 @@ from dinfer.cli.planning_flags import parse_pins, read_samples
 from dinfer.cli.run_flags import RunFlags
 from dinfer.cli.run_report import JsonReport, TextReport, notice
 from dinfer.coordinator.runner import Runner, open_runner
-from dinfer.dialects import hub
+from dinfer.dialects import get_dialect, hub
 from dinfer.dialects.files import read_model, read_signatures, read_subgraph
 from dinfer.errors import Error, UsageError, listing
 from dinfer.graph import Graph
@@ -63,6 +63,7 @@ class Session:
             self._graph, self._asked = pick_graph(
                 self._source, graphs, flags.signature, self._asked, flags.plan_file
             )
+        self._graph, self._classes = get_dialect(self._graph.dialect).scores_as_tensors(self._graph)
         graph = self._graph
         self._read_seconds = time.perf_counter() - start
         inputs, outputs = (
@@ -182,7 +183,7 @@ class Session:
             if flags.compare_stock:
                 from dinfer.trial.stock_litert import run_stock
 
-                answers = [run_stock(_local_path(self._source), self._graph, each) for each in self._sets]
+                answers = [run_stock(self._graph, each) for each in self._sets]
                 self._compare("LiteRT's interpreter", by_input_set(answers))
             models = [model] * self._lanes
             if not (flags.remote or flags.ray):  # an engine takes one run at a time
@@ -303,6 +304,8 @@ class Session:
     def _read_labels(self) -> list[Labels]:
         if self._flags.label_file:
             return [read_labels(self._flags.label_file)]
+        if self._classes:
+            return [Labels(self._source, dict(enumerate(names))) for names in self._classes.values()]
         return packed_labels(_local_path(self._source)) if self._flags.top else []
 
     def _failures(self, timings: Timings) -> Iterator[str]:

@@ -10,7 +10,7 @@ from dinfer.coordinator.deployment import Deployment
 from dinfer.coordinator.install import install
 from dinfer.dialects import get_dialect
 from dinfer.errors import Error, listing
-from dinfer.gateway.catalogue import Offer, Policy
+from dinfer.gateway.catalogue import Labels, Offer, Policy
 from dinfer.gateway.metadata import check_servable
 from dinfer.gateway.outline import outline_of
 from dinfer.graph import Graph
@@ -69,12 +69,16 @@ class VersionLoader:
         graphs = self._repository.read(version)
         settings = self._settings(next(iter(graphs.values())), usual, own)
         first, settings = pick_graph(version.source, graphs, signature, settings, plan_file)
+        first, classes = get_dialect(first.dialect).scores_as_tensors(first)
         models = {entry.name: first}
         if signature is None and plan_file is None:
             models.update((f"{entry.name}.{key}", graph) for key, graph in list(graphs.items())[1:])
         models = dict(get_dialect(first.dialect).share_variables(models))
         cores = available_cores() if self._defaults.fill_cores else None
         policy = replace(self._defaults.policy, **entry.configuration.policy)
+        for output, names in classes.items():
+            logger.info("%s: the columns of %r are the classes %s.", entry.name, output, listing(names))
+            policy = replace(policy, labels={output: Labels("", names), **policy.labels})
         notes = [*entry.configuration.notes, *_unknown_tensors(models[entry.name], entry.configuration)]
         plans, plan_ids, offers = {}, [], []
         try:

@@ -9,6 +9,9 @@ from pathlib import Path
 from dinfer.dialects.patterns import Patterns
 from dinfer.graph import Array, Graph, Layer, MappedFile, Shape, TensorInfo, Weight
 
+Classes = Mapping[str, tuple[str, ...]]
+"""For outputs of scores, the class of each column."""
+
 
 class Trait(Flag):
     """Facts about a layer that passes and the planner act on."""
@@ -34,10 +37,8 @@ class Trait(Flag):
 class ModelFile:
     path: Path
     content: MappedFile
-    fetch: Callable[[str], None]
-    """Makes a file that the model names, relative to its folder, present there."""
-    private: bool = False
-    """Whether such a file is to be mapped as a private copy."""
+    fetch: Callable[[str], MappedFile]
+    """Gives a file that the model names, relative to its folder. A ModelError ends a sentence about it."""
 
 
 class Dialect(ABC):
@@ -79,6 +80,10 @@ class Dialect(ABC):
     def infer(self, graph: Graph) -> Graph:
         """The graph with the types and shapes that can be worked out from its inputs and constants."""
         return graph
+
+    def scores_as_tensors(self, graph: Graph) -> tuple[Graph, Classes]:
+        """The graph with a tensor for each output that maps classes to scores, which only Python can take."""
+        return graph, {}
 
     def keeps_state(self, graph: Graph) -> bool:
         """Whether a run can affect the next one of its sequence."""

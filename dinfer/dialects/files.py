@@ -1,12 +1,18 @@
 """From a path or a hub address to a graph. A file is recognised by its content, never by its name."""
 
 import contextlib
+import errno
+import functools
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from dinfer.dialects import Dialect, ModelFile, get_dialect, hub
-from dinfer.errors import Error, ModelError, UsageError, brief, listing
+from google.protobuf.message import DecodeError
+
+from dinfer.dialects import Dialect, ModelFile, data_files, get_dialect, hub
+from dinfer.dialects.copies import Copies
+from dinfer.errors import Error, ModelError, UnavailableError, UsageError, brief, listing
 from dinfer.graph import Graph, MappedFile
 
 # The tags with which a serialized ONNX ModelProto can begin: one for each of its fields.
@@ -18,15 +24,17 @@ _LOOKALIKES = {
     b"\x1f\x8b": "a gzip archive (unpack it first)",
     b"<": "an HTML or XML page (did the download fail?)",
 }
+# Trying again may help, so a server does not give the file up.
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE)
 
 
-def read_signatures(source: str | os.PathLike[str], private: bool = False) -> Mapping[str, Graph]:
+def read_signatures(source: str | os.PathLike[str]) -> Mapping[str, Graph]:
     """Every signature of the model at a path or at `hf://owner/repo/file`, the default one first.
 
-    With `private` it is read from copies, so that its files may then be overwritten.
+    It is read from copies, so its files may then be overwritten.
     """
-    with _reading(source, private) as (dialect, file):
-        return dialect.read(file)
+    with _reading(source) as (dialect, file):
+        return {key: replace(graph, file=file.content) for key, graph in dialect.read(file).items()}
 
 
 def read_subgraph(source: str | os.PathLike[str], index: int) -> Graph:
@@ -35,26 +43,38 @@ def read_subgraph(source: str | os.PathLike[str], index: int) -> Graph:
         if dialect.name == "tflite":
             from dinfer.dialects.tflite import reader
 
-            return reader.read_subgraph(file, index)
+            return replace(reader.read_subgraph(file, index), file=file.content)
         if index:
             raise UsageError(f"{os.fspath(source)} has no subgraph {index}; only TFLite files have several.")
-        return next(iter(dialect.read(file).values()))
+        return replace(next(iter(dialect.read(file).values())), file=file.content)
 
 
 @contextlib.contextmanager
-def _reading(source: str | os.PathLike[str], private: bool = False) -> Iterator[tuple[Dialect, ModelFile]]:
+def _reading(source: str | os.PathLike[str]) -> Iterator[tuple[Dialect, ModelFile]]:
     label = os.fspath(source)
     on_hub = label.startswith(hub.SCHEME)
-    path = hub.download(label) if on_hub else Path(label)
+    path, copies = hub.download(label) if on_hub else Path(label), Copies()
 
-    def fetch(relative: str) -> None:
+    def fetch(location: str) -> MappedFile:
+        data_files.check_relative(location)
         if on_hub:
-            hub.download(hub.sibling(label, relative))
+            hub.download(hub.sibling(label, path, location))
+        try:
+            return copies.of(data_files.find(path, location))
+        except OSError as error:
+            if error.errno in _PASSING:
+                raise _unreadable(error, f"{location!r} of {label}") from error
+            raise ModelError(f"cannot be read: {error.strerror}") from error
 
-    content = _open(path, label, private)
-    dialect = get_dialect(_recognise(content, label))
     try:
-        yield dialect, ModelFile(path, content, fetch, private)
+        name = _recognise(path, label)  # first, since a wrong file may be huge
+        content = copies.of(path)
+    except OSError as error:
+        raise _unreadable(error, label) from error
+    dialect = get_dialect(name)
+    try:
+        yield dialect, ModelFile(path, content, fetch)
+        copies.check_belong_together()
     except ModelError as error:
         raise ModelError(f"{label} is not a valid {dialect.name} model: {error}.") from error
     except Error:
@@ -78,19 +98,39 @@ def pick_signature(graphs: Mapping[str, Graph], signature: str | None, label: st
     return graphs[signature]
 
 
-def _open(path: Path, label: str, private: bool) -> MappedFile:
+def files_of(path: Path) -> list[Path]:
+    """A model's file and those that it names, present or not. One that cannot be parsed names none."""
     try:
-        if path.is_dir():
-            raise ModelError(f"{label} is a folder; give the .onnx or .tflite file itself.")
-        if path.exists() and not path.is_file():
-            raise ModelError(f"{label} is not a regular file; save the model to one first.")
-        return MappedFile.open(path, private)
-    except OSError as error:
-        raise ModelError(f"Cannot read {label}: {error.strerror}.") from error
+        status = path.stat()
+        named = _locations(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+        return [path, *(data_files.place_of(path, location) for location in named)]
+    except (OSError, ModelError):
+        return [path]
 
 
-def _recognise(content: MappedFile, label: str) -> str:
-    head = bytes(content.bytes[:32])
+@functools.lru_cache(4096)
+def _locations(path: Path, _state: object) -> list[str]:
+    if _recognise(path, str(path)) != "onnx":
+        return []
+    from dinfer.dialects.onnx.external import locations
+
+    with path.open("rb") as file, contextlib.suppress(ModelError, DecodeError, RecursionError):
+        return sorted(locations(file))
+    return []
+
+
+def _unreadable(error: OSError, label: str) -> Error:
+    kind = UnavailableError if error.errno in _PASSING else ModelError
+    return kind(f"Cannot read {label}: {error.strerror}.")
+
+
+def _recognise(path: Path, label: str) -> str:
+    if path.is_dir():
+        raise ModelError(f"{label} is a folder; give the .onnx or .tflite file itself.")
+    if path.exists() and not path.is_file():
+        raise ModelError(f"{label} is not a regular file; save the model to one first.")
+    with path.open("rb") as file:
+        head = file.read(32)
     if not head:
         raise ModelError(f"{label} is empty; expected an ONNX or TFLite model.")
     if head[4:8] == b"TFL3":

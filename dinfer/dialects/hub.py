@@ -1,24 +1,28 @@
 """Files on the Hugging Face hub, addressed as `hf://owner/repo[@revision]/path`."""
 
+import os
 import posixpath
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import unquote
 
 from dinfer.errors import NotFoundError, UnavailableError, UsageError, brief
 
 SCHEME = "hf://"
+
+# As in the hub's own addresses, a slash in a revision is written %2F, except in one such as refs/pr/1.
+_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]*))?/(.+)")
+_BLOB_STORE_MARKER = ".huggingface-shared-blobs"
 
 
 def download(address: str) -> Path:
     """The file's place in the hub's own cache. The hub's client shows the progress of a download."""
     from huggingface_hub import errors, hf_hub_download
 
-    parts = address.removeprefix(SCHEME).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise UsageError(f"{address} is not a hub address; expected hf://OWNER/REPO/FILE.")
-    owner, repository, file = parts
-    repository, _, revision = repository.partition("@")
+    repository, revision, file = _parse(address)
     try:
-        return Path(hf_hub_download(f"{owner}/{repository}", file, revision=revision or None))
+        return Path(hf_hub_download(repository, file, revision=revision or None))
     except errors.LocalEntryNotFoundError as error:
         raise UnavailableError(f"Cannot reach the hub for {address}, and it is not in the cache.") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.EntryNotFoundError) as error:
@@ -29,5 +33,20 @@ def download(address: str) -> Path:
         raise UnavailableError(f"Cannot download {address}: {brief(error, 300)}") from error
 
 
-def sibling(address: str, relative: str) -> str:
-    return f"{posixpath.dirname(address)}/{posixpath.normpath(relative)}"
+def sibling(address: str, downloaded: Path, relative: str) -> str:
+    """The address of a file near this one, in the same commit though the branch may have moved on."""
+    repository, _, file = _parse(address)
+    commit = downloaded.parents[len(Path(file).parts) - 1].name
+    return f"{SCHEME}{repository}@{commit}/{posixpath.normpath(Path(file).parent / relative)}"
+
+
+def blob_stores(folders: Iterable[Path]) -> set[Path]:
+    """A cache keeps the large files of all its repositories in one store, and links to them."""
+    stores = {above / "blobs" for folder in folders for above in folder.parents}
+    return {store for store in stores if os.path.isfile(store / _BLOB_STORE_MARKER)}
+
+
+def _parse(address: str) -> tuple[str, str, str]:
+    if not (found := _ADDRESS.fullmatch(address)):
+        raise UsageError(f"{address} is not a hub address; expected hf://OWNER/REPO/FILE.")
+    return found[1], unquote(found[2] or ""), found[3]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from dinfer.graph.tensor import Array, TensorInfo
-from dinfer.graph.weight import Weight
+from dinfer.graph.weight import MappedFile, Weight
 
 BOUNDARY_INPUTS = "boundary_inputs"
 """In a partition's `details`: the inputs that another partition computes. Their shapes are only expected."""
@@ -107,6 +107,8 @@ class Graph:
     """What else the file said, as plain data that only the dialect reads."""
     shared_variables: tuple[SharedVariable, ...] = ()
     """All those of its file, if it is served together with the file's other signatures."""
+    file: MappedFile | None = field(default=None, repr=False)
+    """For a whole model, the file as it was when the model was read."""
 
     @cached_property
     def producers(self) -> Mapping[str, Layer]:

@@ -7,13 +7,11 @@ always safe: it stays in the system's cache, or in its file, and comes back if i
 import hashlib
 import mmap
 import os
-import shutil
 import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import BinaryIO
 
 from dinfer.graph.scratch import scratch_file
@@ -31,7 +29,7 @@ _ALIGNMENT = 64
 
 
 class MappedFile:
-    """A file mapped read-only. It stays readable if it is then deleted, or replaced by a rename."""
+    """One of dinfer's own temporary files, mapped read-only. A user's file is never mapped."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.name = name
@@ -43,17 +41,6 @@ class MappedFile:
         if isinstance(mapping := self.bytes.obj, mmap.mmap) and start < self.size:
             end = offset + length + -(offset + length) % _HUGE_PAGE_BYTES
             mapping.madvise(mmap.MADV_DONTNEED, start, min(end, self.size) - start)
-
-    @classmethod
-    def open(cls, path: Path, private: bool = False) -> "MappedFile":
-        """A private one is a copy, since a mapped file that is cut short ends the process that reads it."""
-        with path.open("rb") as file:
-            if not private:
-                return cls(file, str(path))
-            with scratch_file(os.fstat(file.fileno()).st_size) as copy:
-                shutil.copyfileobj(file, copy, _PIECE_BYTES)
-                copy.flush()
-                return cls(copy, str(path))
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-import os
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from dinfer.backend.registry import option_text
-from dinfer.dialects import hub
 from dinfer.errors import ModelError, brief
 from dinfer.graph import Graph, MappedFile, Weight
 from dinfer.planner.lineup import AUTO
@@ -104,13 +102,13 @@ def read_plan(path: Path) -> SavedPlan:
     return saved
 
 
-def model_sha256(source: str | os.PathLike[str], graphs: Iterable[Graph]) -> str:
+def model_sha256(graphs: Collection[Graph]) -> str:
     """That of the file. With external data, that of all its files' hashes in a row, the others' in order."""
-    label = os.fspath(source)
-    main = MappedFile.open(hub.download(label) if label.startswith(hub.SCHEME) else Path(label))
+    main = next(iter(graphs)).file
+    assert main is not None
     sources = (weight.source for graph in graphs for weight in graph.weights())
     files = {source for source in sources if isinstance(source, MappedFile)}
-    first, *others = (Weight(f, 0, f.size).digest for f in (main, *(f for f in files if f.name != main.name)))
+    first, *others = (Weight(f, 0, f.size).digest for f in (main, *(f for f in files if f is not main)))
     return hashlib.sha256("".join([first, *sorted(others)]).encode()).hexdigest() if others else first
 
 

@@ -1,26 +1,32 @@
 """LiteRT's interpreter on a file as it is, with nothing of dinfer's between."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dinfer.errors import BackendError, brief
-from dinfer.graph import Graph
+from dinfer.graph import Graph, Weight
+from dinfer.graph.scratch import scratch_file
 from dinfer.trial.iterations import Tensors
 
 
-def run_stock(path: Path, graph: Graph, inputs: Tensors) -> Tensors:
+def run_stock(graph: Graph, inputs: Tensors) -> Tensors:
     """`graph` is the file's first subgraph or one of its signatures. A new interpreter has fresh state."""
     from ai_edge_litert.interpreter import Interpreter
 
+    file = graph.file
+    assert file is not None
     try:
-        interpreter = Interpreter(str(path), num_threads=1)
+        with scratch_file(file.size) as copy:  # the user's own may have changed since it was read
+            Weight(file, 0, file.size).write_to(copy)
+            copy.flush()
+            interpreter = Interpreter(f"/dev/fd/{copy.fileno()}", num_threads=1)
         if len(interpreter.get_signature_list()) > 1:
             return _run_signature(interpreter, graph, inputs)
         return _run_first_subgraph(interpreter, graph, inputs)
-    except (RuntimeError, ValueError) as error:
-        raise BackendError(f"LiteRT's interpreter cannot run {path} for -A: {brief(error, 400)}") from error
+    except (OSError, RuntimeError, ValueError) as error:
+        problem = brief(error, 400)
+        raise BackendError(f"LiteRT's interpreter cannot run {file.name} for -A: {problem}") from error
 
 
 def _run_signature(interpreter: Any, graph: Graph, inputs: Tensors) -> Tensors:

@@ -11,8 +11,9 @@ import pytest
 
 import dinfer
 from dinfer.backend.registry import BackendChoice
+from dinfer.dialects.copies import Copies
 from dinfer.dialects.files import read_model
-from dinfer.graph import MappedFile, Weight, scratch
+from dinfer.graph import Weight, scratch
 from dinfer.graph.weight import RESIDENT_BYTES
 from dinfer.wire.graphs import GraphDecoder, GraphEncoder
 from tests.support.engines import assert_close
@@ -100,7 +101,7 @@ def test_one_huge_weight_is_hashed_and_copied_in_pieces(folder):
         file.write(b"end")
     with path.open("rb") as file:
         expected = hashlib.file_digest(file, "sha256").hexdigest()
-    growth, content = Growth(), MappedFile.open(path, private=True)
+    growth, content = Growth(), Copies().of(path)
     path.write_bytes(b"")
     assert Weight(content, 0, size).digest == expected
     assert growth.peak < 1.5 * RESIDENT_BYTES
@@ -109,7 +110,7 @@ def test_one_huge_weight_is_hashed_and_copied_in_pieces(folder):
 def test_weights_that_are_sent_side_by_side_are_all_released(folder):
     size, count = 8 * MIB, 32
     (path := folder / "weights").write_bytes(bytes(size) * count)
-    content, growth = MappedFile.open(path), Growth()
+    content, growth = Copies().of(path), Growth()
     streams = [Weight(content, index * size, size).pieces() for index in range(count)]
     taken = [next(stream) for stream in streams]  # as threads do, each before any has read its piece
     for piece, stream in zip(taken, streams, strict=True):

@@ -12,6 +12,7 @@ from dinfer.dialects.onnx import (
     tensors,
     windows,
     writer,
+    zipmap,
 )
 from dinfer.dialects.patterns import Patterns
 
@@ -31,3 +32,4 @@ class OnnxDialect(Dialect):
     multiplies = staticmethod(facts.multiplies)
     typical_shapes = staticmethod(shapes.typical_shapes)
     infer = staticmethod(shapes.infer)
+    scores_as_tensors = staticmethod(zipmap.scores_as_tensors)

@@ -1,12 +1,14 @@
-"""Finds the bytes that a tensor refers to, and refuses those outside the model's folder."""
+"""Finds the bytes that a tensor refers to."""
 
+import itertools
 import os
-from pathlib import Path
+from typing import BinaryIO
 
 from onnx import TensorProto
 
 from dinfer.dialects.dialect import ModelFile
-from dinfer.dialects.onnx.skeleton import THIS_FILE
+from dinfer.dialects.onnx.functions import walk
+from dinfer.dialects.onnx.skeleton import THIS_FILE, FileSlices, parse_skeleton
 from dinfer.errors import ModelError
 from dinfer.graph import MappedFile, Weight
 
@@ -18,7 +20,7 @@ class ExternalData:
 
     def weight(self, tensor: TensorProto, expected_length: int) -> Weight:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
+        location = os.fsdecode(entries.get("location", ""))
         if location not in self._files:
             self._files[location] = self._open(location, tensor.name)
         file = self._files[location]
@@ -31,20 +33,18 @@ class ExternalData:
         return Weight(file, offset, length)
 
     def _open(self, location: str, tensor: str) -> MappedFile:
-        outside = ModelError(f"the external data of {tensor!r}, {location!r}, is outside the model's folder")
-        if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir:
-            raise outside
-        self._model.fetch(location)
-        path = (self._model.path.parent / location).resolve()
-        if not path.exists():  # the model may be a link to the folder that has its data
-            path = (self._model.path.resolve().parent / location).resolve()
-        # In the hub's cache the model and its data are both links into one other folder.
-        folders: set[Path] = {self._model.path.parent.resolve(), self._model.path.resolve().parent}
-        if not any(path.is_relative_to(folder) for folder in folders):
-            raise outside
-        if not path.is_file():
-            raise ModelError(f"the external data of {tensor!r}, {location!r}, is missing from its folder")
         try:
-            return MappedFile.open(path, self._model.private)
-        except OSError as error:
-            raise ModelError(f"its external data {location!r} cannot be read: {error.strerror}") from error
+            return self._model.fetch(location)
+        except ModelError as error:
+            raise ModelError(f"the external data of {tensor!r}, {location!r}, {error}") from error
+
+
+def locations(file: BinaryIO) -> set[str]:
+    """The other files that a model names. It reads none of the model's weights."""
+    model = parse_skeleton(FileSlices(file))
+    nodes = walk(itertools.chain(model.graph.node, *(function.node for function in model.functions)))
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    graphs = [model.graph, *(each.g for each in attributes if each.HasField("g"))]
+    tensors = [*(item for graph in graphs for item in graph.initializer), *(each.t for each in attributes)]
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {os.fsdecode(entry.value) for entry in entries if entry.key == "location"} - {THIS_FILE}

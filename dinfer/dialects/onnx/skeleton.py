@@ -4,8 +4,9 @@ Protobuf's parser would copy every weight into memory and forget where it came f
 is walked first, and each large `raw_data` is replaced by a reference to its place in the file.
 """
 
+import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from onnx import ModelProto, TensorProto
 
@@ -18,11 +19,28 @@ THIS_FILE = "#model"
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
-def parse_skeleton(data: memoryview) -> ModelProto:
+class FileSlices:
+    """A file that is sliced as a view is. Unlike a mapping, it is safe if the file is cut short."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def __len__(self) -> int:
+        return self._file.seek(0, os.SEEK_END)
+
+    def __getitem__(self, part: slice) -> bytes:
+        self._file.seek(part.start)
+        return self._file.read(part.stop - part.start)
+
+
+_Content = memoryview | FileSlices
+
+
+def parse_skeleton(data: _Content) -> ModelProto:
     return ModelProto.FromString(_strip(data, 0, len(data), ModelProto.DESCRIPTOR))
 
 
-def _strip(data: memoryview, start: int, end: int, message: Any) -> bytes:
+def _strip(data: _Content, start: int, end: int, message: Any) -> bytes:
     parts: list[bytes | memoryview] = []
     reference = b""
     for number, field_start, payload, field_end in _fields(data, start, end):
@@ -45,7 +63,7 @@ def _reference(offset: int, length: int) -> bytes:
     return tensor.SerializeToString()
 
 
-def _fields(data: memoryview, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields(data: _Content, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number, start, start of payload and end."""
     while position < end:
         start = position
@@ -64,7 +82,7 @@ def _fields(data: memoryview, position: int, end: int) -> Iterator[tuple[int, in
         yield tag >> 3, start, payload, position
 
 
-def _decode_varint(data: memoryview, position: int, end: int) -> tuple[int, int]:
+def _decode_varint(data: _Content, position: int, end: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(data[position : min(end, position + 10)]):
         value |= (byte & 0x7F) << 7 * index
