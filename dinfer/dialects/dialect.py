@@ -25,6 +25,8 @@ class Trait(Flag):
     DEQUANTIZE = auto()
     OPENS_INTEGER_GROUP = auto()
     """Its outputs are the inside of a quantized pattern that engines fuse with their consumers."""
+    AMPLIFIES_ROUNDING = auto()
+    """It quantizes floats whose last digit depends on what the engine has fused before it."""
     ACTIVATION = auto()
     """Engines fuse it into the layer before."""
     SHAPE_OF = auto()
