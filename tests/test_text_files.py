@@ -16,7 +16,8 @@ from dinfer.repository import Folder
 from dinfer.tensorfiles import read_tensor
 from dinfer.tensorfiles.labels import packed_labels, read_labels
 from dinfer.wire.tokens import configured_token
-from tests.support.processes import ROOT
+from tests.support.models import onnx_file
+from tests.support.processes import ROOT, run
 from tests.support.repositories import put
 
 WORD = "café"
@@ -78,6 +79,12 @@ def test_utf8_and_marked_utf16_are_read(tmp_path, kind, mark, encoding):
 
 
 @every_kind
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_any_line_end_will_do(tmp_path, kind, end):
+    assert kind.read(saved(tmp_path, kind, end.join(kind.text.splitlines()).encode())) == kind.expected
+
+
+@every_kind
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16le", "utf-32"])
 def test_any_other_encoding_is_an_error_that_names_the_file(tmp_path, kind, encoding):
     with pytest.raises(dinfer.Error, match=f"{kind.name} is not UTF-8 text"):
@@ -90,6 +97,7 @@ def test_any_other_encoding_is_an_error_that_names_the_file(tmp_path, kind, enco
         (b"tea\ncaf\xe9\n", "is not UTF-8 text: line 2 does not decode"),
         ("\ufefftea\nmilk".encode("utf-16le")[:-1], "is not UTF-16-LE text: line 2 does not decode"),
         ("tea".encode("utf-16le"), "it has NUL bytes"),
+        (b"\r\n", "is empty"),
     ],
 )
 def test_the_error_says_what_is_wrong(tmp_path, data, problem):
@@ -103,3 +111,10 @@ def test_labels_that_are_packed_in_a_model_must_decode_too(tmp_path):
         archive.writestr("labels.txt", WORD.encode("latin-1"))
     with pytest.raises(dinfer.Error, match=r"labels\.txt in .*model\.tflite is not UTF-8 text"):
         packed_labels(tmp_path / "model.tflite")
+
+
+def test_a_label_is_printed_in_a_locale_that_lacks_its_letters(tmp_path):
+    model = onnx_file(tmp_path, "(float[2] x) => (float[2] y) { y = Abs(x) }")
+    (tmp_path / "labels.txt").write_bytes(f"tea\n{WORD}".encode())
+    result = run("run", model, "--labels", tmp_path / "labels.txt", env={"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, "caf\\xe9" in result.stdout) == (0, True)

@@ -1,5 +1,6 @@
 """The `dinfer` command."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -56,6 +57,8 @@ def main() -> None:
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
     debug = len(arguments) < len(sys.argv) - 1
     os.environ.setdefault("GRPC_VERBOSITY", "INFO" if debug else "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="dinfer")
     except Exception as error:

@@ -53,7 +53,7 @@ def reports_in(text: str, source: str) -> Iterator[Report]:
         for found in _objects_in(text):
             if found["version"] != VERSION:
                 raise Error(
-                    f"{source} has a report of format version {brief(found['version'], 20)}, "
+                    f"{source} has a report of format version {brief(repr(found['version']), 20)}, "
                     f"but this dinfer reads version {VERSION}."
                 )
             yield Report(_settings(found["settings"]), tuple(map(_shard, found["shards"])))
@@ -74,13 +74,15 @@ def _objects_in(text: str) -> list[Any]:
 
 
 def _settings(fields: Any) -> Settings:
+    if fields["mode"] not in ("closed", "constant", "poisson"):
+        raise ValueError(f"the mode {fields['mode']!r} is unknown")
     return Settings(
         url=_typed(fields["url"], str),
         model=_typed(fields["model"], str),
         model_version=_typed(fields["model_version"], str),
         inputs=tuple(_typed(text, str) for text in fields["inputs"]),
         checked=_typed(fields["checked"], bool),
-        mode=_typed(fields["mode"], str),
+        mode=fields["mode"],
         levels=tuple(map(_amount, fields["levels"])),
         duration=_amount(fields["duration"]),
         warmup=_amount(fields["warmup"]),

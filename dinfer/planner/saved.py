@@ -90,7 +90,7 @@ def read_plan(path: Path) -> SavedPlan:
             raise ValueError(f"it does not say that its format is {FORMAT!r}")
         if (version := given.pop("format_version", None)) != FORMAT_VERSION:
             raise ModelError(
-                f"{path} has the format version {brief(version, 20)}, "
+                f"{path} has the format version {brief(repr(version), 20)}, "
                 f"but this dinfer reads up to {FORMAT_VERSION}; upgrade it, or make the plan again."
             )
         saved: SavedPlan = _build(SavedPlan, given, "the plan")

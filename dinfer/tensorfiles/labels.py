@@ -40,7 +40,10 @@ def read_labels(path: str | os.PathLike[str]) -> Labels:
         if packed := packed_labels(path):
             return packed[0]
         raise InputError(f"{path} has no labels packed in it; give a text file with one on each line.")
-    return _parse(os.fspath(path), data)
+    labels = _parse(os.fspath(path), data)
+    if not any(labels.names.values()):
+        raise InputError(f"{path} is empty; expected a label on each line.")
+    return labels
 
 
 def packed_labels(model: str | os.PathLike[str]) -> list[Labels]:

@@ -115,6 +115,7 @@ def test_unlike_runs_are_refused(unlike):
     ("old", "new", "words"),
     [
         ('"version": 1', '"version": 2', "format version 2"),
+        ('"mode": "', '"mode": "half-', "is unknown"),
         ('"held_back": 0', '"held_back": -1', "damaged"),
         ('"histogram": "HIST', '"histogram": "MIST', "a histogram cannot be decoded"),
         ('"windows"', '"doors"', "it lacks 'windows'"),
