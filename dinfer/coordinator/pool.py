@@ -97,7 +97,7 @@ class WorkerPool:
             if client not in self._clients:
                 return
             handle = self._clients.pop(client)
-        client.close()
+        client.close(unload=False)  # whatever answers at its address now may be its successor
         if handle is not None:
             self._stop([handle], gently)
 

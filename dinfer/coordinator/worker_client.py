@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import threading
 from collections.abc import Iterator, Mapping
 from queue import SimpleQueue
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from dinfer.backend import Device
 from dinfer.errors import Error, LayersFailed, UnavailableError
 from dinfer.graph import Graph
+from dinfer.runtime import settings
 from dinfer.runtime.encoding import encode_partition
 from dinfer.runtime.wiring import PartitionSpec
 from dinfer.transport.streams import split
@@ -55,19 +57,26 @@ class WorkerClient:
         return Device(**{field.name: value for field, value in self._call("Discover", None).ListFields()})
 
     def is_still_there(self) -> bool:
+        """Whether the same worker answers, and still has its plans. Asking keeps those loaded."""
         try:
-            return bool(self._call("Describe", None, _PROBE_SECONDS).id == self.info.id)
+            info = self._call("Describe", pb.DescribeRequest(plans_in_use=list(self._plans)), _PROBE_SECONDS)
         except Error:
             return False
+        return info.id == self.info.id and not info.expired_plans
 
     def wait_until_lost(self) -> None:
         """Holds a link open, which gRPC ends if the worker dies, freezes or is cut off."""
-        frames: SimpleQueue[pb.Frame | None] = SimpleQueue()
-        frames.put(pb.Frame(peer_id=f"coordinator {secrets.token_hex(8)}"))
-        with contextlib.suppress(grpc.RpcError, ValueError):  # the latter once the channel is closed
-            for _ in self._stub.Execute(iter(frames.get, None), metadata=self._metadata):
+        ended = threading.Event()
+
+        def frames() -> Iterator[pb.Frame]:
+            yield pb.Frame(peer_id=f"coordinator {secrets.token_hex(8)}")
+            while not ended.wait(settings.RENEWAL_SECONDS) and self.is_still_there():
                 pass
-        frames.put(None)
+
+        with contextlib.suppress(grpc.RpcError, ValueError):  # the latter once the channel is closed
+            for _ in self._stub.Execute(frames(), metadata=self._metadata):
+                pass
+        ended.set()
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         return dict(self._call("Support", _without_weights(subgraph), _SUPPORT_SECONDS).refusals)

@@ -34,10 +34,11 @@ from dinfer.gateway.table import RoutingTable, Traffic
 from dinfer.gateway.trials import Trials
 from dinfer.runtime.driver import Driver
 from dinfer.runtime.mesh import Mesh
-from dinfer.runtime.settings import DRAIN_SECONDS
+from dinfer.runtime.settings import DRAIN_SECONDS, RENEWAL_SECONDS
 from dinfer.wire import http2, rpc
 from dinfer.wire.address import UsualPort, check_port_is_free
 from dinfer.wire.allocator import keep_freed_memory
+from dinfer.wire.generated.workload_pb2 import DescribeRequest
 from dinfer.wire.loop import Tasks, run_on_loop
 from dinfer.wire.pool import POOL
 
@@ -167,6 +168,7 @@ class _Server:
             await self._start_http(settings, settings.metrics_port, [metrics]),
         )
         self._tasks.spawn(self._keep_watch())
+        self._tasks.spawn(self._renew_plans())
         return addresses
 
     def _tracer(self, settings: GatewaySettings) -> "Tracer | None":
@@ -247,6 +249,15 @@ class _Server:
             self._log.tick()
             self._scheduler.sequences.expire()
             await self._update_health()
+
+    async def _renew_plans(self) -> None:
+        """Workers must keep them while the deployment has no coordinator."""
+        while True:
+            await asyncio.sleep(RENEWAL_SECONDS)
+            table = self._dispatcher.table
+            request = DescribeRequest(plans_in_use=table.plans)
+            calls = (self._mesh.call(address, "Describe", request) for address in table.workers.values())
+            await asyncio.gather(*calls, return_exceptions=True)
 
     async def _update_health(self) -> None:
         statuses, ready = health_pb2.HealthCheckResponse, self._service.ready

@@ -7,6 +7,7 @@ from dinfer.wire.tls import Tls
 
 DEFAULT_HANG_SECONDS = 300.0
 DRAIN_SECONDS = 25.0  # Kubernetes allows a pod 30 by default
+RENEWAL_SECONDS = 30.0  # how often a worker is told which of its plans are still in use
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,19 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class DescribeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    PLANS_IN_USE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def plans_in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A worker unloads a plan that no caller has named here for five minutes."""
+
     def __init__(
         self,
+        *,
+        plans_in_use: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["plans_in_use", b"plans_in_use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -76,6 +83,7 @@ class WorkerInfo(_message.Message):
     CAPTURES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    EXPIRED_PLANS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start, so that nothing from an earlier incarnation is taken for this one's."""
     backend: _builtins.str
@@ -105,6 +113,10 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def counters(self) -> _containers.RepeatedCompositeFieldContainer[Global___CounterValue]: ...
+    @_builtins.property
+    def expired_plans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of the caller's plans in use that it has unloaded for that reason."""
+
     def __init__(
         self,
         *,
@@ -124,10 +136,11 @@ class WorkerInfo(_message.Message):
         captures: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         cpu_seconds: _builtins.float = ...,
+        expired_plans: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "expired_plans", b"expired_plans", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
