@@ -12,7 +12,7 @@ BOUNDARY_INPUTS = "boundary_inputs"
 """In a partition's `details`: the inputs that another partition computes. Their shapes are only expected."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
     name: str
     op: str
@@ -31,21 +31,21 @@ class Layer:
     origins: tuple[str, ...] = ()
     """The names of the model's layers that the optimizer made it from. Empty if it is as the model has it."""
 
-    @property
+    @cached_property
     def op_type(self) -> str:
         """The operator without its dialect."""
         return self.op.partition(".")[2]
 
-    @property
+    @cached_property
     def reads(self) -> tuple[str, ...]:
         """Each tensor that the layer needs, once."""
         return tuple(dict.fromkeys(name for name in self.inputs + self.captures if name))
 
-    @property
+    @cached_property
     def writes(self) -> tuple[str, ...]:
         return tuple(name for name in self.outputs if name)
 
-    @property
+    @cached_property
     def bodies(self) -> tuple["Graph", ...]:
         return tuple(
             item

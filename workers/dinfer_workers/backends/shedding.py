@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import mmap
 import os
 import threading
@@ -14,6 +15,7 @@ from dinfer.graph.weight import RESIDENT_BYTES
 
 _PERIOD_SECONDS = 0.02
 _libc = ctypes.CDLL(None)
+_compilations = itertools.count()
 
 
 def weight_bytes(graph: Graph) -> int:
@@ -27,6 +29,7 @@ def is_large(graph: Graph) -> bool:
 @contextlib.contextmanager
 def shedding(graph: Graph) -> Iterator[None]:
     """Around a compilation. It keeps up only with an engine that lets other threads run meanwhile."""
+    is_first = next(_compilations) == 0
     if not is_large(graph):
         yield
         return
@@ -41,7 +44,8 @@ def shedding(graph: Graph) -> Iterator[None]:
                 file.release(0, file.size)
             _return_freed_memory()
 
-    gc.collect()  # a partition that was just unloaded must be gone before this one comes
+    if not is_first:
+        gc.collect()  # a partition that was just unloaded must be gone before this one comes
     _return_freed_memory()
     thread = threading.Thread(target=shed, name="dinfer shedding", daemon=True)
     thread.start()
