@@ -31,8 +31,10 @@ def fingerprint(plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec]) -> s
     outside = plan.graph.input_aliases, plan.graph.output_aliases, wiring.feeds, constants
     stages = [(stage.backend, stage.threads, stage.workers) for stage in plan.stages]
     digest = hashlib.sha256(repr((plan.backends, stages, outside)).encode())
-    for variable in wiring.shared_variables:
-        digest.update(to_buffer(variable.initial))
+    digest.update(repr((wiring.signature.inputs, wiring.signature.outputs)).encode())
+    for name, value in wiring.defaults.items():
+        digest.update(name.encode())
+        digest.update(b"" if value is None else to_buffer(value))
     for spec in specs:
         partition = encode_partition(spec, GraphEncoder(digests=True))
         partition.key.plan_id = ""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from dinfer.graph.tensor import Array, TensorInfo
+from dinfer.graph.tensor import Array, Dim, TensorInfo
 from dinfer.graph.weight import MappedFile, Weight
 
 BOUNDARY_INPUTS = "boundary_inputs"
@@ -109,6 +109,23 @@ class Graph:
     """All those of its file, if it is served together with the file's other signatures."""
     file: MappedFile | None = field(default=None, repr=False)
     """For a whole model, the file as it was when the model was read."""
+    optional_inputs: Mapping[str, TensorInfo] = field(default_factory=dict, repr=False)
+    """What the file lets a caller leave out, each as it would be given. One that has a default value is
+    a constant, unless a configuration makes it an input."""
+    defaults: Mapping[str, Array] = field(default_factory=dict, repr=False)
+    """The values of such inputs when they are left out. Any other optional input is then None."""
+    declared_shapes: Mapping[str, tuple[Dim, ...] | None] = field(default_factory=dict, repr=False)
+    """Of the outputs, as the file states them. `tensors` has what was inferred."""
+
+    @property
+    def input_infos(self) -> tuple[TensorInfo, ...]:
+        """Each input once, as a caller gives it."""
+        return tuple(self.optional_inputs.get(n) or self.tensors[n] for n in dict.fromkeys(self.inputs))
+
+    @property
+    def left_out(self) -> dict[str, Any]:
+        """What the layers get for each optional input that a caller leaves out."""
+        return {name: self.defaults.get(name) for name in self.inputs if name in self.optional_inputs}
 
     @cached_property
     def producers(self) -> Mapping[str, Layer]:

@@ -35,6 +35,8 @@ class TensorInfo:
     quantization: Quantization | None = None
     details: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """What else the file said, as plain data that only the dialect reads."""
+    optional: bool = field(default=False, repr=False)
+    """Of a model's input: whether a caller may leave it out."""
 
     @property
     def static_shape(self) -> Shape | None:

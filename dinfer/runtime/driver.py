@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 from dinfer.errors import Error, TransientError, UnavailableError
@@ -98,12 +99,12 @@ class Driver:
     ) -> None:
         """Starts an attempt. `finish` is called once, unless that is cancelled first."""
         model, inputs, last = job.model, job.inputs, job.last
-        if model.shared_variables:
-            inputs = {each.before: each.initial for each in model.shared_variables} | dict(inputs)
+        if model.defaults:
+            inputs = {**model.defaults, **inputs}
         results = {}
         for name in job.outputs:  # those that no layer computes
             if name in inputs or name in model.constant_outputs:
-                results[name] = (inputs[name] if name in inputs else model.constant_outputs[name]).copy()
+                results[name] = copy(inputs[name] if name in inputs else model.constant_outputs[name])
         if not model.reports:
             finish(results)
             return

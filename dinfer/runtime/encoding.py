@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import Any
 
 from dinfer.backend.registry import BackendChoice, option_text
 from dinfer.errors import TransientError, brief, from_code
@@ -77,7 +78,10 @@ def _encode_cargo(message: Execute | Result, proto: pb.Execute | pb.Result, expo
             proto.trace.source_partition = trace.source_partition
         proto.trace.spans.extend(encode_spans(trace.spans))
     for name, array in message.tensors.items():
-        export(array, proto.tensors[name])
+        if array is None:
+            proto.tensors[name].absent = True
+        else:
+            export(array, proto.tensors[name])
 
 
 def _decode_trace(proto: pb.Execute | pb.Result) -> Trace:
@@ -132,8 +136,8 @@ def decode_message(proto: pb.Message, memcopy: MemCopyWorkload) -> Message:
     return Cancel(id_of(proto))
 
 
-def _copy_in(handles: Mapping[str, pb.TensorHandle], memcopy: MemCopyWorkload) -> dict[str, Array]:
-    return {name: memcopy.run(name, handles[name]) for name in handles}
+def _copy_in(handles: Mapping[str, pb.TensorHandle], memcopy: MemCopyWorkload) -> dict[str, Any]:
+    return {name: None if (each := handles[name]).absent else memcopy.run(name, each) for name in handles}
 
 
 def handles_of(proto: pb.Message) -> Mapping[str, pb.TensorHandle]:

@@ -54,6 +54,8 @@ class LocalHosts:
         recorder: Recorder | None,
     ) -> Mapping[str, Array]:
         if self._whole is not None and recorder is None:
+            if self.wiring.defaults:
+                inputs = {**self.wiring.defaults, **inputs}
             if len(inputs) > len(
                 names := self._whole.subgraph.inputs
             ):  # the model has some that nothing reads

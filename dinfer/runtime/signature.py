@@ -1,7 +1,9 @@
 """A model's inputs and outputs, and the checks on what a caller gives and asks for."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,10 +18,23 @@ _BOOL = np.dtype(bool)
 class Signature:
     def __init__(self, graph: Graph) -> None:
         hidden = {name for each in graph.shared_variables for name in (each.before, each.after)}
-        self.inputs = tuple(graph.tensors[n] for n in dict.fromkeys(graph.inputs) if n not in hidden)
-        self.outputs = tuple(graph.tensors[n] for n in dict.fromkeys(graph.outputs) if n not in hidden)
-        self._inputs = {alias: graph.tensors[name] for alias, name in graph.input_aliases.items()}
-        self._inputs.update((info.name, info) for info in self.inputs)
+        self._describe(
+            tuple(info for info in graph.input_infos if info.name not in hidden),
+            tuple(graph.tensors[name] for name in dict.fromkeys(graph.outputs) if name not in hidden),
+            graph.input_aliases,
+            graph.output_aliases,
+        )
+
+    def _describe(
+        self,
+        inputs: tuple[TensorInfo, ...],
+        outputs: tuple[TensorInfo, ...],
+        input_aliases: Mapping[str, str],
+        output_aliases: Mapping[str, str],
+    ) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        own = {info.name: info for info in inputs}
+        self._inputs = {alias: own[name] for alias, name in input_aliases.items()} | own
         # Booleans and strings always need a closer look.
         self._exact = [
             (i.name, None if i.dtype in (_BOOL, STRING) else i.dtype, i.shape) for i in self.inputs
@@ -27,7 +42,19 @@ class Signature:
         self.has_only_numbers = all(dtype is not None for _, dtype, _ in self._exact)
         """Among its inputs."""
         self._all_outputs = {info.name: info.name for info in self.outputs}
-        self._outputs = {**graph.output_aliases, **self._all_outputs}
+        self._outputs = {**output_aliases, **self._all_outputs}
+
+    def seen_as(self, inputs: Mapping[str, TensorInfo], outputs: Mapping[str, TensorInfo]) -> Self:
+        """With only these tensors, by their own names, each under the name and shape that is given."""
+        dtypes = {info.name: info.dtype for info in self.outputs}
+        seen = copy.copy(self)
+        seen._describe(
+            tuple(inputs.values()),
+            tuple(replace(info, dtype=dtypes[name]) for name, info in outputs.items()),
+            {alias: inputs[own.name].name for alias, own in self._inputs.items() if own.name in inputs},
+            {alias: outputs[name].name for alias, name in self._outputs.items() if name in outputs},
+        )
+        return seen
 
     def input(self, name: str) -> TensorInfo:
         """By its own name or an alias."""
@@ -38,7 +65,7 @@ class Signature:
         return self._inputs[name]
 
     def check_inputs(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        """The values as arrays that engines take, by the tensors' own names."""
+        """As arrays that engines take, by the tensors' own names. None leaves an optional one out."""
         if type(values) is dict and len(values) == len(self._exact):  # the usual case, at a glance
             for name, dtype, shape in self._exact:
                 value = values.get(name)
@@ -54,9 +81,9 @@ class Signature:
             info = self.input(name)
             if info.name in arrays:
                 raise InputError(f"The input {info.name!r} is given twice.")
-            arrays[info.name] = value if info.dtype is None else _as_array(info, value)
-        if len(arrays) < len(self.inputs):
-            missing = [info for info in self.inputs if info.name not in arrays]
+            if value is not None or not info.optional:
+                arrays[info.name] = value if info.dtype is None else _as_array(info, value)
+        if missing := [info for info in self.inputs if info.name not in arrays and not info.optional]:
             raise InputError(f"The request lacks {'; '.join(map(describe, missing[:12]))}.")
         return arrays
 

@@ -2,8 +2,8 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,6 +61,8 @@ class Wiring:
     stateful: bool
     shared_variables: tuple[SharedVariable, ...] = ()
     """Those that it uses."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What the partitions get for each input that a job may lack."""
 
 
 def wire(
@@ -92,6 +94,7 @@ def wire(
         for partition in plan.partitions
     ]
     dialect = get_dialect(graph.dialect)
+    variables = tuple(each for each in graph.shared_variables if each.before in graph.inputs)
     wiring = Wiring(
         name=name,
         version=version,
@@ -105,7 +108,8 @@ def wire(
         },
         stage_backends=tuple(stage.backend for stage in plan.stages),
         stateful=dialect.keeps_state(graph) or bool(graph.shared_variables),
-        shared_variables=tuple(each for each in graph.shared_variables if each.before in graph.inputs),
+        shared_variables=variables,
+        defaults=graph.left_out | {each.before: each.initial for each in variables},
     )
     return wiring, specs
 

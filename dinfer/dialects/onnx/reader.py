@@ -13,6 +13,7 @@ from dinfer.dialects.dialect import ModelFile
 from dinfer.dialects.onnx import opsets, tensors
 from dinfer.dialects.onnx.external import ExternalData
 from dinfer.dialects.onnx.functions import inline_functions, walk
+from dinfer.dialects.onnx.optionals import optional_inputs
 from dinfer.dialects.onnx.shapes import infer
 from dinfer.dialects.onnx.skeleton import parse_skeleton
 from dinfer.dialects.onnx.tensors import text
@@ -36,6 +37,11 @@ def read(file: ModelFile) -> Mapping[str, Graph]:
     model = inline_functions(model)
     reader = _Reader(model, ExternalData(file))
     graph = replace(reader.graph(model.graph), details=reader.details)
+    graph = replace(
+        graph,
+        optional_inputs=optional_inputs(model, graph.constants),
+        declared_shapes={name: graph.tensors[name].shape for name in graph.outputs},
+    )
     check_dataflow(graph)
     for name in graph.inputs:
         if graph.tensors[name].dtype is None and not graph.tensors[name].details:

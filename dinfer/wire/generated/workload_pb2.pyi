@@ -626,6 +626,7 @@ class TensorHandle(_message.Message):
     INLINE_FIELD_NUMBER: _builtins.int
     SEGMENT_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    ABSENT_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
@@ -635,6 +636,8 @@ class TensorHandle(_message.Message):
     """A segment of the owner's shared memory."""
     stream: _builtins.bool
     """The bytes travel by Put or Fetch."""
+    absent: _builtins.bool
+    """An optional value that holds nothing."""
     owner: _builtins.str
     """The rest is not set for an inline tensor. The owner is a peer's id, and so names one incarnation."""
     lease: _builtins.int
@@ -649,15 +652,16 @@ class TensorHandle(_message.Message):
         inline: _builtins.bytes = ...,
         segment: _builtins.int = ...,
         stream: _builtins.bool = ...,
+        absent: _builtins.bool = ...,
         owner: _builtins.str = ...,
         lease: _builtins.int = ...,
         length: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "place", b"place", "segment", b"segment", "stream", b"stream"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "inline", b"inline", "place", b"place", "segment", b"segment", "stream", b"stream"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "inline", b"inline", "lease", b"lease", "length", b"length", "owner", b"owner", "place", b"place", "segment", b"segment", "shape", b"shape", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "dtype", b"dtype", "inline", b"inline", "lease", b"lease", "length", b"length", "owner", b"owner", "place", b"place", "segment", b"segment", "shape", b"shape", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_place: _TypeAlias = _typing.Literal["inline", "segment", "stream"]  # noqa: Y015
+    _WhichOneofReturnType_place: _TypeAlias = _typing.Literal["inline", "segment", "stream", "absent"]  # noqa: Y015
     _WhichOneofArgType_place: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_place) -> _WhichOneofReturnType_place | None: ...
 
