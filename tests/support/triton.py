@@ -24,6 +24,11 @@ def add_model(repository, name, source, config="", version=1, files=None, **cons
             (folder.parent / file_name).write_text(text)
 
 
+def listed(side, name, dims, more="", kind="FP32"):
+    """An `input` or `output` of a config.pbtxt."""
+    return f'\n{side} {{ name: "{name}" data_type: TYPE_{kind} dims: {dims} {more} }}\n'
+
+
 def tensors(arrays, api=tritonclient.grpc, **options):
     return [
         api.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(
