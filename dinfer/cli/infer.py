@@ -13,6 +13,7 @@ def infer(
     data: tensor_flags.InputData = None,
     input_name: tensor_flags.InputNames = None,
     input_shape: tensor_flags.InputShapes = None,
+    quantize: tensor_flags.QuantizeInput = False,
     scale: tensor_flags.Scale = None,
     mean: tensor_flags.Mean = None,
     std: tensor_flags.Std = None,
@@ -50,14 +51,21 @@ def infer(
     labels = [read_labels(label_file)] if label_file else []
     with flags.connect(url, token_file, tls, tls_cert, tls_key, tls_ca) as client:
         metadata = client.metadata(name, version=version, timeout=timeout)
-        inputs, outputs = (tensor_flags.served_tensors(metadata[side]) for side in ("inputs", "outputs"))
+        inputs, outputs = tensor_flags.served_tensors(metadata)
         if inputs and not data:
             raise UsageError("-d needs one file for each input, but has none.")
         outputs = tensor_flags.pick_tensors("output", outputs, output_name, {})
         files = tensor_outputs.OutputFileList("-w", write, outputs)
         check_writable(files.paths)
         sets = tensor_flags.input_sets(
-            inputs, data=data, names=input_name, shapes=input_shape, scale=scale, mean=mean, std=std
+            inputs,
+            data=data,
+            names=input_name,
+            shapes=input_shape,
+            quantize=quantize,
+            scale=scale,
+            mean=mean,
+            std=std,
         )
         if len(sets) > 1 or len(files.paths) > len(outputs):
             raise UsageError("There is one request, so -d takes one set of inputs and -w one of outputs.")

@@ -30,6 +30,7 @@ def loadtest(
     input_name: tensor_flags.InputNames = None,
     input_shape: tensor_flags.InputShapes = None,
     shape: flags.Shapes = None,
+    quantize: tensor_flags.QuantizeInput = False,
     scale: tensor_flags.Scale = None,
     mean: tensor_flags.Mean = None,
     std: tensor_flags.Std = None,
@@ -75,13 +76,14 @@ def loadtest(
         target = loadtest_run.target_of(url, token_file, tls, tls_cert, tls_key, tls_ca)
         typical = flags.parse_shapes(shape)
         metadata = target.metadata(name, version_text(version), connect_timeout)
-        inputs, outputs = (tensor_flags.served_tensors(metadata[side]) for side in ("inputs", "outputs"))
+        inputs, outputs = tensor_flags.served_tensors(metadata)
         loadtest_run.check_shapes(inputs, typical)
         sets = tensor_flags.input_sets(
             inputs,
             data=data,
             names=input_name,
             shapes=input_shape,
+            quantize=quantize,
             scale=scale,
             mean=mean,
             std=std,

@@ -37,7 +37,11 @@ QuantizeInput = Annotated[
 ]
 Scale = Annotated[
     str | None,
-    typer.Option("--scale", metavar="X", help="Images give (pixel × scale - mean) / std. 1/255 is allowed."),
+    typer.Option(
+        "--scale",
+        metavar="X",
+        help="Images give (pixel × scale - mean) / std. 1/255 is allowed. [default: as the model states]",
+    ),
 ]
 Mean = Annotated[str | None, typer.Option("--mean", metavar="X|R,G,B", help="For images; see --scale.")]
 Std = Annotated[str | None, typer.Option("--std", metavar="X|R,G,B", help="For images; see --scale.")]
@@ -119,19 +123,18 @@ def pick_tensors(
     return list((picked or own).values())
 
 
-def served_tensors(described: Sequence[Mapping[str, Any]]) -> list["TensorInfo"]:
-    """From the `inputs` or `outputs` of a server's metadata, which tells no quantization."""
+def served_tensors(metadata: Mapping[str, Any]) -> tuple[list["TensorInfo"], list["TensorInfo"]]:
+    """The inputs and outputs in a server's metadata. Only dinfer tells how the inputs are to be prepared."""
     from dinfer.graph import TensorInfo
     from dinfer.wire.datatypes import DTYPES
+    from dinfer.wire.properties import with_properties
 
-    return [
-        TensorInfo(
-            tensor["name"],
-            DTYPES.get(tensor["datatype"]),
-            tuple(None if size < 0 else size for size in tensor["shape"]),
-        )
-        for tensor in described
-    ]
+    def info(tensor: Mapping[str, Any]) -> TensorInfo:
+        shape = tuple(None if size < 0 else size for size in tensor["shape"])
+        return TensorInfo(tensor["name"], DTYPES.get(tensor["datatype"]), shape)
+
+    inputs = [with_properties(info(tensor), metadata.get("properties", {})) for tensor in metadata["inputs"]]
+    return inputs, list(map(info, metadata["outputs"]))
 
 
 def split_list(entries: list[str] | None) -> list[str]:

@@ -113,7 +113,7 @@ def metadata_dict(response: inference_pb2.ModelMetadataResponse) -> dict[str, An
         "platform": response.platform,
         "inputs": inputs,
         "outputs": outputs,
-    }
+    } | ({"properties": dict(response.properties)} if response.properties else {})
 
 
 def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:

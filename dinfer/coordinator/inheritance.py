@@ -30,7 +30,8 @@ def fingerprint(plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec]) -> s
     constants = {name: array.tolist() for name, array in wiring.constant_outputs.items()}
     outside = plan.graph.input_aliases, plan.graph.output_aliases, wiring.feeds, constants
     stages = [(stage.backend, stage.threads, stage.workers) for stage in plan.stages]
-    digest = hashlib.sha256(repr((plan.backends, stages, outside)).encode())
+    stated = [info.normalization for info in wiring.signature.inputs]
+    digest = hashlib.sha256(repr((plan.backends, stages, outside, stated)).encode())
     digest.update(repr((wiring.signature.inputs, wiring.signature.outputs)).encode())
     for name, value in wiring.defaults.items():
         digest.update(name.encode())

@@ -10,6 +10,7 @@ from dinfer.runtime.signature import Signature
 from dinfer.runtime.wiring import Wiring
 from dinfer.wire.datatypes import DATATYPES
 from dinfer.wire.generated import inference_pb2 as pb
+from dinfer.wire.properties import input_properties
 
 
 def check_servable(signature: Signature) -> None:
@@ -39,7 +40,12 @@ def model_metadata(model: Wiring, versions: Iterable[str]) -> pb.ModelMetadataRe
         for tensors in (model.signature.inputs, model.signature.outputs)
     )
     return pb.ModelMetadataResponse(
-        name=model.name, versions=versions, platform=model.platform, inputs=inputs, outputs=outputs
+        name=model.name,
+        versions=versions,
+        platform=model.platform,
+        inputs=inputs,
+        outputs=outputs,
+        properties=input_properties(model.signature.inputs),
     )
 
 

@@ -1,7 +1,16 @@
 """Graphs as plain immutable data. Nothing here knows an operator or a file format."""
 
 from dinfer.graph.graph import BOUNDARY_INPUTS, Graph, Layer, SharedVariable, State
-from dinfer.graph.tensor import STRING, Array, Dim, Quantization, Shape, TensorInfo, format_shape
+from dinfer.graph.tensor import (
+    STRING,
+    Array,
+    Dim,
+    Normalization,
+    Quantization,
+    Shape,
+    TensorInfo,
+    format_shape,
+)
 from dinfer.graph.weight import SMALL_WEIGHT_BYTES, MappedFile, Weight
 
 __all__ = [
@@ -13,6 +22,7 @@ __all__ = [
     "Graph",
     "Layer",
     "MappedFile",
+    "Normalization",
     "Quantization",
     "Shape",
     "SharedVariable",

@@ -26,6 +26,20 @@ class Quantization:
 
 
 @dataclass(frozen=True, slots=True)
+class Normalization:
+    """real = (pixel * scale - mean) / std, for pixels of 0 to 255. Each is one number, or one a channel."""
+
+    scale: tuple[float, ...] = (1.0,)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def damaged(cls) -> "Normalization":
+        """Stands for one that a file states but that cannot be read. It fits no image."""
+        return cls(mean=(), std=())
+
+
+@dataclass(frozen=True, slots=True)
 class TensorInfo:
     name: str
     dtype: np.dtype[Any] | None = None
@@ -37,6 +51,8 @@ class TensorInfo:
     """What else the file said, as plain data that only the dialect reads."""
     optional: bool = field(default=False, repr=False)
     """Of a model's input: whether a caller may leave it out."""
+    normalization: Normalization | None = field(default=None, compare=False, repr=False)
+    """What the file states for an image that is given to this input. Running a model never applies it."""
 
     @property
     def static_shape(self) -> Shape | None:

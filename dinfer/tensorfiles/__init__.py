@@ -1,6 +1,6 @@
 """Tensors in files."""
 
-from dinfer.tensorfiles.images import Normalization
+from dinfer.graph import Normalization
 from dinfer.tensorfiles.reading import Reading, TensorFile, read_tensor
 from dinfer.tensorfiles.sets import read_input_sets, zero_inputs
 from dinfer.tensorfiles.values import dequantize, quantize

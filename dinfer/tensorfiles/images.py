@@ -2,14 +2,14 @@
 
 import io
 import warnings
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from dinfer.errors import UsageError, brief
-from dinfer.graph import Array, Dim, TensorInfo
+from dinfer.graph import Array, Dim, Normalization, TensorInfo
 from dinfer.tensorfiles.shapes import describe
-from dinfer.tensorfiles.values import BadFile
+from dinfer.tensorfiles.values import BadFile, is_quantized, is_whole
 
 IMAGE_SUFFIXES = frozenset(".png .jpg .jpeg .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split())
 IMAGE_MAGICS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
@@ -20,24 +20,6 @@ _MAX_PIXELS = 1 << 27
 
 
 @dataclass(frozen=True)
-class Normalization:
-    """value = (pixel * scale - mean) / std, for pixels of 0 to 255. Each is one number, or one a channel."""
-
-    scale: tuple[float, ...] = (1.0,)
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-
-    def apply(self, pixels: Array) -> Array:
-        channels = pixels.shape[-1]
-        for name, numbers in vars(self).items():
-            if len(numbers) not in (1, channels):
-                raise UsageError(
-                    f"--{name} has {len(numbers)} numbers; expected one, or one a channel ({channels})."
-                )
-        return np.asarray((pixels * np.array(self.scale) - self.mean) / self.std)
-
-
-@dataclass(frozen=True)
 class _Layout:
     height: Dim
     width: Dim
@@ -45,15 +27,44 @@ class _Layout:
     channels_first: bool = False
 
 
+def stated_normalization(info: TensorInfo, real: bool) -> tuple[Normalization | None, str]:
+    """The model's own normalization for this input, or else a notice if plain pixels may well be wrong.
+
+    TFLite's metadata describes real values, but its Task library gives a uint8 input the pixels as they are.
+    """
+    is_float = info.dtype is not None and not is_whole(info.dtype)
+    stated = info.normalization
+    if is_float and stated is None:
+        reason = "the model states no normalization"
+    elif stated is None or not (is_float or (is_quantized(info) and (real or info.dtype != np.uint8))):
+        return None, ""
+    elif _misfit(stated, _layout(info).channels):
+        reason = "the model's metadata is damaged"
+    else:
+        return stated, ""
+    span = "-128 to 127" if info.dtype == np.int8 and not real else "0 to 255"
+    return None, f"{info.name!r} gets pixels of {span}, since {reason}; --scale, --mean and --std give one"
+
+
 def read_image(data: bytes, info: TensorInfo, normalization: Normalization | None) -> Array:
     """In the tensor's layout and rank. A free height or width is the image's own."""
     layout = _layout(info)
-    pixels = _pixels(data, layout)
-    values = pixels if normalization is None else normalization.apply(pixels)
+    values = _pixels(data, layout)
+    if normalization is not None:
+        if misfit := _misfit(normalization, layout.channels):
+            raise UsageError(misfit)
+        values = (values * np.array(normalization.scale) - normalization.mean) / normalization.std
     if layout.channels_first:
         values = values.transpose(2, 0, 1)
     rank = len(info.shape or ())
     return np.ascontiguousarray(values[0] if rank == 2 else values[None] if rank == 4 else values)
+
+
+def _misfit(normalization: Normalization, channels: Dim) -> str:
+    for name, numbers in asdict(normalization).items():
+        if len(numbers) not in (1, channels):
+            return f"--{name} has {len(numbers)} numbers; expected one, or one a channel ({channels})."
+    return ""
 
 
 def _layout(info: TensorInfo) -> _Layout:

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from dinfer.errors import InputError, brief, listing
-from dinfer.graph import Array, Shape, TensorInfo, format_shape
+from dinfer.graph import Array, Normalization, Shape, TensorInfo, format_shape
 from dinfer.graph.strings import string_array
 from dinfer.tensorfiles import values
-from dinfer.tensorfiles.images import IMAGE_MAGICS, IMAGE_SUFFIXES, Normalization, read_image
+from dinfer.tensorfiles.images import IMAGE_MAGICS, IMAGE_SUFFIXES, read_image, stated_normalization
 from dinfer.tensorfiles.json_files import JsonTensor, read_json
 from dinfer.tensorfiles.npy import NPY_MAGIC, ZIP_MAGIC, read_npy, read_npz
 from dinfer.tensorfiles.shapes import counted, describe, shape_for_array, shape_for_count
@@ -35,7 +35,7 @@ class Reading:
     real: bool = False
     """Files hold the real values of quantized tensors, not the integers that are stored."""
     normalization: Normalization | None = None
-    """For images. What it gives are real values."""
+    """For images. What it gives are real values. With none, the model's own applies."""
     real_flag: str = "-q"
     """How the user asks for `real`."""
 
@@ -45,6 +45,8 @@ class TensorFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.label = os.fspath(path)
+        self.notice = ""
+        """Of the latest read: why an image's plain pixels may not be what the model expects."""
         with self._naming_the_file():
             self._data = read_bytes(Path(path))
             magic = (kind for start, kind in _BY_MAGIC.items() if self._data.startswith(start))
@@ -64,8 +66,13 @@ class TensorFile:
         `typical` is the shape to take where the file's count fits several.
         """
         with self._naming_the_file():
+            if self.format == "image" and typical is not None and info.admits(typical):
+                info = replace(info, shape=typical)
             if info.dtype is None:
                 raise BadFile(f"cannot give {info.name!r}, which is not a tensor")
+            if self.format == "image" and reading.normalization is None:
+                stated, self.notice = stated_normalization(info, reading.real)
+                reading = replace(reading, normalization=stated)
             normalized = self.format == "image" and reading.normalization is not None
             real = values.is_quantized(info) and (reading.real or normalized)
             dtype = values.real_type(info) if real else info.dtype
@@ -79,7 +86,7 @@ class TensorFile:
             elif self.format == "raw":
                 array = self._raw(info, dtype, typical)
             elif self.format == "image":
-                array = _convert(self._image(info, dtype, reading, typical), dtype, "")
+                array = _convert(self._image(info, dtype, reading), dtype, "")
             else:
                 array = _convert(self._entry(entry or info.name), dtype, advice)
                 array = array.reshape(shape_for_array(array.shape, info, typical))
@@ -119,9 +126,7 @@ class TensorFile:
             raise BadFile(f"{error} (the file is {size})") from None
         return values.convert(np.frombuffer(self._data, dtype).reshape(shape).copy(), dtype)
 
-    def _image(self, info: TensorInfo, dtype: DType, reading: Reading, typical: Shape | None) -> Array:
-        if typical is not None and info.admits(typical):
-            info = replace(info, shape=typical)
+    def _image(self, info: TensorInfo, dtype: DType, reading: Reading) -> Array:
         pixels = read_image(self._data, info, reading.normalization)
         if dtype == np.int8 and reading.normalization is None:  # as TFLite's own examples feed such models
             return pixels.astype(np.int16) - 128

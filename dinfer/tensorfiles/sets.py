@@ -43,6 +43,8 @@ def read_input_sets(
             )
         array = file.read(info, reading, typical.get(info.name), held.get(info.name))
         sets[index // len(inputs)][info.name] = array
+    for notice in dict.fromkeys(file.notice for file in files if file.notice):
+        _log.warning("%s.", notice)
     return sets
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dinfer.dialects.dialect import ModelFile
-from dinfer.dialects.tflite import tensors
+from dinfer.dialects.tflite import metadata, tensors
 from dinfer.dialects.tflite.facts import BODY_OPTION, CUSTOM, SCALE_TENSOR_FIELDS
 from dinfer.dialects.tflite.tables import enum_names, items, schema, to_fields, to_plain
 from dinfer.dialects.tflite.validate import validate
@@ -90,11 +90,24 @@ class _Reader:
     def subgraph(self, index: int) -> Graph:
         if index not in self._graphs:
             self._graphs[index] = None
-            self._graphs[index] = self._read_subgraph(_at(self._model.subgraphs, index, "subgraph"))
+            read = self._read_subgraph(_at(self._model.subgraphs, index, "subgraph"))
+            self._graphs[index] = self._with_normalizations(read, index)
         graph = self._graphs[index]
         if graph is None:
             raise ModelError(f"subgraph {index} calls itself")
         return graph
+
+    def _with_normalizations(self, graph: Graph, index: int) -> Graph:
+        entry = next((each for each in items(self._model.metadata) if each.name == metadata.NAME), None)
+        if entry is None:
+            return graph
+        try:
+            data = bytes(self._buffer(entry.buffer).view())
+        except ModelError:
+            data = b""
+        stated = zip(graph.inputs, metadata.input_normalizations(data, index, len(graph.inputs)), strict=True)
+        inputs = {name: replace(graph.tensors[name], normalization=each) for name, each in stated}
+        return replace(graph, tensors={**graph.tensors, **inputs})
 
     def _read_subgraph(self, table: Any) -> Graph:
         names = _tensor_names(table)
@@ -132,9 +145,12 @@ class _Reader:
     def _weight(self, tensor: Any) -> Weight:
         if getattr(tensor, "externalBuffer", 0):
             raise ModelError(f"{_text(tensor.name)!r} is kept in a separate file, which dinfer cannot read")
-        if tensor.buffer == 0:  # by convention the empty one
+        return self._buffer(tensor.buffer)
+
+    def _buffer(self, index: int) -> Weight:
+        if index == 0:  # by convention the empty one
             return Weight.of(b"")
-        buffer = _at(self._model.buffers, tensor.buffer, "buffer")
+        buffer = _at(self._model.buffers, index, "buffer")
         if buffer.offset > 1:
             return self._appended(buffer.offset, buffer.size)
         if buffer.data is None or not len(buffer.data):
