@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 
+from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.interface import Backend
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import Error
@@ -14,7 +15,7 @@ class Evaluator:
 
     @cached_property
     def _backend(self) -> Backend:
-        return BackendChoice("reference", "reference").create()
+        return discovered(BackendChoice("reference", "reference").create())
 
     def supports(self, subgraph: Graph) -> bool:
         return not self._backend.support(subgraph)
@@ -22,6 +23,6 @@ class Evaluator:
     def evaluate(self, subgraph: Graph) -> Mapping[str, Array] | None:
         """None if it cannot be done. The layers are then left for an engine to run or to refuse."""
         try:
-            return self._backend.compile(subgraph).run({}) if self.supports(subgraph) else None
+            return compile_on(self._backend, subgraph).run({}) if self.supports(subgraph) else None
         except Error:
             return None

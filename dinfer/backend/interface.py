@@ -82,6 +82,8 @@ class Backend(ABC):
     """One line for `dinfer backends`: what it runs."""
     defaults: ClassVar[Mapping[str, bool | int | float | str]] = {}
     """The options that `-O NAME.key=value` can set. Each value is converted to the type of its default."""
+    privileged: ClassVar[tuple[str, ...]] = ()
+    """The options that can load code or write files. A worker takes them only from whoever starts it."""
     concurrency: ClassVar[int] = 1
     """How many runs one worker may have under way at once."""
     resources: ClassVar[Mapping[str, float]] = {}
@@ -90,6 +92,8 @@ class Backend(ABC):
     """The name of the Python environment that its workers run in, if they need their own."""
     requires: ClassVar[tuple[str, ...]] = ()
     """The modules that it needs from there. Where all are installed, it runs in the current process."""
+
+    _has_found_device = False
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options: Mapping[str, Any] = {**self.defaults, **(options or {})}
@@ -112,7 +116,10 @@ class Backend(ABC):
         return {}
 
     def device(self) -> Device:
-        """Optional: finds the device. If this raises, plans do without the backend."""
+        """Optional: finds the device. If this raises, plans do without the backend.
+
+        It is called on each instance before that is given a subgraph, and may be called again.
+        """
         return Device("cpu")
 
     def counters(self) -> Mapping[Counter, Sequence[float]]:

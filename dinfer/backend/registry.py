@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -40,6 +40,21 @@ class BackendChoice:
             raise
         except Exception as error:
             raise BackendError(f"The backend {self.name!r} failed to start: {brief(error)}") from error
+
+    def limited_to(self, granted: Mapping[str, Any]) -> "BackendChoice":
+        """For a choice that came over a port: it keeps a privileged option only at the granted value."""
+        if not self.options or self.kind not in installed():
+            return self
+        try:
+            privileged = load_class(self.kind).privileged
+        except BackendError:  # so it cannot be created either
+            return replace(self, options={})
+        kept = {
+            key: value
+            for key, value in self.options.items()
+            if key not in privileged or (key in granted and option_text(granted[key]) == option_text(value))
+        }
+        return replace(self, options=kept)
 
     def _convert(self, key: str, defaults: Mapping[str, Any]) -> Any:
         if key not in defaults:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dinfer.backend import Backend, Workload, constant_value
+from dinfer.backend.discovery import compile_on
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import InputError
 from dinfer.graph import STRING, Array, Graph, Shape, TensorInfo
@@ -77,7 +78,7 @@ class _Trials:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._workload: Workload = _reference().compile(graph)
+        self._workload: Workload = compile_on(_reference(), graph)
         self._shapes = {name: dims(graph.tensors[name]) for name in graph.layers[0].reads}
         self._free = [
             (name, axis - len(self._shapes[name]))

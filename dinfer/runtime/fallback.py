@@ -11,11 +11,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from dinfer.backend import LayersFailed, LayerTime, Workload
+from dinfer.backend.discovery import compile_on
 from dinfer.backend.registry import BackendChoice, installed
 from dinfer.dialects import get_dialect
 from dinfer.errors import BackendError, Error, InputError, LimitError, ModelError, TransientError, brief
 from dinfer.graph import BOUNDARY_INPUTS, Array, Graph
 from dinfer.planner import make_plan
+from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.retry import with_retries
 from dinfer.runtime.tracing import LayerTimer
 from dinfer.runtime.wiring import PartitionSpec
@@ -217,15 +219,13 @@ class _Replanned(Workload):
     def __init__(self, subgraph: Graph, choices: Sequence[BackendChoice], threads: int) -> None:
         backend = cache(lambda name: next(choice for choice in choices if choice.name == name).create())
         unhinted = replace(subgraph, layers=tuple(replace(layer, hint=None) for layer in subgraph.layers))
-        partitions = make_plan(unhinted, choices, backend).partitions
+        partitions = make_plan(unhinted, choices, Advisors(backend, fallback=True)).partitions
         self.backends = ", ".join(dict.fromkeys(partition.backend for partition in partitions))
         self._outputs = subgraph.outputs
-        self._parts = []
-        for partition in partitions:
-            backend(partition.backend).threads = threads
-            self._parts.append(
-                (partition.subgraph.inputs, backend(partition.backend).compile(partition.subgraph))
-            )
+        self._parts = [
+            (partition.subgraph.inputs, compile_on(backend(partition.backend), partition.subgraph, threads))
+            for partition in partitions
+        ]
 
     def run(
         self,

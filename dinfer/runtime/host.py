@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from dinfer.backend import Backend, Workload
+from dinfer.backend.discovery import compile_on
 from dinfer.backend.registry import installed
 from dinfer.errors import BackendError, DeadlineError, Error, LimitError, UnavailableError, brief
 from dinfer.graph import Array
@@ -103,9 +104,9 @@ class PartitionHost:
 
         def compile_own() -> Workload:
             with self._compiling:
-                self._backend.threads, self.compiling_since = threads, time.monotonic()
+                self.compiling_since = time.monotonic()
                 try:
-                    return self._backend.compile(spec.subgraph)
+                    return compile_on(self._backend, spec.subgraph, threads)
                 finally:
                     self.compiling_since = None
 

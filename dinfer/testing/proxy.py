@@ -20,6 +20,7 @@ from dinfer.backend import (
     Workload,
     registry,
 )
+from dinfer.backend.discovery import compile_on, discovered
 from dinfer.graph import Array
 from dinfer.testing.faults import Call, Faults
 
@@ -54,10 +55,12 @@ class FaultyBackend(Backend):
         self._real.activate_counters(counters, period_seconds)
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
-        return self._real.infer_dtypes(subgraph)
+        return discovered(self._real).infer_dtypes(subgraph)
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
-        refusals = dict(self._call("support", subgraph.name, lambda: self._real.support(subgraph)))
+        refusals = dict(
+            self._call("support", subgraph.name, lambda: discovered(self._real).support(subgraph))
+        )
         device = self._faults.device
         if device is not None and device.feature_level is not None:
             for layer in subgraph.layers:
@@ -73,8 +76,7 @@ class FaultyBackend(Backend):
             raise BackendError(
                 f"its weights take {needed} bytes, and {device.name} has {device.memory_bytes}"
             )
-        self._real.threads = self.threads
-        real = self._call("compile", subgraph.name, lambda: self._real.compile(subgraph))
+        real = self._call("compile", subgraph.name, lambda: compile_on(self._real, subgraph, self.threads))
         return _FaultyWorkload(real, self._faults, subgraph.name)
 
     def _call(self, stage: str, subject: str, real: Callable[[], Result]) -> Result:

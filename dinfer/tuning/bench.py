@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from dinfer.backend import Backend
+from dinfer.backend.discovery import compile_on
 from dinfer.graph import Array, Graph
 from dinfer.planner.machine import fingerprint
 from dinfer.planner.predict import Link, Timed
@@ -74,8 +75,7 @@ class LocalBench:
 
     @contextlib.contextmanager
     def open(self, backend: str, site: str, subgraph: Graph, threads: int) -> Iterator[Trial]:
-        self._backend(backend).threads = threads
-        workload = self._backend(backend).compile(subgraph)
+        workload = compile_on(self._backend(backend), subgraph, threads)
 
         def run(inputs: Tensors) -> Ran:
             start = time.perf_counter()

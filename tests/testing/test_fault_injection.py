@@ -44,7 +44,8 @@ def backends(model):
 
 def test_with_no_rule_the_proxy_only_records(faults, load):
     model = load()
-    assert [call.stage for call in faults.calls] == ["discovery", "support", "compile", "compile"]
+    stages = ["discovery", "support", "discovery", "compile", "compile"]  # of two instances
+    assert [call.stage for call in faults.calls] == stages
     faults.reset()
     assert_right(model)
     assert faults.calls[:6] == [

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from dinfer.backend import Backend
+from dinfer.backend.discovery import discovered
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import ForbiddenError, InputError, LayersFailed
 from dinfer.graph import Weight
@@ -89,12 +90,14 @@ class WorkloadService:
         await self._captures.serve(context)
 
     async def support(self, request: pb.SupportRequest, _context: Any) -> pb.SupportReply:
-        refusals = await asyncio.to_thread(lambda: self._backend.support(GraphDecoder().graph(request.graph)))
+        refusals = await asyncio.to_thread(
+            lambda: discovered(self._backend).support(GraphDecoder().graph(request.graph))
+        )
         return pb.SupportReply(refusals=refusals)
 
     async def infer_types(self, request: pb.SupportRequest, _context: Any) -> pb.InferTypesReply:
         dtypes = await asyncio.to_thread(
-            lambda: self._backend.infer_dtypes(GraphDecoder().graph(request.graph))
+            lambda: discovered(self._backend).infer_dtypes(GraphDecoder().graph(request.graph))
         )
         return pb.InferTypesReply(dtypes={name: dtype_name(dtype) for name, dtype in dtypes.items()})
 
@@ -124,6 +127,10 @@ class WorkloadService:
             weights |= await self._weights.receive(missing, next_chunk)
             complete = GraphDecoder(lambda digest, _length: weights[digest])
             spec = await asyncio.to_thread(decode_partition, first.partition, complete)
+        fallbacks = await asyncio.to_thread(
+            tuple, (x.limited_to(self._choice.options) for x in spec.fallbacks)
+        )
+        spec = replace(spec, fallbacks=fallbacks)
         threads = self._threads or first.partition.threads or 1
         try:
             await asyncio.to_thread(self.host.load, spec, threads, first.partition.hand_back)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import pytest
 
 from dinfer.backend import Backend
+from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.registry import BackendChoice
 from dinfer.network import graph_of
 from dinfer.passes import Optimization
@@ -58,7 +59,7 @@ class LayerTests:
         steps = [
             (
                 part.subgraph,
-                CheckedWorkload(self._instance(part.backend).compile(part.subgraph), part.subgraph),
+                CheckedWorkload(compile_on(self._instance(part.backend), part.subgraph), part.subgraph),
             )
             for part in plan.partitions
         ]
@@ -80,4 +81,5 @@ class LayerTests:
     @cache
     def _instance(cls, name: str) -> Backend:
         """One for all the tests of a class, as a device may allow no more."""
-        return (_HELPER if name == _HELPER.name else BackendChoice(name, name, cls.options)).create()
+        choice = _HELPER if name == _HELPER.name else BackendChoice(name, name, cls.options)
+        return discovered(choice.create())
