@@ -91,8 +91,8 @@ class Front:
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
         self._any("warm", plan_id, shapes)
 
-    def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]], most: int) -> str:
-        return str(self._any("batching_problem", plan_id, shapes, most))
+    def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
+        return str(self._any("batching_problem", plan_id, shapes))
 
     def drained(self, plan_ids: Sequence[str]) -> list[str]:
         return list(set(plan_ids).intersection(*self._each("drained", plan_ids)))

@@ -11,7 +11,7 @@ from dinfer.coordinator.install import install
 from dinfer.dialects import get_dialect
 from dinfer.errors import Error, listing
 from dinfer.gateway.catalogue import Labels, Offer, Policy
-from dinfer.gateway.metadata import check_servable
+from dinfer.gateway.metadata import check_servable, lacks_batch_dimension
 from dinfer.gateway.outline import outline_of
 from dinfer.graph import Graph
 from dinfer.loading import pick_graph
@@ -22,6 +22,7 @@ from dinfer.planner.machine import available_cores
 from dinfer.repository import Configuration, Entry, Repository, Stamp, Version
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.signature import Signature
+from dinfer.runtime.wiring import Wiring
 
 if TYPE_CHECKING:
     from dinfer.coordinator.front import Front
@@ -88,7 +89,7 @@ class VersionLoader:
                 )
                 plans[name] = plan
                 plan_ids.append(wiring.plan_id)
-                offer = self._offer(wiring.plan_id, policy, settings, notes, warm)
+                offer = self._offer(plan.graph, wiring, policy, settings, notes, warm)
                 together = tuple(models) if graph.shared_variables else ()
                 offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
                 for note in offers[-1].notes:
@@ -121,16 +122,24 @@ class VersionLoader:
         return replace(usual, optimization=optimization, constraints=constraints, tuning=tuning, **own)
 
     def _offer(
-        self, plan_id: str, policy: Policy, settings: LoadSettings, notes: list[str], warm: bool
+        self,
+        graph: Graph,
+        wiring: Wiring,
+        policy: Policy,
+        settings: LoadSettings,
+        notes: list[str],
+        warm: bool,
     ) -> Offer:
-        shapes = settings.shapes or {}
+        plan_id, shapes = wiring.plan_id, settings.shapes or {}
         if warm:
             self._front.warm(plan_id, shapes)
-        if (most := policy.max_batch or 0) < 2:
+        if (policy.max_batch or 0) < 2:
             return Offer(plan_id, policy, False, tuple(notes))
-        if problem := self._front.batching_problem(plan_id, shapes, most):
+        rows = get_dialect(graph.dialect).row_independence(graph)
+        problem = "it keeps state" if wiring.stateful else lacks_batch_dimension(wiring.signature)
+        if problem := problem or rows.problem or self._front.batching_problem(plan_id, shapes):
             return Offer(plan_id, policy, False, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
-        return Offer(plan_id, policy, True, tuple(notes))
+        return Offer(plan_id, policy, True, tuple(notes), rows.equal_sizes)
 
 
 def _check_servable(plan: Plan) -> None:

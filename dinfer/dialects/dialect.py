@@ -12,6 +12,9 @@ from dinfer.graph import Array, Graph, Layer, MappedFile, Shape, TensorInfo, Wei
 Classes = Mapping[str, tuple[str, ...]]
 """For outputs of scores, the class of each column."""
 
+EqualSizes = tuple[tuple[tuple[str, int], ...], ...]
+"""Groups of dimensions, each given by an input's name and an axis."""
+
 
 class Trait(Flag):
     """Facts about a layer that passes and the planner act on."""
@@ -41,6 +44,14 @@ class ModelFile:
     content: MappedFile
     fetch: Callable[[str], MappedFile]
     """Gives a file that the model names, relative to its folder. A ModelError ends a sentence about it."""
+
+
+@dataclass(frozen=True)
+class RowIndependence:
+    problem: str
+    """Why a row's answer may depend on the rest of its batch. Empty if it is proven not to."""
+    equal_sizes: EqualSizes = ()
+    """The proof holds only for requests in which each of these groups has one size."""
 
 
 class Dialect(ABC):
@@ -86,6 +97,10 @@ class Dialect(ABC):
     def scores_as_tensors(self, graph: Graph) -> tuple[Graph, Classes]:
         """The graph with a tensor for each output that maps classes to scores, which only Python can take."""
         return graph, {}
+
+    def row_independence(self, graph: Graph) -> RowIndependence:
+        """Whether requests may be joined and split along the first axis of every input and output."""
+        return RowIndependence(f"rows cannot be followed through a {self.name} graph")
 
     def keeps_state(self, graph: Graph) -> bool:
         """Whether a run can affect the next one of its sequence."""

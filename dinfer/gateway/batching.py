@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dinfer.errors import BackendError, DeadlineError, Error
-from dinfer.gateway.catalogue import Policy
+from dinfer.errors import DeadlineError, Error
+from dinfer.gateway.catalogue import Offer
 from dinfer.gateway.dispatch import Dispatcher
 from dinfer.gateway.statistics import Statistics
 from dinfer.graph import Array, Shape
@@ -45,8 +45,9 @@ def rows_of(inputs: Outputs) -> int:
 class Batcher:
     """One batch is under way for each worker. So nothing waits while one is idle, unless there is a delay."""
 
-    def __init__(self, policy: Policy, dispatcher: Dispatcher, statistics: Statistics) -> None:
-        self._policy, self._most = policy, policy.max_batch or 1
+    def __init__(self, offer: Offer, dispatcher: Dispatcher, statistics: Statistics) -> None:
+        self._policy, self._most = offer.policy, offer.policy.max_batch or 1
+        self._equal_sizes = offer.equal_sizes
         self._dispatcher, self._statistics = dispatcher, statistics
         self._waiting: list[_Waiting] = []
         self._slots, self._under_way = 1, 0
@@ -54,11 +55,12 @@ class Batcher:
 
     async def run(self, job: Job, workers: int) -> Outputs:
         self._slots, rows = max(workers, 1), rows_of(job.inputs)
-        if rows > self._most:
+        joinable = rows and self._is_covered(job)
+        if joinable and rows > self._most:
             if any(array.size for array in job.inputs.values()):
                 return await self._run_in_parts(job, rows)
-            rows = 0  # empty rows cost nothing to claim, and each part would cost a run
-        if rows and (self._waiting or self._under_way >= self._slots or self._policy.batch_delay):
+            joinable = rows = 0  # empty rows cost nothing to claim, and each part would cost a run
+        if joinable and (self._waiting or self._under_way >= self._slots or self._policy.batch_delay):
             outputs = await self._wait(job, rows)
             return await self._run_alone(job, rows) if outputs is None else outputs
         self._under_way += 1
@@ -66,6 +68,14 @@ class Batcher:
             return await self._run_alone(job, rows)
         finally:
             self._ended()
+
+    def _is_covered(self, job: Job) -> bool:
+        """By the proof that rows are independent, which takes every input to be the caller's own."""
+        if len(job.inputs) < len(job.model.signature.inputs):
+            return False
+        return not any(
+            len({job.inputs[name].shape[axis] for name, axis in group}) > 1 for group in self._equal_sizes
+        )
 
     async def _run_alone(self, job: Job, rows: int) -> Outputs:
         outputs = await self._dispatcher.run(job)
@@ -166,7 +176,7 @@ class Batcher:
                 part = replace(job, inputs=inputs, spans=[], crashed_attempts=set())
                 outputs = await self.run(part, self._slots)
                 if rows_of(outputs) != rows_of(inputs):
-                    raise BackendError(f"{job.model.name!r} did not give one row for each row of a part.")
+                    raise ValueError("a part did not give one row for each of its own")
                 parts[start] = {name: array.copy() for name, array in outputs.items()}  # ends their leases
                 queue_ns, compute_ns = queue_ns + part.queue_ns, compute_ns + part.compute_ns
                 job.spans += part.spans
@@ -176,7 +186,7 @@ class Batcher:
         try:
             await asyncio.gather(*tasks)
             return {name: np.concatenate([parts[at][name] for at in sorted(parts)]) for name in job.outputs}
-        except ValueError:  # the parts' rows differ in shape, which depends on the values
+        except ValueError:  # the parts' answers cannot be put together
             return await self._run_alone(job, rows)
         finally:
             for task in tasks:

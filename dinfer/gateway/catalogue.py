@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dinfer.client.messages import UNLOADED
+from dinfer.dialects.dialect import EqualSizes
 from dinfer.errors import UsageError
 from dinfer.planner.settings import check_counts
 
@@ -47,8 +48,10 @@ class Offer:
     plan_id: str
     policy: Policy
     batching: bool = False
-    """Whether its rows were found to be independent."""
+    """Whether its rows are proven to be independent."""
     notes: tuple[str, ...] = ()
+    equal_sizes: EqualSizes = ()
+    """What that proof asks of a request."""
     outline: Mapping[str, Any] = field(default_factory=dict)
     """Of its plan, for the status page."""
     sequence_models: tuple[str, ...] = ()

@@ -67,5 +67,5 @@ class Models:
         wiring = self._dispatcher.table.plans[offer.plan_id].wiring
         replaced = self._versions.get(wiring.name, {}).get(wiring.version)
         statistics = replaced.statistics if replaced else Statistics()  # or counters would run backwards
-        batcher = Batcher(offer.policy, self._dispatcher, statistics) if offer.batching else None
+        batcher = Batcher(offer, self._dispatcher, statistics) if offer.batching else None
         return Served(wiring, offer, statistics, batcher)

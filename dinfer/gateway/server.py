@@ -92,8 +92,8 @@ class Gateway:
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
         run_on_loop(self._server.trials(plan_id, shapes).warm())
 
-    def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]], most: int) -> str:
-        return run_on_loop(self._server.trials(plan_id, shapes).batching_problem(most))
+    def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
+        return run_on_loop(self._server.trials(plan_id, shapes).batching_problem())
 
     def drained(self, plan_ids: Sequence[str]) -> list[str]:
         """Those that have no request and no sequence left."""

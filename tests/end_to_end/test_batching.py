@@ -24,19 +24,24 @@ TABLE = floats(10, 2)
 ROWS = """(float[n, m] x, int64[n] i) => (float[n, m] y, float[n, 2] z) {
     y = Neg(x) z = Gather(table, i) }"""
 UNARY = "(float[n, 4] x) => (float[?, ?] y) {{ {} }}"
-CHANGES = "a row of its output 'y' changes when other rows are in the batch"
+ACROSS = "works across the rows of a batch"
 DEPENDENT = {
-    "softmax": (UNARY.format("y = Softmax<axis = 0>(x)"), CHANGES),
-    "centred": (UNARY.format("m = ReduceMean(x, zero) y = Sub(x, m)"), CHANGES),
-    "mean": (UNARY.format("y = ReduceMean(x, zero)"), "'y' "),
-    "negatives": (UNARY.format("a = Neg(x) b = Relu(a) y = CumSum(b, axis)"), CHANGES),
-    "quantized": (UNARY.format("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)"), CHANGES),
-    "whole": ("(int64[n] x) => (int64[n] y) { m = ReduceMax(x) y = Sub(x, m) }", CHANGES),
-    "pairs": (UNARY.format("t = Transpose(x) y = MatMul(x, t)"), "does not have one row for each row"),
-    "single": (UNARY.format("r = Reshape(x, one_row) y = Add(r, x)"), "a batch of 4 fails"),
+    "softmax": (UNARY.format("y = Softmax<axis = 0>(x)"), f"layer 'y' (Softmax) {ACROSS}"),
+    "floored": (
+        UNARY.format("m = ReduceMax(x) f = Sub(m, far) y = Max(x, f)"),
+        f"layer 'm' (ReduceMax) {ACROSS}",
+    ),
+    "scalar_limit": (
+        UNARY.format("m = ReduceMean<keepdims = 0>(x, one) t = Transpose(x) c = Clip(t, m) y = Transpose(c)"),
+        "a batch of 2 fails",
+    ),
     "fixed": ("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }", "no free first dimension"),
 }
-CONSTANTS = {"zero": np.int64([0]), "axis": np.int64(0), "one_row": np.int64([1, 4])}
+CONSTANTS = {"one": np.int64([1]), "far": np.float32(1e4)}
+# Unless x is as long as w, its rows are cut up.
+REGROUPED = """(float[n, m] x, float[n, m] w) => (float[?, ?] y) {
+    m = Shape<start = 1>(w) s = Concat<axis = 0>(rest, m) r = Reshape(x, s)
+    c = CumSum(r, last) own = Shape(x) y = Reshape(c, own) }"""
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +55,7 @@ def server(ray_address, tmp_path_factory):
     }.items():
         add_model(folder, name, ROWS, f"max_batch_size: 5 dynamic_batching {{ {scheduling} }}", table=TABLE)
     add_model(folder, "wide", "(float[n, m] x) => (float[n, m] y) { y = Neg(x) }", "max_batch_size: 64")
+    add_model(folder, "regrouped", REGROUPED, rest=np.int64([-1]), last=np.int64(1))
     for name, (text, _) in DEPENDENT.items():
         add_model(folder, name, text, **{key: value for key, value in CONSTANTS.items() if key in text})
     with dinfer.serve(folder, replicas=1, max_batch=8, allow_fault_injection=True) as running:
@@ -236,6 +242,14 @@ def test_rows_that_depend_on_each_other_are_never_joined_or_split(caller, name):
         assert_close(caller.client.infer(name, {"x": x}), [np.exp(x) / np.exp(x).sum(axis=0)])
 
 
+def test_a_request_that_the_proof_does_not_cover_is_not_split(caller):
+    x = floats(10, 3)
+    for length, runs in ((3, [8, 2]), (5, [10])):
+        with caller.expecting_runs(runs, "regrouped"):
+            answer = caller.client.infer("regrouped", {"x": x, "w": floats(10, length)})
+        assert_close(answer, [x.reshape(-1, length).cumsum(axis=1).reshape(x.shape)])
+
+
 def test_a_batch_whose_worker_is_killed_fails_no_request(caller):
     with caller.held_up():
         calls = [caller.queue() for _ in range(3)]
@@ -257,7 +271,7 @@ def test_minilm_is_batched_unless_it_is_dynamically_quantized(ray_address, tmp_p
     ):
         plain, quantized = client.status()["models"]
         assert (plain["max_batch"], quantized["max_batch"]) == (6, 0)
-        assert "changes when other rows are in the batch" in quantized["notes"][0]
+        assert f"(DynamicQuantizeLinear) {ACROSS}" in quantized["notes"][0]
         judge = onnxruntime_session(minilm())
         for inputs, answer in zip(
             requests, pool.map(lambda r: client.infer("plain", r), requests), strict=True

@@ -1,6 +1,6 @@
 """The ONNX dialect."""
 
-from dinfer.dialects.dialect import Dialect
+from dinfer.dialects.dialect import Dialect, RowIndependence
 from dinfer.dialects.onnx import (
     axes,
     elementwise,
@@ -15,6 +15,7 @@ from dinfer.dialects.onnx import (
     zipmap,
 )
 from dinfer.dialects.patterns import Patterns
+from dinfer.graph import Graph
 
 
 class OnnxDialect(Dialect):
@@ -33,3 +34,8 @@ class OnnxDialect(Dialect):
     typical_shapes = staticmethod(shapes.typical_shapes)
     infer = staticmethod(shapes.infer)
     scores_as_tensors = staticmethod(zipmap.scores_as_tensors)
+
+    def row_independence(self, graph: Graph) -> RowIndependence:
+        from dinfer.dialects.onnx.rows_extensions import row_independence  # only batching needs its tables
+
+        return row_independence(graph)

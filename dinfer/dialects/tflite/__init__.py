@@ -1,6 +1,6 @@
 """The TFLite dialect."""
 
-from dinfer.dialects.dialect import Dialect
+from dinfer.dialects.dialect import Dialect, RowIndependence
 from dinfer.dialects.patterns import Patterns
 from dinfer.dialects.tflite import (
     elementwise,
@@ -14,6 +14,7 @@ from dinfer.dialects.tflite import (
     windows,
     writer,
 )
+from dinfer.graph import Graph
 
 
 class TfliteDialect(Dialect):
@@ -32,3 +33,8 @@ class TfliteDialect(Dialect):
     keeps_state = staticmethod(facts.keeps_state)
     expose_state = staticmethod(variables.expose_state)
     share_variables = staticmethod(shared_variables.share_variables)
+
+    def row_independence(self, graph: Graph) -> RowIndependence:
+        from dinfer.dialects.tflite.rows import row_independence  # only batching needs its tables
+
+        return row_independence(graph)
