@@ -89,11 +89,13 @@ class _Connection:
     def _key(self, model: str, sequence: int | str) -> tuple[str, int | str]:
         return self._owners.get(model, model), sequence
 
-    def _outputs(self, response: ModelInferResponse) -> dict[str, Array]:
+    def _outputs(self, request: ModelInferRequest, response: ModelInferResponse) -> dict[str, Array]:
+        """In the order in which they were asked for, which a server need not keep."""
         if (models := messages.sequence_models(response)) and response.model_name not in self._owners:
             self._owners.update(dict.fromkeys(models, models[0]))
             self._begun.update([self._key(*key) for key in self._begun.copy()])
-        return messages.output_arrays(response)
+        arrays = messages.output_arrays(response)
+        return {each.name: arrays[each.name] for each in request.outputs if each.name in arrays} | arrays
 
 
 class Client(_Connection):
@@ -123,7 +125,7 @@ class Client(_Connection):
         """
         request = messages.infer_request(model, inputs, version, outputs, priority)
         with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
-            return self._outputs(self._inference.ModelInfer(request, **call))
+            return self._outputs(request, self._inference.ModelInfer(request, **call))
 
     def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None
@@ -169,7 +171,7 @@ class AsyncClient(_Connection):
     ) -> dict[str, Array]:
         request = messages.infer_request(model, inputs, version, outputs, priority)
         with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
-            return self._outputs(await self._inference.ModelInfer(request, **call))
+            return self._outputs(request, await self._inference.ModelInfer(request, **call))
 
     async def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None

@@ -33,6 +33,8 @@ def infer_request(
         raise InputError(f"Inputs are a dictionary by name, not a {type(inputs).__name__}.")
     total = 0
     for name, value in inputs.items():
+        if value is None:  # an optional one
+            continue
         array = _as_array(name, value)
         data = to_buffer(array)
         total += len(data)

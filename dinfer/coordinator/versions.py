@@ -20,6 +20,7 @@ from dinfer.planner import Plan
 from dinfer.planner.lineup import line_up
 from dinfer.planner.machine import available_cores
 from dinfer.repository import Configuration, Entry, Repository, Stamp, Version
+from dinfer.repository.contract import bind, typical_shapes, without_unlisted_outputs
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.signature import Signature
 from dinfer.runtime.wiring import Wiring
@@ -71,16 +72,25 @@ class VersionLoader:
         settings = self._settings(next(iter(graphs.values())), usual, own)
         first, settings = pick_graph(version.source, graphs, signature, settings, plan_file)
         first, classes = get_dialect(first.dialect).scores_as_tensors(first)
+        policy, contract = self._defaults.policy, None
+        if (listed := entry.configuration.listing) is not None:
+            first, contract, max_batch = bind(first, listed, policy.max_batch)
+            first = without_unlisted_outputs(
+                first, contract, bool(settings.saved or settings.constraints.pins)
+            )
+            policy = replace(policy, max_batch=max_batch)
+            if not settings.saved:
+                settings = replace(settings, shapes=typical_shapes(first, contract, settings.shapes))
         models = {entry.name: first}
         if signature is None and plan_file is None:
             models.update((f"{entry.name}.{key}", graph) for key, graph in list(graphs.items())[1:])
         models = dict(get_dialect(first.dialect).share_variables(models))
         cores = available_cores() if self._defaults.fill_cores else None
-        policy = replace(self._defaults.policy, **entry.configuration.policy)
+        policy = replace(policy, **entry.configuration.policy)
         for output, names in classes.items():
             logger.info("%s: the columns of %r are the classes %s.", entry.name, output, listing(names))
             policy = replace(policy, labels={output: Labels("", names), **policy.labels})
-        notes = [*entry.configuration.notes, *_unknown_tensors(models[entry.name], entry.configuration)]
+        notes = entry.configuration.notes
         plans, plan_ids, offers = {}, [], []
         try:
             for name, graph in models.items():
@@ -91,6 +101,7 @@ class VersionLoader:
                 plan_ids.append(wiring.plan_id)
                 offer = self._offer(plan.graph, wiring, policy, settings, notes, warm)
                 together = tuple(models) if graph.shared_variables else ()
+                offer = replace(offer, contract=contract if name == entry.name else None)
                 offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
                 for note in offers[-1].notes:
                     logger.warning("%s: %s", name, note)
@@ -144,11 +155,3 @@ class VersionLoader:
 
 def _check_servable(plan: Plan) -> None:
     check_servable(Signature(plan.graph))
-
-
-def _unknown_tensors(graph: Graph, configuration: Configuration) -> list[str]:
-    known = {*graph.inputs, *graph.outputs, *graph.input_aliases, *graph.output_aliases}
-    if unknown := [name for name in configuration.tensors if name not in known]:
-        tensors = listing((*graph.inputs, *graph.outputs))
-        return [f"Its configuration speaks of {listing(unknown)}, but it has {tensors}."]
-    return []

@@ -46,22 +46,24 @@ class Batcher:
     """One batch is under way for each worker. So nothing waits while one is idle, unless there is a delay."""
 
     def __init__(self, offer: Offer, dispatcher: Dispatcher, statistics: Statistics) -> None:
-        self._policy, self._most = offer.policy, offer.policy.max_batch or 1
+        """For a model that is not batched, it is only a queue with a timeout: each request is a batch."""
+        self._policy, self._joins = offer.policy, offer.batching
+        self._most = (offer.batching and offer.policy.max_batch) or 1
         self._equal_sizes = offer.equal_sizes
         self._dispatcher, self._statistics = dispatcher, statistics
         self._waiting: list[_Waiting] = []
         self._slots, self._under_way = 1, 0
         self._timer: asyncio.TimerHandle | None = None
 
-    async def run(self, job: Job, workers: int) -> Outputs:
-        self._slots, rows = max(workers, 1), rows_of(job.inputs)
-        joinable = rows and self._is_covered(job)
+    async def run(self, job: Job, workers: int, queue_timeout: float) -> Outputs:
+        self._slots, rows = max(workers, 1), rows_of(job.inputs) if self._joins else 1
+        joinable = not self._joins or (rows and self._is_covered(job))
         if joinable and rows > self._most:
             if any(array.size for array in job.inputs.values()):
-                return await self._run_in_parts(job, rows)
+                return await self._run_in_parts(job, rows, queue_timeout)
             joinable = rows = 0  # empty rows cost nothing to claim, and each part would cost a run
         if joinable and (self._waiting or self._under_way >= self._slots or self._policy.batch_delay):
-            outputs = await self._wait(job, rows)
+            outputs = await self._wait(job, rows, queue_timeout)
             return await self._run_alone(job, rows) if outputs is None else outputs
         self._under_way += 1
         try:
@@ -82,13 +84,12 @@ class Batcher:
         self._statistics.ran(rows or 1, job.compute_ns)
         return outputs
 
-    async def _wait(self, job: Job, rows: int) -> Outputs | None:
+    async def _wait(self, job: Job, rows: int, patience: float) -> Outputs | None:
         self._dispatcher.check(job)  # or a request that crashes workers would take batch after batch with it
         row_shapes = {name: array.shape[1:] for name, array in job.inputs.items()}
         entry = _Waiting(job, rows, row_shapes, time.monotonic_ns(), asyncio.Future())
         bisect.insort(self._waiting, entry, key=lambda each: (not each.job.priority, each.job.priority))
         self._launch()
-        patience = self._policy.default_timeout
         timer = patience and asyncio.get_running_loop().call_later(patience, self._expire, entry, patience)
         try:
             return await entry.answer
@@ -151,13 +152,14 @@ class Batcher:
         try:
             batch = _joined([member.job for member in members])
             outputs = await self._dispatcher.attempt(batch)
-            if not isinstance(outputs, Error) and rows_of(outputs) == ends[-1]:
+            if not isinstance(outputs, Error) and (not self._joins or rows_of(outputs) == ends[-1]):
                 self._statistics.ran(ends[-1], batch.compute_ns)
                 for index, (member, end) in enumerate(zip(members, ends, strict=True)):
                     job = member.job
                     job.queue_ns = start_ns - member.since_ns + batch.queue_ns
                     job.compute_ns, job.spans = batch.compute_ns, batch.spans
-                    answers[index] = {name: outputs[name][end - member.rows : end] for name in job.outputs}
+                    own = slice(end - member.rows, end) if self._joins else ...
+                    answers[index] = {name: outputs[name][own] for name in job.outputs}
         except (Error, MemoryError):
             pass
         finally:
@@ -165,7 +167,7 @@ class Batcher:
                 if not member.answer.done():
                     member.answer.set_result(answer)
 
-    async def _run_in_parts(self, job: Job, rows: int) -> Outputs:
+    async def _run_in_parts(self, job: Job, rows: int, queue_timeout: float) -> Outputs:
         starts = iter(range(0, rows, self._most))
         parts: dict[int, Outputs] = {}
 
@@ -174,7 +176,7 @@ class Batcher:
             for start in starts:
                 inputs = {name: array[start : start + self._most] for name, array in job.inputs.items()}
                 part = replace(job, inputs=inputs, spans=[], crashed_attempts=set())
-                outputs = await self.run(part, self._slots)
+                outputs = await self.run(part, self._slots, queue_timeout)
                 if rows_of(outputs) != rows_of(inputs):
                     raise ValueError("a part did not give one row for each of its own")
                 parts[start] = {name: array.copy() for name, array in outputs.items()}  # ends their leases

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dinfer.client.messages import UNLOADED
 from dinfer.dialects.dialect import EqualSizes
 from dinfer.errors import UsageError
+from dinfer.gateway.contract import Contract
 from dinfer.planner.settings import check_counts
 
 
@@ -25,11 +26,19 @@ class Policy:
     """Sizes that end the wait."""
     default_priority: int = 0
     default_timeout: float | None = None
+    """Of the wait in the queue."""
+    timeout_limits: Literal["request", "queue", "nothing"] = "request"
+    """What a request's own `timeout` applies to."""
     sequence_timeout: float = 60.0
     max_sequences: int = 1024
     labels: Mapping[str, Labels] = field(default_factory=dict)
     """By output."""
     input_formats: Mapping[str, str] = field(default_factory=dict)
+    parameters: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def limits_queue(self) -> bool:
+        return bool(self.default_timeout) or self.timeout_limits == "queue"
 
     def __post_init__(self) -> None:
         check_counts(max_sequences=self.max_sequences)
@@ -39,6 +48,11 @@ class Policy:
             raise UsageError(
                 f"The sequence timeout must be a finite time over 0, not {self.sequence_timeout}."
             )
+
+    def timeouts(self, asked: float) -> tuple[float, float]:
+        """Of the whole request and of its wait in the queue, given its own `timeout`. 0 is none."""
+        limits = self.default_timeout, asked if self.timeout_limits == "queue" else 0
+        return asked if self.timeout_limits == "request" else 0, min(filter(None, limits), default=0)
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,8 @@ class Offer:
     """Of its plan, for the status page."""
     sequence_models: tuple[str, ...] = ()
     """If its file's signatures share variables, the models that they are. A sequence belongs to them all."""
+    contract: Contract | None = None
+    """Without one, clients see the model's own tensors."""
 
 
 class Absence(NamedTuple):

@@ -85,7 +85,7 @@ class ControlService:
             ModelReading(
                 entry,
                 each.offer,
-                each.wiring.signature,
+                each.signature,
                 each.statistics.copy(),
                 in_flight[each.offer.plan_id],
             )

@@ -34,10 +34,12 @@ class Terms:
         self, request: pb.ModelInferRequest, served: Served, inputs: Mapping[str, Array], regions: Regions
     ) -> None:
         self.offer, self._name, self._version = served.offer, served.wiring.name, served.wiring.version
-        self._wanted = wanted_outputs(request, served.wiring.signature, regions)
+        self._wanted = wanted_outputs(request, served.signature, self.offer.contract, regions)
         self.outputs = tuple(output.tensor for output in self._wanted)
         self.priority = whole_number(request.parameters, "priority") or self.offer.policy.default_priority
-        self.timeout = whole_number(request.parameters, "timeout") / 1e6
+        self.timeout, self.queue_timeout = self.offer.policy.timeouts(
+            whole_number(request.parameters, "timeout") / 1e6
+        )
         self.rows = (self.offer.policy.max_batch and rows_of(inputs)) or 1
         self.layout = [(name, array.shape, array.dtype) for name, array in inputs.items()]
         self.sizes = [array.nbytes for array in inputs.values()]
@@ -79,8 +81,9 @@ class Form:
                 name: np.ndarray(shape, dtype, blob)
                 for (name, shape, dtype), blob in zip(terms.layout, blobs, strict=True)
             }
-        signature = served.wiring.signature
+        signature, contract = served.signature, served.offer.contract
         inputs = decode_inputs(self._request, blobs, signature, regions, limit)
+        inputs = contract.for_model(inputs) if contract else inputs
         terms = Terms(self._request, served, inputs, regions)
         # A client's shared memory may go, and booleans and strings need a look at their bytes.
         if len(blobs) == len(inputs) and signature.has_only_numbers and not terms.has_windows:

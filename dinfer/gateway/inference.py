@@ -26,6 +26,12 @@ class Inference:
         self.unserved: Counter[str] = Counter()
         """The requests that failed before they had a model, by status."""
 
+    def has_contract(self, name: str, version: str) -> bool:
+        try:
+            return self._models.find(name, version).offer.contract is not None
+        except Error:  # the request will meet it again
+            return False
+
     async def infer(self, submission: Submission, deadline: float | None, headers: Headers = tuple) -> Reply:
         """Nothing is awaited before the request is queued, so those of one stream keep their order."""
         start, (form, request_id, blobs) = time.monotonic_ns(), submission
@@ -41,9 +47,11 @@ class Inference:
                 job.trace_context = self._tracer.traceparent(span)
             step, rows, decoded = step if served.wiring.stateful else None, terms.rows, time.monotonic_ns()
             if 0 < terms.timeout < _LONGEST_TIMEOUT_SECONDS:
-                results = await self._scheduler.run_within(terms.timeout, served, job, rows, step)
+                results = await self._scheduler.run_within(
+                    terms.timeout, served, job, rows, step, terms.queue_timeout
+                )
             else:
-                results = await self._scheduler.run(served, job, rows, step)
+                results = await self._scheduler.run(served, job, rows, step, terms.queue_timeout)
             answered = time.monotonic_ns()
             reply = terms.reply(request_id, results)
         except (Exception, asyncio.CancelledError) as error:

@@ -1,14 +1,16 @@
 """A model as the protocol describes it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from dinfer.errors import ModelError
-from dinfer.gateway.catalogue import Offer
-from dinfer.graph import TensorInfo, format_shape
+from dinfer.gateway.contract import TensorSpec
+from dinfer.gateway.models import Served
+from dinfer.graph import Dim, TensorInfo, format_shape
 from dinfer.runtime.signature import Signature
-from dinfer.runtime.wiring import Wiring
-from dinfer.wire.datatypes import DATATYPES
+from dinfer.wire.datatypes import CONFIG_TYPES, DATATYPES
 from dinfer.wire.generated import inference_pb2 as pb
 from dinfer.wire.properties import input_properties
 
@@ -26,62 +28,83 @@ def check_servable(signature: Signature) -> None:
 def lacks_batch_dimension(signature: Signature) -> str:
     """Why not every tensor can have any number of rows, if that is so."""
     for info in (*signature.inputs, *signature.outputs):
+        if info.optional:
+            return f"{info.name!r} is optional"
         if info.shape == () or (info.shape and isinstance(info.shape[0], int)):
             return f"{info.name!r} is {format_shape(info.shape)}, with no free first dimension"
     return "" if signature.inputs else "it has no inputs"
 
 
-def model_metadata(model: Wiring, versions: Iterable[str]) -> pb.ModelMetadataResponse:
+def model_metadata(served: Served, versions: Iterable[str]) -> pb.ModelMetadataResponse:
+    signature = served.signature
     inputs, outputs = (
         [
-            pb.ModelMetadataResponse.TensorMetadata(name=t.name, datatype=_datatype(t), shape=_dims(t))
+            pb.ModelMetadataResponse.TensorMetadata(
+                name=t.name, datatype=DATATYPES[_dtype(t)], shape=_dims(t.shape)
+            )
             for t in tensors
         ]
-        for tensors in (model.signature.inputs, model.signature.outputs)
+        for tensors in (signature.inputs, signature.outputs)
     )
     return pb.ModelMetadataResponse(
-        name=model.name,
+        name=served.wiring.name,
         versions=versions,
-        platform=model.platform,
+        platform=(served.offer.contract or served.wiring).platform,
         inputs=inputs,
         outputs=outputs,
-        properties=input_properties(model.signature.inputs),
+        properties=input_properties(signature.inputs),
     )
 
 
-def model_config(model: Wiring, offer: Offer) -> pb.ModelConfig:
-    policy, signature = offer.policy, model.signature
+def model_config(served: Served) -> pb.ModelConfig:
+    model, signature, offer = served.wiring, served.signature, served.offer
+    policy, contract = offer.policy, offer.contract
     most = 0 if lacks_batch_dimension(signature) else policy.max_batch or 0
-    config = pb.ModelConfig(name=model.name, platform=model.platform, backend="dinfer", max_batch_size=most)
+    config = pb.ModelConfig(
+        name=model.name,
+        platform=(contract or model).platform,
+        backend=contract.backend if contract else "dinfer",
+        max_batch_size=most,
+        parameters={key: pb.ModelParameter(string_value=value) for key, value in policy.parameters.items()},
+    )
 
-    def described(info: TensorInfo) -> dict[str, Any]:
-        dims = _dims(info)[1:] if most and info.shape else _dims(info)
+    def described(info: TensorInfo, spec: TensorSpec | None) -> dict[str, Any]:
+        first = int(bool(most and info.shape))
         return {
             "name": info.name,
-            "data_type": "TYPE_" + _datatype(info).replace("BYTES", "STRING"),
-            "dims": dims,
+            "data_type": CONFIG_TYPES[_dtype(info)],
+            "dims": _dims(info.shape)[first:],
+            "reshape": {"shape": _dims(spec.reshape)[first:]} if spec and spec.reshape else None,
         }
 
     for info in signature.inputs:
-        config.input.add(**described(info), format=policy.input_formats.get(info.name))
+        fields = described(info, contract.inputs[info.name] if contract else None)
+        config.input.add(**fields, format=policy.input_formats.get(info.name), optional=info.optional)
     for info in signature.outputs:
-        labels = policy.labels.get(info.name)
-        config.output.add(**described(info), label_filename=labels.file_name if labels else "")
+        fields, labels = (
+            described(info, contract.outputs[info.name] if contract else None),
+            policy.labels.get(info.name),
+        )
+        config.output.add(**fields, label_filename=labels.file_name if labels else "")
     if model.stateful:
         config.sequence_batching.max_sequence_idle_microseconds = round(policy.sequence_timeout * 1e6)
-    elif offer.batching:
+    elif served.batcher:
         batching = config.dynamic_batching
         batching.max_queue_delay_microseconds = round(policy.batch_delay * 1e6)
         batching.preferred_batch_size.extend(policy.preferred_batches)
         batching.default_priority_level = policy.default_priority
+        if policy.limits_queue:
+            queue = batching.default_queue_policy
+            queue.default_timeout_microseconds = round((policy.default_timeout or 0) * 1e6)
+            queue.allow_timeout_override = policy.timeout_limits == "queue"
     return config
 
 
-def _datatype(info: TensorInfo) -> str:
+def _dtype(info: TensorInfo) -> np.dtype[Any]:
     assert info.dtype is not None
-    return DATATYPES[info.dtype]
+    return info.dtype
 
 
-def _dims(info: TensorInfo) -> list[int]:
+def _dims(shape: Sequence[Dim] | None) -> list[int]:
     """The protocol has no way to say that the rank is unknown."""
-    return [-1] if info.shape is None else [dim if isinstance(dim, int) else -1 for dim in info.shape]
+    return [-1] if shape is None else [dim if isinstance(dim, int) else -1 for dim in shape]

@@ -8,7 +8,10 @@ from dinfer.gateway.batching import Batcher
 from dinfer.gateway.catalogue import Absence, Catalogue, Offer
 from dinfer.gateway.dispatch import Dispatcher
 from dinfer.gateway.statistics import Statistics
+from dinfer.runtime.signature import Signature
 from dinfer.runtime.wiring import Wiring
+
+_UNKNOWN = "Request for unknown model:"  # Triton's clients look for these words
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +20,8 @@ class Served:
     offer: Offer
     statistics: Statistics
     batcher: Batcher | None
+    signature: Signature
+    """As clients see it."""
 
 
 class Models:
@@ -51,8 +56,10 @@ class Models:
             raise UnavailableError("The server is still loading its models.")
         if absence := next((each for each in self.absences if each.name == name), None):
             reason = absence.reason if absence.failed else "a client has unloaded it."
-            raise ModelError(f"{name!r} is not loaded: {reason}")
-        raise NotFoundError(f"There is no model {name[:200]!r}; this server has {listing(self._versions)}.")
+            raise ModelError(f"{_UNKNOWN} {name!r} is not loaded: {reason}")
+        raise NotFoundError(
+            f"{_UNKNOWN} there is no model {name[:200]!r}; this server has {listing(self._versions)}."
+        )
 
     def find(self, name: str, version: str) -> Served:
         """With no version, the newest."""
@@ -60,12 +67,16 @@ class Models:
         if not version:
             return next(iter(versions.values()))
         if version not in versions:
-            raise NotFoundError(f"{name!r} has no version {version[:40]!r}; it has {', '.join(versions)}.")
+            raise NotFoundError(
+                f"{_UNKNOWN} {name!r} has no version {version[:40]!r}; it has {', '.join(versions)}."
+            )
         return versions[version]
 
     def _serve(self, offer: Offer) -> Served:
         wiring = self._dispatcher.table.plans[offer.plan_id].wiring
         replaced = self._versions.get(wiring.name, {}).get(wiring.version)
         statistics = replaced.statistics if replaced else Statistics()  # or counters would run backwards
-        batcher = Batcher(offer, self._dispatcher, statistics) if offer.batching else None
-        return Served(wiring, offer, statistics, batcher)
+        queues = offer.batching or (offer.policy.limits_queue and not wiring.stateful)
+        batcher = Batcher(offer, self._dispatcher, statistics) if queues else None
+        signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
+        return Served(wiring, offer, statistics, batcher, signature)

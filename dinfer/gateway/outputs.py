@@ -8,6 +8,7 @@ import numpy as np
 
 from dinfer.errors import InputError, TooLargeError
 from dinfer.gateway.catalogue import Policy
+from dinfer.gateway.contract import Contract, TensorSpec
 from dinfer.gateway.parameters import whole_number
 from dinfer.gateway.regions import REGION, Regions, Window
 from dinfer.graph import STRING, Array
@@ -28,9 +29,13 @@ class Wanted(NamedTuple):
     """Its own name, where `name` may be an alias."""
     classes: int = 0
     window: Window | None = None
+    spec: TensorSpec | None = None
 
 
-def wanted_outputs(request: pb.ModelInferRequest, signature: Signature, regions: Regions) -> list[Wanted]:
+def wanted_outputs(
+    request: pb.ModelInferRequest, signature: Signature, contract: Contract | None, regions: Regions
+) -> list[Wanted]:
+    """In the request's order, or under a contract in that of their names, as from Triton."""
     tensors = signature.check_outputs([output.name for output in request.outputs])
     wanted = {name: Wanted(name, tensor) for name, tensor in tensors.items()}
     for output in request.outputs:
@@ -38,7 +43,10 @@ def wanted_outputs(request: pb.ModelInferRequest, signature: Signature, regions:
             window = regions.window(output.name, parameters) if REGION in parameters else None
             classes = whole_number(parameters, "classification")
             wanted[output.name] = Wanted(output.name, tensors[output.name], classes, window)
-    return list(wanted.values())
+    if contract is None:
+        return list(wanted.values())
+    specs = ((wanted[name], contract.outputs[tensors[name]]) for name in sorted(wanted))
+    return [output._replace(tensor=spec.tensor, spec=spec) for output, spec in specs]
 
 
 def encode_outputs(
@@ -49,8 +57,10 @@ def encode_outputs(
     They are always raw, as Triton answers: tritonclient cannot read typed contents.
     """
     total, blobs = 0, []
-    for name, tensor, classes, window in wanted:
-        array = _classify(name, tensor, results[tensor], classes, policy) if classes else results[tensor]
+    for name, tensor, classes, window, spec in wanted:
+        array = spec.for_clients(results[tensor]) if spec else results[tensor]
+        if classes:
+            array = _classify(name, spec.info.name if spec else tensor, array, classes, policy)
         data = to_buffer(array)
         output = response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         if window is not None:

@@ -77,15 +77,15 @@ class Rest:
         return response
 
     async def _read_request(self, http: web.Request) -> tuple[pb.ModelInferRequest, Callable[[str], bool]]:
-        length = http.headers.get(_JSON_LENGTH)
+        length, any_nesting = http.headers.get(_JSON_LENGTH), self._inference.has_contract(**_model(http))
         if length is None:
             body = await read_body(http, min(self._max_body_bytes, MAX_JSON_BYTES), "JSON")
-            return decode_request(body, len(body))
+            return decode_request(body, len(body), any_nesting)
         body = await read_body(http, self._max_body_bytes, "binary data")
         if not (length.isascii() and length.isdigit() and len(length) < 20 and int(length) <= len(body)):
             raise InputError(f"{_JSON_LENGTH} is {length[:40]!r}, but the body has {len(body)} bytes.")
         if int(length):
-            return decode_request(body, int(length))
+            return decode_request(body, int(length), any_nesting)
         described = await self._service.model_config(pb.ModelConfigRequest(**_model(http)), None)
         return decode_raw_request(body, described.config), lambda _output: True
 
@@ -190,7 +190,8 @@ def _plain(message: Message) -> dict[str, Any]:
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.message_type and field.message_type.GetOptions().map_entry:
-            plain |= {field.name: dict(value)} if value else {}
+            items = field.message_type.fields_by_name["value"]
+            plain |= {field.name: {key: convert(items, value[key]) for key in sorted(value)}} if value else {}
         elif field.is_repeated:
             plain[field.name] = [convert(field, item) for item in value]
         elif not field.message_type or message.HasField(field.name):

@@ -54,7 +54,9 @@ def expect(value: Any, kind: type[Value], what: str) -> Value:
     return value
 
 
-def decode_request(body: bytes, json_length: int) -> tuple[pb.ModelInferRequest, Callable[[str], bool]]:
+def decode_request(
+    body: bytes, json_length: int, any_nesting: bool
+) -> tuple[pb.ModelInferRequest, Callable[[str], bool]]:
     """Also gives whether an output is wanted as binary data."""
     head = parse_object(body[:json_length])
     request = pb.ModelInferRequest(id=expect(head.get("id") or "", str, "The id"))
@@ -73,7 +75,8 @@ def decode_request(body: bytes, json_length: int) -> tuple[pb.ModelInferRequest,
         if ("data" in entry) + ("binary_data_size" in parameters) + (REGION in parameters) != 1:
             raise InputError(f"Exactly one of data, binary_data_size and {REGION} must be given for {what}.")
         if "data" in entry:
-            request.raw_input_contents.append(_pack(entry["data"], datatype, tuple(shape), what))
+            data = _flattened(entry["data"]) if any_nesting else entry["data"]
+            request.raw_input_contents.append(_pack(data, datatype, tuple(shape), what))
         elif REGION not in parameters:
             size = expect(parameters["binary_data_size"], int, f"The binary_data_size of {what}")
             if not 0 <= size <= len(body) - offset:
@@ -93,19 +96,20 @@ def decode_request(body: bytes, json_length: int) -> tuple[pb.ModelInferRequest,
 
 def decode_raw_request(body: bytes, config: pb.ModelConfig) -> pb.ModelInferRequest:
     """A body with no JSON is the model's one input: one row of it, if the model takes batches."""
-    if len(config.input) != 1 or (dims := list(config.input[0].dims)).count(-1) > 1:
+    inputs = [each for each in config.input if not each.optional] or config.input
+    if len(inputs) != 1 or (dims := list(inputs[0].dims)).count(-1) > 1:
         raise InputError(
             f"A body with no JSON suits only a model that has one input with at most one free size, "
             f"and {config.name!r} has not."
         )
-    datatype = pb.DataType.Name(config.input[0].data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
+    datatype = pb.DataType.Name(inputs[0].data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
     if datatype == "BYTES":  # it is one string, such as an image's file
         body, free = bytes(to_buffer(string_array([body], ()))), 1
     else:
         free = len(body) // (abs(math.prod(dims)) * DTYPES[datatype].itemsize or 1)
     shape = [1] * bool(config.max_batch_size) + [free if dim == -1 else dim for dim in dims]
     request = pb.ModelInferRequest(raw_input_contents=[body])
-    request.inputs.add(name=config.input[0].name, datatype=datatype, shape=shape)
+    request.inputs.add(name=inputs[0].name, datatype=datatype, shape=shape)
     return request
 
 
@@ -147,6 +151,22 @@ def _set_parameters(
             raise InputError(f"{what} must be a string, a 64-bit number, true or false.")
         setattr(target[key], field, expect(value, str, what) if field == "string_param" else value)
     return parameters
+
+
+def _flattened(data: Any) -> Any:
+    """Triton takes values in their order, however they are nested."""
+    if type(data) is not list:
+        return data
+    flat: list[Any] = []
+    pending = [data]
+    while pending:
+        if type(item := pending.pop()) is not list:
+            flat.append(item)
+        elif list in map(type, item):
+            pending += reversed(item)
+        else:
+            flat += item
+    return flat
 
 
 def _pack(data: Any, datatype: str, shape: tuple[int, ...], what: str) -> bytes:

@@ -23,28 +23,30 @@ class Scheduler:
         return not self.admission.in_flight[plan_id] and not self.sequences.by_plan[plan_id]
 
     async def run_within(
-        self, seconds: float, served: Served, job: Job, rows: int, step: Step | None
+        self, seconds: float, served: Served, job: Job, rows: int, step: Step | None, queue_timeout: float
     ) -> Mapping[str, Array]:
         """For a timeout of the request's own, which gRPC knows nothing of."""
         job.deadline = min(time.monotonic() + seconds, job.deadline or float("inf"))
         try:
             async with asyncio.timeout(seconds):
-                return await self.run(served, job, rows, step)
+                return await self.run(served, job, rows, step, queue_timeout)
         except TimeoutError:
             raise DeadlineError(f"The request's timeout of {seconds:g} s expired.") from None
 
-    async def run(self, served: Served, job: Job, rows: int, step: Step | None) -> Mapping[str, Array]:
+    async def run(
+        self, served: Served, job: Job, rows: int, step: Step | None, queue_timeout: float
+    ) -> Mapping[str, Array]:
         size = sum(array.nbytes for array in job.inputs.values())
         workers = sum(map(len, self._dispatcher.table.routes(job.model).replicas))
         policy = served.offer.policy
-        at_once = workers * (policy.max_batch or 1) if served.batcher else workers
+        at_once = workers * (policy.max_batch or 1) if served.offer.batching else workers
         # The wait that admission expects is that of the whole queue, which a priority of its own may pass.
         deadline = job.deadline if job.priority == policy.default_priority else None
         ticket = self.admission.enter(job.model.plan_id, size, at_once, deadline)
         typical = False
         try:
             if served.batcher is not None:
-                outputs = await served.batcher.run(job, workers)
+                outputs = await served.batcher.run(job, workers, queue_timeout)
             else:
                 outputs = await (self.sequences.run(served, job, step) if step else self._dispatcher.run(job))
                 served.statistics.ran(rows, job.compute_ns)

@@ -84,11 +84,11 @@ class InferenceService:
         versions = (
             [request.version] if request.version else reversed(list(self._models.versions(request.name)))
         )
-        return model_metadata(served.wiring, versions)
+        return model_metadata(served, versions)
 
     async def model_config(self, request: pb.ModelConfigRequest, _context: Any) -> pb.ModelConfigResponse:
         served = self._models.find(request.name, request.version)
-        return pb.ModelConfigResponse(config=model_config(served.wiring, served.offer))
+        return pb.ModelConfigResponse(config=model_config(served))
 
     async def model_infer(self, data: bytes, context: Any) -> bytes:
         reply = await self._inference.infer(

@@ -26,6 +26,7 @@ _REFUSALS = (InputError, BackendError, LimitError)
 class Trials:
     def __init__(self, dispatcher: Dispatcher, model: Wiring, shapes: Mapping[str, Sequence[int]]) -> None:
         self._dispatcher, self._model = dispatcher, model
+        self._inputs = [info for info in model.signature.inputs if not info.optional]
         self._typical = {model.signature.input(name).name: tuple(shape) for name, shape in shapes.items()}
 
     async def warm(self) -> None:
@@ -51,7 +52,7 @@ class Trials:
     async def _find_shapes(
         self, typical: Mapping[str, Shape], *refusals: type[Error]
     ) -> Mapping[str, Shape] | None:
-        inputs = self._model.signature.inputs
+        inputs = self._inputs
         guesses = (
             tuple(typical.get(info.name, _guess(info, size)) for info in inputs) for size in _FREE_SIZES
         )
@@ -65,7 +66,7 @@ class Trials:
         return None
 
     def _made_up(self, shapes: Mapping[str, Shape]) -> Tensors:
-        return {info.name: _values(info, shapes[info.name]) for info in self._model.signature.inputs}
+        return {info.name: _values(info, shapes[info.name]) for info in self._inputs}
 
     async def _run(self, inputs: Tensors, turn: int = 0) -> Tensors:
         """On one replica of each stage, so that a crash takes no more than that."""

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from dinfer.gateway.contract import Sizes
 from dinfer.graph import Graph
 from dinfer.network import ModelSource
 
@@ -16,13 +19,25 @@ DEEPEST = 3
 """How many folders below a model's own are looked into."""
 
 
-class Reshape(NamedTuple):
-    tensor: str
-    outer: tuple[int, ...]
-    """As clients see it, and then as the model does. A free dimension is -1."""
-    inner: tuple[int, ...]
-    batched: bool
-    """Whether a batch's dimension comes before both."""
+class Listed(NamedTuple):
+    """An input or output in a config.pbtxt. What is None is taken from the model."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    dims: Sizes | None = None
+    """As clients see it, and then as the model does. Neither has the batch's dimension."""
+    inner: Sizes | None = None
+    optional: bool = False
+
+
+class Listing(NamedTuple):
+    """What a config.pbtxt says of a model's tensors."""
+
+    inputs: Sequence[Listed]
+    outputs: Sequence[Listed]
+    max_batch_size: int
+    has_implicit_inputs: bool = False
+    """Whether it expects the server to make some of a sequence's inputs."""
 
 
 @dataclass
@@ -37,9 +52,8 @@ class Configuration:
     """How many versions to serve. None is all."""
     only_versions: Sequence[int] | None = None
     file_name: str | None = None
-    tensors: list[str] = field(default_factory=list)
-    """The inputs and outputs that it speaks of."""
-    reshapes: list[Reshape] = field(default_factory=list)
+    listing: Listing | None = None
+    """None unless it has a config.pbtxt."""
     notes: list[str] = field(default_factory=list)
     stamp: Stamp = frozenset()
     """Of the files that it names and that are read later."""
@@ -49,7 +63,6 @@ class Version(NamedTuple):
     number: str
     source: ModelSource
     stamp: Stamp
-    reshapes: tuple[Reshape, ...] = ()
 
 
 @dataclass(frozen=True)

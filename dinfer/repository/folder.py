@@ -10,7 +10,6 @@ from dinfer.errors import ModelError, UnavailableError, listing
 from dinfer.graph import Graph
 from dinfer.repository.entries import DEEPEST, Configuration, Entry, Stamp, Version, stamp_of
 from dinfer.repository.own_config import OWN_CONFIG, read_own_config
-from dinfer.repository.reshapes import with_reshapes
 from dinfer.repository.snapshot import read_snapshot
 from dinfer.repository.triton_config import TRITON_CONFIG, read_triton_config
 
@@ -62,7 +61,7 @@ class Folder:
             raise ModelError(
                 f"{version.source} has {names}; expected model.onnx, model.tflite or one other such file."
             )
-        return {key: with_reshapes(graph, version.reshapes) for key, graph in read_snapshot(version).items()}
+        return read_snapshot(version)
 
     def contains(self, stamp: Stamp) -> bool:
         root = os.path.realpath(self._path)
@@ -83,7 +82,7 @@ def _versions_in(path: Path, configuration: Configuration) -> list[Version]:
     if not folders and _model_in(path, file_name) != path:
         folders = {1: path}
     versions = [
-        Version(str(number), _model_in(folder, file_name), stamp, tuple(configuration.reshapes))
+        Version(str(number), _model_in(folder, file_name), stamp)
         for number, folder in sorted(folders.items(), reverse=True)
         if (only is None or number in only) and (stamp := stamp_of(_files_in(folder, int(folder != path))))
     ]

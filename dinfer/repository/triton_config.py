@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from google.protobuf.text_format import ParseError
+from google.protobuf.text_format import ParseBool, ParseError
 
 from dinfer.errors import ModelError, brief
 from dinfer.gateway.catalogue import Labels
-from dinfer.repository.entries import DEEPEST, Configuration, Reshape
+from dinfer.gateway.contract import Sizes
+from dinfer.repository.entries import DEEPEST, Configuration, Listed, Listing
 from dinfer.repository.text_files import read_text
 from dinfer.repository.text_format import Fields, parse_fields
+from dinfer.wire.datatypes import CONFIG_TYPES
 
 TRITON_CONFIG = "config.pbtxt"
 
@@ -18,6 +20,7 @@ _ENGINES = ("", "onnxruntime", "onnxruntime_onnx", "onnx_onnxv1", "tflite", "arm
 # Their clients expect more than any model file that lies in their folder does.
 _PROGRAMS = ("ensemble", "python", "dali", "vllm")
 _MOST_INSTANCES = 1024
+_DTYPES = {name: dtype for dtype, name in CONFIG_TYPES.items()}
 
 
 def read_triton_config(path: Path, into: Configuration) -> None:
@@ -42,11 +45,16 @@ def _follow(config: Fields, folder: Path, into: Configuration) -> None:
             into.notes.append(f"Its {key} {engine[:80]!r} is not used: dinfer's own backends run its file.")
     if file_name := _text(config, "default_model_filename"):
         into.file_name = _within(file_name)
-    if "max_batch_size" in config or "input" in config:
-        into.policy["max_batch"] = _number(config, "max_batch_size")
-    elif "dynamic_batching" in config:  # as Triton completes such a config
-        into.policy["max_batch"] = 4
-    _follow_tensors(config, folder, into)
+    for parameter in _messages(config, "parameters"):
+        values = [_text(value, "string_value") for value in _messages(parameter, "value")]
+        into.policy.setdefault("parameters", {})[_text(parameter, "key")] = "".join(values[-1:])
+    sequences = _messages(config, "sequence_batching")
+    into.listing = Listing(
+        [_follow_tensor(each, "input", folder, into) for each in _messages(config, "input")],
+        [_follow_tensor(each, "output", folder, into) for each in _messages(config, "output")],
+        _number(config, "max_batch_size"),
+        any("state" in each or "control_input" in each for each in sequences),
+    )
     _follow_scheduling(config, into)
     _follow_versions(config, into)
     if groups := _messages(config, "instance_group"):
@@ -59,25 +67,30 @@ def _follow(config: Fields, folder: Path, into: Configuration) -> None:
             del group["kind"]
 
 
-def _follow_tensors(config: Fields, folder: Path, into: Configuration) -> None:
-    """Types and shapes come from the model itself, unless there is a reshape."""
-    for tensor in _messages(config, "input") + _messages(config, "output"):
-        into.tensors.append(name := _text(tensor, "name"))
-        tensor.pop("data_type", None)
-        dims = _sizes(tensor, "dims")
-        for reshape in _messages(tensor, "reshape"):
-            if (shape := _sizes(reshape, "shape")) != dims:
-                into.reshapes.append(Reshape(name, dims, shape, bool(into.policy.get("max_batch"))))
-        if layout := _text(tensor, "format"):
-            if layout not in ("FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW"):
-                raise ValueError(f"the format {layout!r} is unknown")
-            into.policy.setdefault("input_formats", {})[name] = layout
-        if file_name := _text(tensor, "label_filename"):
-            text = read_text(folder / _within(file_name)).replace("\r\n", "\n").removesuffix("\n")
-            into.policy.setdefault("labels", {})[name] = Labels(file_name, tuple(text.split("\n")))
+def _follow_tensor(tensor: Fields, kind: str, folder: Path, into: Configuration) -> Listed:
+    name = _text(tensor, "name")
+    if layout := _text(tensor, "format"):
+        if layout not in ("FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW"):
+            raise ValueError(f"the format {layout!r} is unknown")
+        into.policy.setdefault("input_formats", {})[name] = layout
+    if file_name := _text(tensor, "label_filename"):
+        text = read_text(folder / _within(file_name)).replace("\r\n", "\n").removesuffix("\n")
+        into.policy.setdefault("labels", {})[name] = Labels(file_name, tuple(text.split("\n")))
+    if not name:
+        raise ValueError(f"an {kind} has no name")
+    data_type = _text(tensor, "data_type")
+    if data_type and data_type not in _DTYPES:
+        raise ValueError(f"the data_type {data_type[:40]!r} of {name[:200]!r} is unknown")
+    dims = inner = _sizes(tensor, "dims") if "dims" in tensor else None
+    for reshape in _messages(tensor, "reshape"):
+        if dims is None:
+            raise ValueError(f"{name[:200]!r} has a reshape but no dims")
+        inner = _sizes(reshape, "shape")
+    return Listed(name, _DTYPES.get(data_type), dims, inner, kind == "input" and _flag(tensor, "optional"))
 
 
 def _follow_scheduling(config: Fields, into: Configuration) -> None:
+    into.policy["timeout_limits"] = "nothing"
     for batching in _messages(config, "dynamic_batching"):
         into.policy["batch_delay"] = _number(batching, "max_queue_delay_microseconds") / 1e6
         into.policy["preferred_batches"] = _numbers(batching, "preferred_batch_size")
@@ -87,6 +100,8 @@ def _follow_scheduling(config: Fields, into: Configuration) -> None:
             if queue.get("timeout_action", ["REJECT"]) == ["REJECT"]:
                 queue.pop("timeout_action", None)
                 into.policy["default_timeout"] = _number(queue, "default_timeout_microseconds") / 1e6 or None
+                if _flag(queue, "allow_timeout_override"):
+                    into.policy["timeout_limits"] = "queue"
     for sequences in _messages(config, "sequence_batching"):
         if idle := _number(sequences, "max_sequence_idle_microseconds"):
             into.policy["sequence_timeout"] = idle / 1e6
@@ -130,8 +145,12 @@ def _numbers(fields: Fields, key: str) -> tuple[int, ...]:
     return tuple(_whole(key, text) for text in _texts(fields, key))
 
 
-def _sizes(fields: Fields, key: str) -> tuple[int, ...]:
-    return tuple(-1 if text == "-1" else _whole(key, text) for text in _texts(fields, key))
+def _sizes(fields: Fields, key: str) -> Sizes:
+    return tuple(None if text == "-1" else _whole(key, text) for text in _texts(fields, key))
+
+
+def _flag(fields: Fields, key: str) -> bool:
+    return bool(ParseBool(_text(fields, key) or "false"))
 
 
 def _number(fields: Fields, key: str) -> int:

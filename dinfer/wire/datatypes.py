@@ -19,6 +19,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": STRING,
 }
 DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+CONFIG_TYPES = {dtype: f"TYPE_{name.replace('BYTES', 'STRING')}" for dtype, name in DATATYPES.items()}
+"""As a model's configuration calls them."""
 
 # The field of InferTensorContents for each datatype that has one, and that field's own type.
 CONTENTS_FIELDS: dict[str, tuple[str, np.dtype[Any]]] = {

@@ -20,7 +20,7 @@ def served(tmp_path, kind="float[n]", version="1"):
         onnx_file(tmp_path, f"({kind} x) => ({kind} y) {{ y = Identity(x) }}")
     ).values()
     wiring = SimpleNamespace(name="m", version=version, signature=Signature(graph))
-    return SimpleNamespace(wiring=wiring, offer=Offer(version, Policy()))
+    return SimpleNamespace(wiring=wiring, offer=Offer(version, Policy()), signature=wiring.signature)
 
 
 def submit(model, *blobs, datatype="FP32", request_id="", **more):

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 from google.protobuf import text_format
 from hypothesis import given, settings
@@ -57,7 +58,8 @@ def test_what_is_followed_and_what_is_named(tmp_path, rewritten):
     judged = text_format.Parse(FULL, ModelConfig())
     found = configured(tmp_path, text_format.MessageToString(judged) if rewritten else FULL)
     assert found.policy == {
-        "max_batch": judged.max_batch_size,
+        "parameters": {"intra_op_thread_count": "1"},
+        "timeout_limits": "nothing",
         "batch_delay": 0.00025,
         "preferred_batches": (4, 8),
         "default_priority": 2,
@@ -66,17 +68,19 @@ def test_what_is_followed_and_what_is_named(tmp_path, rewritten):
         "labels": {"scores": ("labels.txt", ("cat", "sea lion", "", "élan"))},
     }
     assert (found.load, found.newest) == ({"replicas": 3}, 2)
-    assert found.tensors == [tensor.name for tensor in (*judged.input, *judged.output)]
-    assert found.reshapes == [("size", (1,), (), True)]
+    assert found.listing == (
+        [("pixels", np.float32, (3, None, None), (3, None, None), False), ("size", np.int64, (1,), (), True)],
+        [("scores", np.float32, (3,), (3,), False)],
+        judged.max_batch_size,
+        False,
+    )
     (ignored,) = found.notes
     assert set(ignored.removeprefix("Ignored in config.pbtxt: ").rstrip(".").split(", ")) == {
-        "input.optional",
         "instance_group.kind",
         "instance_group.gpus",
         "dynamic_batching.preserve_ordering",
         "dynamic_batching.default_queue_policy.max_queue_size",
         "optimization",
-        "parameters",
         "model_warmup",
     }
 
@@ -113,6 +117,9 @@ def test_notes(tmp_path, text, note):
         ("name: 'm'\nmax_batch_size = 8", "is invalid: 2:16"),
         ("max_batch_size: -1", "max_batch_size takes a whole number from 0"),
         ("max_batch_size: 1 max_batch_size: 2", "given twice"),
+        ("input { dims: 1 }", "an input has no name"),
+        ("input { name: 'x' data_type: FP32 }", "data_type 'FP32' of 'x' is unknown"),
+        ("input { name: 'x' optional: yes }", 'Expected "true" or "false"'),
         ("dynamic_batching: true", "takes fields in braces"),
         ("instance_group { count: 100000 }", "over 1024 instances"),
         ("a {" * 5000, "nested too deeply"),
