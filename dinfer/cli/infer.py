@@ -52,7 +52,7 @@ def infer(
     with flags.connect(url, token_file, tls, tls_cert, tls_key, tls_ca) as client:
         metadata = client.metadata(name, version=version, timeout=timeout)
         inputs, outputs = tensor_flags.served_tensors(metadata)
-        if inputs and not data:
+        if not data and not all(info.optional for info in inputs):
             raise UsageError("-d needs one file for each input, but has none.")
         outputs = tensor_flags.pick_tensors("output", outputs, output_name, {})
         files = tensor_outputs.OutputFileList("-w", write, outputs)

@@ -117,9 +117,8 @@ def read_samples(
     from dinfer.dialects.files import read_model
 
     graph, (scale, mean, std) = read_model(model, signature), normalization
-    inputs = [graph.tensors[name] for name in dict.fromkeys(graph.inputs)]
     return input_sets(
-        inputs,
+        graph.input_infos,
         data=files,
         scale=scale,
         mean=mean,

@@ -66,9 +66,7 @@ class Session:
         self._graph, self._classes = get_dialect(self._graph.dialect).scores_as_tensors(self._graph)
         graph = self._graph
         self._read_seconds = time.perf_counter() - start
-        inputs, outputs = (
-            [graph.tensors[name] for name in dict.fromkeys(names)] for names in (graph.inputs, graph.outputs)
-        )
+        inputs, outputs = graph.input_infos, [graph.tensors[name] for name in dict.fromkeys(graph.outputs)]
         self._outputs = tensor_flags.pick_tensors("output", outputs, flags.output_name, graph.output_aliases)
         self._files = tensor_outputs.OutputFileList("-w", flags.write, self._outputs)
         self._dot_file = self._beside_the_model(".dot") if flags.draw else None

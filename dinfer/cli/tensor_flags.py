@@ -88,10 +88,12 @@ def shaped_inputs(
     from dinfer.graph import format_shape
 
     ordered = pick_tensors("input", inputs, names, aliases)
-    if missing := [info.name for info in inputs if info not in ordered]:
+    if missing := [info.name for info in inputs if info not in ordered and not info.optional]:
         raise UsageError(f"-i must name every input, but lacks {listing(missing)}.")
     if not (sizes := _parse_shapes(shapes)):
         return ordered
+    if len(sizes) != len(ordered) and not names:
+        ordered = [info for info in ordered if not info.optional]
     if len(sizes) != len(ordered):
         raise UsageError(
             f"-s needs one shape for each input ({listing(info.name for info in ordered)}), "

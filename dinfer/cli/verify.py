@@ -74,9 +74,8 @@ def verify(
     if save_repro is not None:
         repro.check_is_free(save_repro)
     graph = read_model(model, signature)
-    infos = [graph.tensors[name] for name in dict.fromkeys(graph.inputs)]
     given = tensor_flags.input_sets(
-        infos,
+        graph.input_infos,
         data=data,
         names=input_names,
         shapes=input_shapes,

@@ -18,6 +18,7 @@ from dinfer.planner.predict import Link, Timed
 from dinfer.runtime.driver import Job
 from dinfer.runtime.profiling import run_job
 from dinfer.runtime.retry import with_retries
+from dinfer.runtime.tracing import size_of
 from dinfer.runtime.wiring import wire_alone
 from dinfer.tuning.bench import Ran, Tensors, Trial
 from dinfer.wire.loop import run_on_loop
@@ -56,7 +57,7 @@ class WorkerBench:
             job, start = Job(wiring, inputs, subgraph.outputs), time.perf_counter()
             results = run_job(remote.driver, job, [(worker.info.id,)], None, lend_thread=False)
             trip = time.perf_counter() - start - (seconds := job.compute_ns / 1e9)
-            self._trips.append((sum(array.nbytes for array in (*inputs.values(), *results.values())), trip))
+            self._trips.append((sum(map(size_of, (*inputs.values(), *results.values()))), trip))
             return Ran({name: array.copy() for name, array in results.items()}, seconds or trip)
 
         try:

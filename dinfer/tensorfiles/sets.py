@@ -23,13 +23,18 @@ def read_input_sets(
     aliases: Mapping[str, str],
     order_is_given: bool = False,
 ) -> list[dict[str, Array]]:
-    """With n inputs the files form sets of n. A file that names several tensors is a set by itself."""
+    """With n inputs the files form sets of n. A file that names several tensors is a set by itself.
+
+    Optional inputs are left out unless they are named, or the files are enough for them in every set.
+    """
     files = [TensorFile(path) for path in paths]
     if reading.normalization is not None and all(file.format != "image" for file in files):
         raise UsageError("--scale, --mean and --std apply to images, and no input is one.")
     names = [info.name for info in inputs]
     if all(len(file.names) > 1 for file in files):
         return [_whole_set(file, inputs, reading, typical, aliases) for file in files]
+    if inputs and len(files) % len(inputs) and not order_is_given:
+        inputs = [info for info in inputs if not info.optional] or inputs
     if not inputs or len(files) % len(inputs):
         raise UsageError(f"-d needs one file for each input ({listing(names)}), but has {len(files)}.")
     sets: list[dict[str, Array]] = [{} for _ in files[:: len(inputs)]]
@@ -49,9 +54,9 @@ def read_input_sets(
 
 
 def zero_inputs(inputs: Sequence[TensorInfo], typical: Mapping[str, Shape]) -> dict[str, Array]:
-    """Stored zeros, and empty strings. A free dimension with no typical size is 1."""
+    """Stored zeros, and empty strings. A free size with no typical one is 1. Optional inputs get none."""
     arrays = {}
-    for info in inputs:
+    for info in (each for each in inputs if not each.optional):
         if info.dtype is None:
             raise InputError(f"The input {info.name!r} is not a tensor, so only Python can give it a value.")
         ones = tuple(dim if isinstance(dim, int) else 1 for dim in info.shape or ())
@@ -72,6 +77,7 @@ def _whole_set(
     held = {aliases.get(name, name): name for name in file.names}
     if list(held) == [f"arr_{index}" for index in range(len(inputs))]:  # numpy.savez with no names
         held = {info.name: name for info, name in zip(inputs, file.names, strict=True)}
+    inputs = [info for info in inputs if info.name in held or not info.optional]
     arrays = {
         info.name: file.read(info, reading, typical.get(info.name), held.get(info.name)) for info in inputs
     }

@@ -70,7 +70,11 @@ def _shapes_of_a_sample(graph: Graph, settings: LoadSettings) -> dict[str, Shape
     with contextlib.suppress(InputError):  # whatever runs it will say so
         if free and settings.tuning.samples:
             sample = Signature(graph).check_inputs(settings.tuning.samples[0])
-            return {name: sample[name].shape for name in free if graph.tensors[name].dtype is not None}
+            return {
+                name: sample[name].shape
+                for name in free
+                if graph.tensors[name].dtype is not None and name in sample
+            }
     return {}
 
 

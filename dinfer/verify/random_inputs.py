@@ -1,6 +1,6 @@
 """Inputs for a model when the user gives none."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _WORDS = (b"one", b"two", b"Three", b"")
 def random_inputs(graph: Graph, shapes: Mapping[str, Shape], seed: int) -> Iterator[dict[str, Array]]:
     """Sets of values, each tamer than the last, since only a run shows which ones a model takes."""
     given = check_shapes(graph, shapes)
-    infos: Sequence[TensorInfo] = [graph.tensors[name] for name in dict.fromkeys(graph.inputs)]
+    infos = [info for info in graph.input_infos if not info.optional]
     if any(info.static_shape is None and info.name not in given for info in infos):
         given = dict(get_dialect(graph.dialect).typical_shapes(graph, given))
     blanks = zero_inputs(infos, given)

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from dinfer.graph import Normalization, Quantization, TensorInfo
 
 _NORMALIZATION, _QUANTIZATION = "dinfer.normalization", "dinfer.quantization"
+_OPTIONAL = "dinfer.optional"
 
 
 def input_properties(inputs: Sequence[TensorInfo]) -> dict[str, str]:
@@ -18,6 +19,7 @@ def input_properties(inputs: Sequence[TensorInfo]) -> dict[str, str]:
             if (stated := info.normalization)
         },
         _QUANTIZATION: {info.name: asdict(info.quantization) for info in inputs if info.quantization},
+        _OPTIONAL: {info.name: True for info in inputs if info.optional},
     }
     return {key: json.dumps(by_input) for key, by_input in properties.items() if by_input}
 
@@ -30,4 +32,4 @@ def with_properties(info: TensorInfo, properties: Mapping[str, str]) -> TensorIn
     if stated := json.loads(properties.get(_QUANTIZATION, "{}")).get(info.name):
         quantization = Quantization(tuple(stated["scales"]), tuple(stated["zero_points"]), stated["axis"])
         info = replace(info, quantization=quantization)
-    return info
+    return replace(info, optional=info.name in json.loads(properties.get(_OPTIONAL, "{}")))
