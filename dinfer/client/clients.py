@@ -130,7 +130,7 @@ class Client(_Connection):
     def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
-        """The model's `name`, `versions`, `platform`, `inputs` and `outputs`, and `properties` if it has any."""
+        """The model's `name`, `versions`, `platform`, `inputs` and `outputs`, and any `properties`."""
         request = ModelMetadataRequest(name=model, version=messages.version_text(version))
         with self._calling(timeout) as call:
             return messages.metadata_dict(self._inference.ModelMetadata(request, **call))
