@@ -30,6 +30,7 @@ from dinfer.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
 from dinfer.wire.graphs import GraphDecoder
 from dinfer.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer_workers.captures import Captures
+from dinfer_workers.orphans import Orphans
 from dinfer_workers.weights import WeightStore
 
 
@@ -42,6 +43,7 @@ class WorkloadService:
         self._threads = settings.threads
         self._weights = WeightStore()
         self.host = PartitionHost(mesh.id, choice.name, self._backend, mesh.links)
+        self.orphans = Orphans(self.host)
         self._captures = Captures(self.host)
 
     @property
@@ -57,7 +59,7 @@ class WorkloadService:
         device = await asyncio.to_thread(self._backend.device)
         return Device(**asdict(replace(device, memory_bytes=device.memory_bytes or available_memory())))
 
-    async def describe(self, _request: pb.DescribeRequest, _context: Any) -> pb.WorkerInfo:
+    async def describe(self, request: pb.DescribeRequest, _context: Any) -> pb.WorkerInfo:
         return pb.WorkerInfo(
             id=self._mesh.id,
             backend=self._choice.name,
@@ -67,6 +69,7 @@ class WorkloadService:
             fingerprint=fingerprint(),
             cpu_seconds=time.process_time(),
             partitions=map(_describe_partition, self.host.partitions),
+            expired_plans=self.orphans.renew(request.plans_in_use),
             live_handles=self._mesh.store.live(),
             queued=self.host.queued,
             live_sequences=self.host.live_sequences,
