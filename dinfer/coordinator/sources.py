@@ -47,7 +47,7 @@ def open_repository(
     check_installed(choice.kind for choice in named if choice.name not in remotes.workers)
     choices = parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
     resources_by_backend(load.resources, choices, remotes.workers)
-    folder = Folder(Path(source))
+    folder = Folder(Path(source), changes)
     if not folder.scan() and not changes:
         raise ModelError(
             f"{source} has no model: expected NAME/VERSION/model.onnx, or .onnx and .tflite files."

@@ -75,7 +75,7 @@ class Entry:
 
 class Repository(Protocol):
     def scan(self) -> Mapping[str, Stamp]:
-        """Each model, by name. It reads no file."""
+        """Each model, by name. It reads no weights."""
 
     def entry(self, name: str) -> Entry:
         """Of a model that the latest scan found. Raises an Error if its configuration is wrong."""

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from dinfer.dialects.files import files_of
 from dinfer.errors import ModelError, UnavailableError, listing
 from dinfer.graph import Graph
 from dinfer.repository.entries import DEEPEST, Configuration, Entry, Stamp, Version, stamp_of
@@ -20,7 +21,8 @@ _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 class Folder:
     """It asks `os.path` about files, since `Path` raises for one that may not be looked at."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, may_change: bool = False) -> None:
+        self._may_change = may_change
         self._path = Path(os.path.abspath(path))  # links are kept, as one may be pointed elsewhere later
         self._places: Mapping[str, list[Path]] = {}
 
@@ -37,7 +39,7 @@ class Folder:
             places.setdefault(name.encode(errors="replace").decode(), []).append(path)
         self._places = places
         return {
-            name: stamp_of(file for path in paths for file in _files_of(path, names))
+            name: stamp_of(file for path in paths for file in _watched(path))
             for name, paths in places.items()
         }
 
@@ -50,7 +52,7 @@ class Folder:
         configuration = Configuration()
         if not os.path.isdir(path):
             read_own_config(_own_config_of(path), configuration)
-            return Entry(name, [Version("1", path, stamp_of(with_companions(path)))], configuration)
+            return Entry(name, [Version("1", path, stamp_of(files_of(path)))], configuration)
         read_triton_config(path / TRITON_CONFIG, configuration)
         read_own_config(path / OWN_CONFIG, configuration)
         return Entry(name, _versions_in(path, configuration), configuration)
@@ -61,18 +63,11 @@ class Folder:
             raise ModelError(
                 f"{version.source} has {names}; expected model.onnx, model.tflite or one other such file."
             )
-        return read_snapshot(version)
+        return read_snapshot(version, self._may_change)
 
     def contains(self, stamp: Stamp) -> bool:
         root = os.path.realpath(self._path)
         return all(Path(os.path.realpath(path)).is_relative_to(root) for path, *_ in stamp)
-
-
-def with_companions(model: Path, neighbours: Sequence[str] | None = None) -> list[Path]:
-    """A loose file, and those that are named as its external data usually is."""
-    prefixes = (model.name, f"{model.stem}.data", f"{model.stem}.bin")
-    names = _names_in(model.parent) if neighbours is None else neighbours
-    return [model, *(model.parent / name for name in names if name.startswith(prefixes))]
 
 
 def _versions_in(path: Path, configuration: Configuration) -> list[Version]:
@@ -125,15 +120,15 @@ def _children(folder: Path) -> list[Path]:
 def _files_in(folder: Path, depth: int = 0) -> Iterator[Path]:
     for path in _children(folder):
         if not os.path.isdir(path):
-            yield path
+            yield from files_of(path) if _is_model_file(path) else [path]
         elif depth < DEEPEST:  # links may form a ring
             yield from _files_in(path, depth + 1)
 
 
-def _files_of(place: Path, neighbours: Sequence[str]) -> list[Path]:
+def _watched(place: Path) -> list[Path]:
     if os.path.isdir(place):
         return list(_files_in(place))
-    return [*with_companions(place, neighbours), _own_config_of(place)]
+    return [*files_of(place), _own_config_of(place)]
 
 
 def _own_config_of(model: Path) -> Path:

@@ -9,6 +9,7 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 import tritonclient.grpc as triton
@@ -18,6 +19,7 @@ import dinfer
 from dinfer.coordinator import upkeep
 from dinfer.testing import RemoteFaults
 from tests.support.command import command
+from tests.support.engines import own_engine
 from tests.support.load import steady_load
 from tests.support.models import onnx_model
 from tests.support.processes import wait_until
@@ -208,6 +210,42 @@ def test_a_file_is_not_read_while_it_grows(watched, caplog):
         patch.undo()
     assert all(scans.acquire(blocking=False) for _ in range(5))
     assert not [record for record in caplog.records if record.levelno > logging.INFO]
+
+
+def test_a_version_that_is_filled_in_later_waits_for_its_writer(watched):
+    put(watched.folder, {"m/1/model.onnx": scaler(1)})
+    until_index(watched, "m", "1")
+    (watched.folder / "m/2").mkdir()
+    with (watched.folder / "m/2/model.onnx").open("wb", buffering=0) as file:
+        file.write(content := scaler(2).replace(np.float32(2).tobytes(), bytes(4)))
+        file.seek(0)
+        wait_until(lambda: "still open for writing" in index(watched, "m").get("2", ""))
+        assert ask(watched, "m") == ("1", 1)
+        assert file.write(scaler(2)) == len(content)
+    until_index(watched, "m", "2")
+    assert ask(watched, "m") == ("2", 2)
+
+
+@pytest.mark.parametrize("labels", ["classlabels_int64s = [7, 3]", 'classlabels_strings = ["no", "yes"]'])
+def test_a_classifier_that_ends_in_zipmap_gives_a_tensor_and_names_its_classes(watched, tmp_path, labels):
+    model = onnx_model(
+        f"(float[n, 2] x) => (seq(map({'int64' if '7' in labels else 'string'}, float)) scores)"
+        f"{{ p = Softmax(x) scores = ai.onnx.ml.ZipMap<{labels}>(p) }}"
+    )
+    onnx.save(model, path := tmp_path / "m.onnx")
+    inputs = {"x": np.float32([[0, 1], [5, 2]])}
+    (expected,) = own_engine(path, inputs)
+    with dinfer.load(path) as loaded:
+        assert loaded.run(inputs)["scores"] == expected
+    put(watched.folder, {"m.onnx": path.read_bytes()})
+    until_index(watched, "m", "1")
+
+    x = triton.InferInput("x", [2, 2], "FP32").set_data_from_numpy(inputs["x"])
+    best = watched.triton.infer("m", [x], outputs=[triton.InferRequestedOutput("scores", class_count=2)])
+    scores = watched.triton.infer("m", [x]).as_numpy("scores")
+    for row, classes, wanted in zip(scores.tolist(), best.as_numpy("scores"), expected, strict=True):
+        columns = {label: int(at) for _, at, label in (each.decode().split(":") for each in classes)}
+        assert {label: row[at] for label, at in columns.items()} == {str(k): v for k, v in wanted.items()}
 
 
 @pytest.mark.parametrize("stage", ["compile", "execute"])

@@ -1,14 +1,16 @@
 """Which models and versions a folder has."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dinfer
+from dinfer.errors import UnavailableError
 from dinfer.graph import TensorInfo
-from dinfer.repository import Folder, SingleModel
+from dinfer.repository import Folder, SingleModel, writing
 from tests.support.models import tflite_file, tflite_graph, tflite_layer
 from tests.support.repositories import WIDTH, put, scaler, scaler_with_external_data
 
@@ -90,7 +92,7 @@ def test_odd_files_do_not_stop_a_scan(tmp_path):
     assert folder.entry("m").versions[0].stamp <= found["m"]
 
 
-@pytest.mark.parametrize("changed", ["m.onnx", "m.onnx.data", "m.onnx_data", "m.dinfer.yaml", "dinfer.yaml"])
+@pytest.mark.parametrize("changed", ["m.onnx", "m.dinfer.yaml", "dinfer.yaml"])
 def test_a_loose_model_changes_with_its_own_files_only(tmp_path, changed):
     folder = Folder(put(tmp_path, {"m.onnx": MODEL, "other.onnx": MODEL}))
     before = folder.scan()["m"]
@@ -100,12 +102,56 @@ def test_a_loose_model_changes_with_its_own_files_only(tmp_path, changed):
     assert folder.scan()["m"] != before
 
 
-@pytest.mark.parametrize("folder", ["m", "m/1"])
-def test_a_version_changes_with_its_external_data_whatever_that_is_called(tmp_path, folder):
-    scaler_with_external_data(tmp_path / folder / "model.onnx", 3, "weights")
-    before = entry_of(tmp_path).versions[0]
-    put(tmp_path, {f"{folder}/weights": b"half"})
-    assert entry_of(tmp_path).versions[0] != before
+@pytest.mark.parametrize("model", ["m.onnx", "m/model.onnx", "m/1/model.onnx"])
+@pytest.mark.parametrize("data", ["weights", ".hidden/weights"])
+def test_a_version_changes_with_its_external_data_whatever_that_is_called(tmp_path, model, data):
+    path = tmp_path / model
+    (path.parent / data).parent.mkdir(parents=True, exist_ok=True)
+    scaler_with_external_data(path, 3, data)
+    folder, alone = Folder(tmp_path), SingleModel(path, "m", may_change=True)
+
+    def stamps():
+        return folder.scan()["m"], folder.entry("m").versions[0].stamp, alone.scan()["m"]
+
+    for change in (lambda: (path.parent / data).unlink(), lambda: put(path.parent, {data: b"half"})):
+        before = stamps()
+        change()
+        assert all(now != then for now, then in zip(stamps(), before, strict=True))
+
+
+def read_watched(path):
+    return weight_of(Folder(path, may_change=True).read(entry_of(path).versions[0]))
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "weights"])
+def test_a_file_that_is_open_for_writing_is_not_read(tmp_path, name):
+    scaler_with_external_data(tmp_path / "m.onnx", 3, "weights")
+    with (tmp_path / name).open("r+b") as file:
+        with pytest.raises(UnavailableError, match=f"{name} is still open for writing in process"):
+            read_watched(tmp_path)
+        file.seek(0, os.SEEK_END)
+        assert read_watched(tmp_path)[-1] == 3
+        other = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+    with other, pytest.raises(UnavailableError, match=f"in process {other.pid}"):
+        read_watched(tmp_path)
+    with (tmp_path / name).open("rb"):
+        assert read_watched(tmp_path)[-1] == 3
+
+
+@pytest.mark.parametrize("reserve", [os.ftruncate, lambda file, size: os.posix_fallocate(file, 0, size)])
+def test_a_file_that_was_given_its_size_first_is_read_only_once_it_is_filled(tmp_path, monkeypatch, reserve):
+    scaler_with_external_data(tmp_path / "m.onnx", 3, "weights")
+    content = (tmp_path / "weights").read_bytes()
+    with (tmp_path / "weights").open("wb") as file:
+        reserve(file.fileno(), len(content))
+        file.write(content[:100])
+    with pytest.raises(UnavailableError, match="weights has parts that are not yet written"):
+        read_watched(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "HOLES_SETTLE_SECONDS", 0)
+        assert read_watched(tmp_path)[-1] == 0  # by now, a sparse file
+    (tmp_path / "weights").write_bytes(content)
+    assert read_watched(tmp_path)[-1] == 3
 
 
 @pytest.mark.parametrize("external", [False, True])
