@@ -5,13 +5,14 @@ import ctypes
 import io
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, ClassVar
 
 from dinfer.backend import BackendError, Device, UsageError
 from dinfer.errors import brief, listing
 from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
-from dinfer_workers.backends.onnxruntime_provider import Provider, explain, onnxruntime, session_options
+from dinfer_workers.backends.onnxruntime_provider import explain, onnxruntime
 from dinfer_workers.backends.onnxruntime_versions import trial_model
 
 CUDA = "CUDAExecutionProvider"
@@ -22,10 +23,13 @@ _DRIVER = "libcuda.so.1"
 class CudaBackend(OnnxRuntimeBackend):
     summary = f"ONNX and TFLite: every layer that onnxruntime {onnxruntime.__version__} has a CUDA kernel for"
     defaults: ClassVar[Mapping[str, bool | int | float | str]] = {
+        **OnnxRuntimeBackend.defaults,
         "provider": CUDA,
         "provider_options": "",
         "tf32": False,
     }
+    # TensorRT's own options name plug-ins to load and folders to write.
+    privileged = (*OnnxRuntimeBackend.privileged, "provider_options")
     resources: ClassVar[Mapping[str, float]] = {"GPU": 1}
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
@@ -33,7 +37,8 @@ class CudaBackend(OnnxRuntimeBackend):
         name = self.options["provider"]
         # Left to itself, CUDA multiplies float32 with 10 bits of mantissa on recent GPUs.
         settings = {"use_tf32": str(int(self.options["tf32"]))} if name == CUDA else {}
-        self.provider = Provider(name, settings | _parse_settings(self.options["provider_options"]))
+        settings |= _parse_settings(self.options["provider_options"])
+        self.provider = replace(self.provider, name=name, options=settings)
 
     def device(self) -> Device:
         name = self.provider.name
@@ -42,7 +47,7 @@ class CudaBackend(OnnxRuntimeBackend):
         if name in (CUDA, _TENSORRT) and (problem := _load_nvidia_libraries()):
             raise BackendError(problem)
         try:
-            self.provider.open(trial_model(), session_options(threads=1))
+            self.provider.open(trial_model(), self.provider.session_options(threads=1))
         except Exception as error:
             raise BackendError(f"{name} cannot start: {brief(explain(error), 300)}") from error
         return Device(name.removesuffix("ExecutionProvider").lower())

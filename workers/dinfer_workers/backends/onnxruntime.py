@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequenc
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from onnx import TensorProto
@@ -32,9 +32,9 @@ from dinfer_workers.backends.onnxruntime_provider import (
     CPU,
     Provider,
     explain,
+    load_libraries,
     misplaced,
     onnxruntime,
-    session_options,
 )
 from dinfer_workers.backends.onnxruntime_saturation import kernels_saturate
 from dinfer_workers.backends.onnxruntime_unsigned import with_unsigned_activations
@@ -52,7 +52,12 @@ _REQUANTIZING_REWRITES = ("DoubleQDQPairsRemover", "WeightBiasQuantization")
 
 class OnnxRuntimeBackend(Backend):
     summary = f"ONNX and TFLite: every layer that onnxruntime {onnxruntime.__version__} has a CPU kernel for"
-    provider = Provider()
+    defaults: ClassVar[Mapping[str, bool | int | float | str]] = {"custom_ops": ""}
+    privileged: ClassVar[tuple[str, ...]] = ("custom_ops",)
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self.provider = Provider(libraries=load_libraries(self.options["custom_ops"]))
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         if subgraph.dialect == "tflite":
@@ -72,7 +77,8 @@ class OnnxRuntimeBackend(Backend):
         return refusals
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
-        tensors = _probe_layers(subgraph, Provider())[1] if subgraph.dialect == "onnx" else {}
+        on_the_cpu = Provider(libraries=self.provider.libraries)
+        tensors = _probe_layers(subgraph, on_the_cpu)[1] if subgraph.dialect == "onnx" else {}
         return {name: info.dtype for name, info in tensors.items() if info.dtype is not None}
 
     def compile(self, subgraph: Graph) -> Workload:
@@ -92,7 +98,7 @@ class OnnxRuntimeBackend(Backend):
     def _open_session(
         self, subgraph: Graph, threads: int, without: Sequence[str], profile_prefix: str
     ) -> Any:
-        options = session_options(threads)
+        options = self.provider.session_options(threads)
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         # Without it the int8 kernels saturate on AVX2, which can move an answer by a quarter of its peak.
@@ -187,7 +193,7 @@ def _with_free_boundaries(subgraph: Graph) -> Graph:
 
 def _loads(model: bytes) -> bool:
     try:
-        Provider().open(model, session_options(threads=1))
+        Provider().open(model, Provider().session_options(threads=1))
     except Exception:
         return False
     return True
@@ -241,7 +247,7 @@ def _probe(
     inputs = tuple(name for name in layer.reads if name not in constants)
     alone = replace(layer, name=layer.op_type)
     probe = Graph("onnx", "probe", inputs, layer.writes, (alone,), infos, constants, details=graph.details)
-    options = session_options(threads=1)
+    options = provider.session_options(threads=1)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = provider.open(to_model(probe).SerializeToString(), options)

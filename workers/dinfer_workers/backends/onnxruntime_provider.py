@@ -2,11 +2,13 @@
 
 import os
 import re
+import socket
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-from dinfer.backend import Graph
+from dinfer.backend import Graph, UsageError
 from dinfer.dialects.onnx.facts import SHAPE_ARITHMETIC, SHAPE_READERS
 from dinfer.errors import brief
 
@@ -28,6 +30,16 @@ _SOURCE_LOCATION = re.compile(
 class Provider:
     name: str = CPU
     options: Mapping[str, str] = field(default_factory=dict)
+    libraries: tuple[str, ...] = ()
+    """The paths of the operator libraries that every session gets."""
+
+    def session_options(self, threads: int) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = _FATAL_ONLY
+        for path in self.libraries:
+            options.register_custom_ops_library(path)
+        return options
 
     def open(self, model: bytes, options: Any, without: Collection[str] = ()) -> Any:
         """`without` names rewrites of onnxruntime's that are not to run."""
@@ -85,11 +97,26 @@ def _on_shapes(graph: Graph, outer: set[str]) -> set[str]:
     return names
 
 
-def session_options(threads: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = _FATAL_ONLY
-    return options
+def load_libraries(paths: str) -> tuple[str, ...]:
+    """From the option `custom_ops`. A bare file name is made absolute, or the linker would search for it."""
+    libraries = tuple(dict.fromkeys(os.path.abspath(path) for path in paths.split(",") if path))
+    for path in libraries:
+        _keep_loaded(path)
+    return libraries
+
+
+@cache
+def _keep_loaded(path: str) -> Any:
+    """onnxruntime unloads a library with the last options that name it, which each probe would repeat."""
+    if not os.path.isfile(path):
+        raise UsageError(f"The option custom_ops names {path}, but {socket.gethostname()} has no such file.")
+    try:
+        return Provider(libraries=(path,)).session_options(threads=1)
+    except Exception as error:
+        raise UsageError(
+            f"The option custom_ops names {path}, which is not an operator library that onnxruntime "
+            f"can load: {explain(error)}"
+        ) from None
 
 
 def explain(error: Exception) -> str:
