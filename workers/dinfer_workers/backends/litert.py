@@ -18,9 +18,10 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, TensorInfo, Workload
 from dinfer.dialects.tflite import facts, tensors, writer
 from dinfer.errors import brief
-from dinfer.graph import BOUNDARY_INPUTS, Array, Shape
+from dinfer.graph import BOUNDARY_INPUTS, STRING, Array, Shape
 from dinfer.graph.order import post_order
 from dinfer.graph.scratch import scratch_root
+from dinfer.graph.strings import as_bytes
 from dinfer_workers.backends.litert_hazards import find_hazard
 from dinfer_workers.backends.probing import kind_of
 from dinfer_workers.backends.shedding import is_large, shed_mappings_of, shedding, weight_bytes
@@ -112,8 +113,8 @@ class _Instance:
             except RuntimeError as error:
                 raise InputError(f"The model cannot take inputs of these shapes: {_explain(error)}") from None
         for index, array in inputs.items():
-            if array.size:
-                self.interpreter.set_tensor(index, array)
+            if array.size or array.dtype == STRING:  # even no strings have a header, which kernels read
+                self.interpreter.set_tensor(index, _as_litert_reads(array))
         self.interpreter.invoke()
 
     def read(self, index: int) -> Array:
@@ -123,7 +124,15 @@ class _Instance:
             detail = next(item for item in self.interpreter.get_tensor_details() if item["index"] == index)
             if all(detail["shape"]):
                 raise
-            return np.empty(detail["shape"], detail["dtype"])
+            return np.empty(detail["shape"], STRING if detail["dtype"] is np.bytes_ else detail["dtype"])
+
+
+def _as_litert_reads(array: Array) -> Array:
+    """Of a string at rank 0 it takes the array's own memory, which in an object array is a pointer."""
+    if array.ndim or array.dtype != STRING:
+        return array
+    text = as_bytes(array.item())
+    return np.ndarray((), f"S{len(text)}", text)  # np.array would give an empty string one byte
 
 
 class _Workload(Workload):
