@@ -21,6 +21,9 @@ Store: TypeAlias = Callable[[str, Array], str]
 Feeder: TypeAlias = Callable[[Layer, str], Layer | None]
 """The layer that makes an operand for the given layer alone, if the two may be merged."""
 
+IN_FLOAT32 = "in_float32"
+"""In a partition's `details`: the names of its `float32_layers`, as they were found in the whole model."""
+
 
 @dataclass(frozen=True)
 class Padding:
@@ -121,6 +124,15 @@ class Precision(Protocol):
     def conversion(self, name: str, source: TensorInfo, result: TensorInfo) -> Layer: ...
 
     def half_role(self, graph: Graph, layer: Layer) -> HalfRole: ...
+
+    def float32_layers(self, graph: Graph) -> frozenset[str]:
+        """The float16 layers that the format's engine runs in float32, with no rounding between them.
+
+        They are given by name. This and the next are asked of a whole graph.
+        """
+
+    def widened(self, graph: Graph) -> Graph:
+        """The graph with those as float32 layers, which any engine then runs so."""
 
 
 @dataclass(frozen=True)

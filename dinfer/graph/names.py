@@ -1,6 +1,8 @@
 """Unique names for layers and tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from dinfer.graph.graph import Graph
 
 
 class UniqueNames:
@@ -16,3 +18,12 @@ class UniqueNames:
             name = f"{wanted}_{self._uses[wanted]}"
         self._uses[name] = 1
         return name
+
+
+def names_in(graph: Graph) -> Iterator[str]:
+    """Those inside bodies too, which a name outside may not repeat."""
+    yield from graph.tensors
+    for layer in graph.layers:
+        yield layer.name
+        for body in layer.bodies:
+            yield from names_in(body)

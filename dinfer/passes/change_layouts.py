@@ -17,6 +17,7 @@ from dinfer.dialects.patterns import Permutation
 from dinfer.graph import Graph, Layer
 from dinfer.graph.order import post_order
 from dinfer.passes.editor import Editor, sweep
+from dinfer.passes.float16_layers import float16_layers
 from dinfer.passes.merge_transposes import merge_transposes
 from dinfer.passes.quantized_groups import quantized_groups
 
@@ -55,15 +56,19 @@ class _Survey:
         self._grouped = quantized_groups(graph)
         layout = self._dialect.patterns.layout
         self._shapes = layout.known_shapes(graph)
+        kept = float16_layers(graph)
         self.transposes = {
             layer: order
             for layer in graph.layers
-            if layer.name not in self._grouped and (order := layout.permutation(graph, layer))
+            if layer.name not in self._grouped
+            and layer.name not in kept
+            and (order := layout.permutation(graph, layer))
         }
         self.places = {
             layer: places
             for layer in graph.layers
-            if (places := self._data_places(layer, axes.data_operands(graph, layer)))
+            if layer.name not in kept
+            and (places := self._data_places(layer, axes.data_operands(graph, layer)))
         }
         """For each layer that can be in a region, the operands that would change their order."""
 

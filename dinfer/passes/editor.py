@@ -1,16 +1,17 @@
 """Applies a local rewrite to a whole graph in one sweep, in time that is linear in its layers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from dinfer.dialects import get_dialect
 from dinfer.dialects.patterns import KnownShape
 from dinfer.graph import Array, Graph, Layer, Quantization, TensorInfo, Weight
-from dinfer.graph.names import UniqueNames
+from dinfer.graph.names import UniqueNames, names_in
 from dinfer.graph.order import post_order
 from dinfer.passes.effects import has_effects
+from dinfer.passes.float16_layers import float16_layers
 from dinfer.passes.quantized_groups import quantized_groups
 
 
@@ -45,8 +46,12 @@ class Editor:
     def shapes(self) -> dict[str, KnownShape]:
         return dict(self.patterns.layout.known_shapes(self._original))
 
+    @cached_property
+    def float16_layers(self) -> frozenset[str]:
+        return float16_layers(self._original)
+
     def may_rewrite(self, layer: Layer) -> bool:
-        return layer.name not in self._quantized and self._updated_in_place.isdisjoint(layer.inputs)
+        return layer.name not in self._kept and self._updated_in_place.isdisjoint(layer.inputs)
 
     def producer(self, reader: Layer, name: str) -> Layer | None:
         """The layer that makes one of `reader`'s operands, if the two may be merged."""
@@ -166,8 +171,8 @@ class Editor:
         return {*self._original.results, *(n for layer in self._original.layers for n in layer.captures)}
 
     @cached_property
-    def _quantized(self) -> frozenset[str]:
-        return quantized_groups(self._original)
+    def _kept(self) -> frozenset[str]:
+        return quantized_groups(self._original) | self.float16_layers
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -175,13 +180,4 @@ class Editor:
 
     @cached_property
     def _names(self) -> UniqueNames:
-        return UniqueNames(_names_in(self._original))
-
-
-def _names_in(graph: Graph) -> Iterator[str]:
-    """Those inside bodies too, which a name outside may not repeat."""
-    yield from graph.tensors
-    for layer in graph.layers:
-        yield layer.name
-        for body in layer.bodies:
-            yield from _names_in(body)
+        return UniqueNames(names_in(self._original))

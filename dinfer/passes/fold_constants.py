@@ -8,6 +8,7 @@ import numpy as np
 from dinfer.backend.evaluator import Evaluator
 from dinfer.dialects import Trait, get_dialect
 from dinfer.graph import STRING, Graph, Layer, Weight
+from dinfer.passes.extremes import computes_with_extremes
 
 # About what the removed layer itself takes in a file. It is enough for a shape.
 ALLOWED_GROWTH_BYTES = 64
@@ -22,18 +23,21 @@ def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
     dialect = get_dialect(graph.dialect)
     constants = dict(graph.constants)
     readers = {name: len(layers) for name, layers in graph.consumers.items()}
+    # A constant has its tensor's type, which would round what the engine holds in float32.
+    in_float32 = dialect.patterns.precision.float32_layers(graph)
     kept = []
     for layer in graph.layers:
-        operands = _operands(graph, layer, constants, dialect.traits(graph, layer))
+        traits = dialect.traits(graph, layer)
+        operands = _operands(graph, layer, constants, traits)
         results = None
-        if operands is not None:
+        if operands is not None and (layer.name not in in_float32 or Trait.SHAPE_OF in traits):
             last_used = [
                 n for n in layer.reads if n in constants and readers[n] == 1 and n not in graph.results
             ]
             budget = sum(constants[name].length for name in last_used) + ALLOWED_GROWTH_BYTES
             if results_fit(graph, layer, min(budget, MAX_RESULT_BYTES)):
                 results = evaluate_layer(graph, layer, operands, evaluator)
-        if results is None:
+        if results is None or _depends_on_the_engine(graph, layer, {**(operands or {}), **results}, traits):
             kept.append(layer)
             continue
         constants.update(results)
@@ -54,6 +58,21 @@ def _operands(
         # A weight with no source reads as zeros, and takes no memory until it is touched.
         return {layer.inputs[0]: Weight(None, 0, size)} if size <= MAX_RESULT_BYTES else None
     return None
+
+
+def _depends_on_the_engine(graph: Graph, layer: Layer, weights: Mapping[str, Weight], traits: Trait) -> bool:
+    dialect = get_dialect(graph.dialect)
+    layout = dialect.patterns.layout
+    if Trait.SHAPE_OF in traits or layout.is_reshape(graph, layer) or layout.permutation(graph, layer):
+        return False
+    operands, results = (
+        [dialect.decode(graph.tensors[name], weights[name]) for name in names]
+        for names in (layer.reads, layer.writes)
+    )
+    on_integers = all(operand.dtype.kind in "biu" for operand in operands)
+    if on_integers and dialect.patterns.elementwise.is_elementwise(graph, layer):
+        return False  # these wrap everywhere, and the end of a slice is often the largest integer
+    return computes_with_extremes(operands, results)
 
 
 def results_fit(graph: Graph, layer: Layer, budget: int) -> bool:

@@ -18,10 +18,13 @@ MAX_UNPACKED_BYTES = 64 << 10
 
 def fold_dequantize(graph: Graph, evaluator: Evaluator) -> Graph:
     candidates = [layer for layer in graph.layers if _only_serves_elementwise_layers(graph, layer)]
-    grouped = quantized_groups(graph) if candidates else frozenset()
+    if not candidates:
+        return graph
+    # With a constant operand, a Cast to float16 would be folded, and so round where the engine's does not.
+    settled = quantized_groups(graph) | get_dialect(graph.dialect).patterns.precision.float32_layers(graph)
     constants: dict[str, Weight] = {}
     for layer in candidates:
-        if not any(reader.name in grouped for reader in graph.consumers.get(layer.outputs[0], ())):
+        if not any(reader.name in settled for reader in graph.consumers.get(layer.outputs[0], ())):
             operands = {name: graph.constants[name] for name in layer.reads}
             constants.update(evaluate_layer(graph, layer, operands, evaluator) or {})
     if not constants:

@@ -11,6 +11,9 @@ def remove_identities(graph: Graph) -> Graph:
 def _remove(editor: Editor, layer: Layer) -> None:
     if not editor.dialect.is_identity(editor.graph, layer):
         return
+    # An engine keeps the one that gives a result, and a float16 layer before it may depend on that.
+    if layer.outputs[0] in editor.graph.results and layer.name in editor.float16_layers:
+        return
     # The dialect goes by the shapes that are declared, which those that are known overrule.
     declared = editor.graph.tensors[layer.outputs[0]].shape
     if editor.patterns.layout.is_reshape(editor.graph, layer) and any(

@@ -32,7 +32,7 @@ def plan_to_dot(plan: Plan) -> str:
 
 def _partition(plan: Plan, partition: Partition, colour: str, nodes: dict[str, str]) -> Iterator[str]:
     """`nodes` has the node that makes each tensor, and gains this partition's outputs."""
-    tensors, edges = plan.graph.tensors, []
+    tensors, edges = partition.subgraph.tensors, []
     title = _label(f"Partition {partition.index}, stage {partition.stage}", partition.backend)
     yield f"  subgraph cluster{partition.index} {{"
     yield f'    label={title}; color="{colour}"; fillcolor="{colour}22"'

@@ -5,20 +5,32 @@ from dataclasses import replace
 
 from dinfer.graph import BOUNDARY_INPUTS, Graph, Layer
 from dinfer.planner.carried import CarriedLayers
+from dinfer.planner.float16 import WideBoundaries
 from dinfer.planner.plan import MEM_COPY, Partition
 from dinfer.planner.stages import Piece
 from dinfer.planner.units import Unit
 
 
-def build_partitions(graph: Graph, pieces: Sequence[Piece], carried: CarriedLayers) -> tuple[Partition, ...]:
+def build_partitions(
+    graph: Graph, pieces: Sequence[Piece], carried: CarriedLayers, boundaries: WideBoundaries
+) -> tuple[Partition, ...]:
     home = {
         layer: index for index, piece in enumerate(pieces) for unit in piece.units for layer in unit.layers
     }
+
+    def backends_at(name: str) -> set[str]:
+        sides = {home[layer] for layer in (graph.producers[name], *graph.consumers[name]) if layer in home}
+        return {pieces[index].backend for index in sides} if len(sides) > 1 else set()
+
+    wide = boundaries.between(backends_at)
     partitions = []
+    sources: dict[str, int] = {}
     for index, piece in enumerate(pieces):
         subgraph = cut_out(graph, piece.units, piece.backend, carried, f"partition {index}")
+        subgraph = boundaries.applied(subgraph, wide)
+        sources.update(dict.fromkeys(subgraph.outputs, index))
         copies = tuple(
-            Layer(name, MEM_COPY, (name,), (name,), {"source": home[graph.producers[name]]})
+            Layer(name, MEM_COPY, (name,), (name,), {"source": sources[name]})
             for name in subgraph.details[BOUNDARY_INPUTS]
         )
         partitions.append(Partition(index, piece.backend, piece.stage, subgraph, copies))

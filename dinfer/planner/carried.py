@@ -20,6 +20,8 @@ class CarriedLayers:
         self._values: dict[str, Weight] = {}
         dialect = get_dialect(graph.dialect)
         any_refused = any(refusals.values())
+        # A constant has its tensor's type, which would round what the engine holds in float32.
+        in_float32 = dialect.patterns.precision.float32_layers(graph) if any_refused else ()
         for layer in graph.layers:
             if (
                 not all(name in graph.constants or name in self._producers for name in layer.reads)
@@ -27,7 +29,7 @@ class CarriedLayers:
                 or any(name in graph.results or graph.tensors[name].dtype is None for name in layer.writes)
             ):
                 continue
-            if any_refused and self._can_compute(layer):
+            if any_refused and layer.name not in in_float32 and self._can_compute(layer):
                 self._computable.update(layer.writes)
             elif any(layer.name in refused for refused in refusals.values()):
                 continue

@@ -19,11 +19,13 @@ from dinfer.planner.assign import Refusals, assign
 from dinfer.planner.boundaries import build_partitions, cut_out
 from dinfer.planner.carried import CarriedLayers
 from dinfer.planner.costs import WORK_PER_SECOND, Costs, estimate_costs
+from dinfer.planner.exact_cuts import exact_cuts
+from dinfer.planner.float16 import WideBoundaries
 from dinfer.planner.layout import pieces_as_saved
 from dinfer.planner.memory import Room
 from dinfer.planner.partition import Run, group_by_backend
 from dinfer.planner.pins import apply_pins, check_pins, pin_of
-from dinfer.planner.plan import Partition, Plan, Stage
+from dinfer.planner.plan import Plan, Stage
 from dinfer.planner.saved import SavedPlan
 from dinfer.planner.settings import Constraints
 from dinfer.planner.slivers import merge_slivers
@@ -81,6 +83,7 @@ class Planner:
 
         self.refusals = _ask_support(graph, backends, advisor, also_ask)
         self._carried = CarriedLayers(graph, self.refusals, evaluator)
+        self._boundaries = WideBoundaries(graph, lambda backend, probe: advisor(backend).support(probe))
         self._layers = [layer for layer in graph.layers if layer not in self._carried]
         self._assignment = assign(
             graph, self._layers, self.refusals, lambda layer: bool(pin_of(layer, constraints.pins))
@@ -106,7 +109,15 @@ class Planner:
         return work / (WORK_PER_SECOND * self._advisor(backend).device().relative_speed)
 
     def subgraph(self, units: Sequence[Unit], backend: str) -> Graph:
-        return cut_out(self.graph, units, backend, self._carried, self.graph.name)
+        """It fits next to the subgraph of any other units, on any backend."""
+        wide = self._boundaries.between(lambda _name: self._usable)
+        return self._boundaries.applied(
+            cut_out(self.graph, units, backend, self._carried, self.graph.name), wide
+        )
+
+    @cached_property
+    def _usable(self) -> list[str]:
+        return [name for name, refused in self.refusals.items() if len(refused) < len(self.graph.layers)]
 
     def pieces(self, stages: int | None, runs: Sequence[Run | Piece] | None = None) -> list[Piece]:
         """Those runs, or else the ones that the order gives, cut into stages by estimated cost and memory."""
@@ -127,7 +138,7 @@ class Planner:
             raise ModelError(
                 f"The model's stages need {len(pieces)} partitions, but the most allowed is {most}."
             )
-        partitions = build_partitions(self.graph, pieces, self._carried)
+        partitions = build_partitions(self.graph, pieces, self._carried, self._boundaries)
         is_plain = len(pieces) < 2 and "costs" not in vars(self)  # they take a while, on a large graph
         costs = Costs.uniform(self.graph) if is_plain else self.costs
         members: dict[int, list[int]] = {}
@@ -140,14 +151,19 @@ class Planner:
             share = sum(work[index] for index in indices) / sum(work)
             need, limit = self.room.need(units, costs), self.room.usable(backend)
             stages.append(Stage(backend, tuple(indices), share, need, limit))
+        crossing = dict.fromkeys(copy.name for partition in partitions for copy in partition.copies)
+        halves = {single: name for name, single in self._boundaries.singles.items()}
         return Plan(
             graph=self.graph,
             partitions=partitions,
             stages=tuple(stages),
             refusals=self._reasons(pieces, why_moved),
             rewrites=self._rewrites,
-            typical_bytes={c.name: costs.bytes[c.name] for partition in partitions for c in partition.copies},
-            notes=self._notes(pieces, stages, wanted) + _precision_notes(self.graph, partitions),
+            typical_bytes={
+                n: 2 * costs.bytes[halves[n]] if n in halves else costs.bytes[n] for n in crossing
+            },
+            notes=self._notes(pieces, stages, wanted)
+            + _precision_notes([n for n in crossing if n in self._boundaries.singles]),
             backends=self._choices,
         )
 
@@ -210,6 +226,8 @@ class Planner:
         elif wanted is not None and made > wanted:
             notes.append(f"Made {made} stages, not {wanted}: each of the {in_use} backends in use needs one.")
         elif wanted is not None and made < wanted:
+            if not all(all(exact_cuts(self.graph, piece.units)) for piece in pieces):
+                bonds = [*bonds, "a fused pattern whose result is quantized"]
             why = (
                 f"a cut would go through {' or '.join(bonds)}"
                 if bonds
@@ -264,12 +282,10 @@ def _ask_support(
     return refusals
 
 
-def _precision_notes(graph: Graph, partitions: Sequence[Partition]) -> tuple[str, ...]:
-    copies = (copy.name for partition in partitions for copy in partition.copies)
-    halves = dict.fromkeys(name for name in copies if graph.tensors[name].dtype == np.float16)
-    if not halves:
+def _precision_notes(rounded: Sequence[str]) -> tuple[str, ...]:
+    if not rounded:
         return ()
     return (
-        f"Float16 tensors cross a boundary ({listing(halves, 3)}). An engine may keep them as float32 inside "
-        f"a partition, so a value beyond ±65504 overflows only when the model is cut there.",
+        f"Float16 tensors cross a boundary ({listing(rounded, 3)}) beside a backend that cannot convert them "
+        f"to float32. A value beyond ±65504 overflows there.",
     )

@@ -1,5 +1,6 @@
 """Cuts the backends' runs into stages of similar cost, at narrow places."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 from dinfer.graph import Graph
 from dinfer.planner.costs import Costs
+from dinfer.planner.exact_cuts import exact_cuts
 from dinfer.planner.memory import NoRoom, parts_from
 from dinfer.planner.partition import Run
 from dinfer.planner.units import Unit
@@ -51,6 +53,10 @@ def cut_into_stages(
             shortages.append(shortage)
     if shortages:
         raise max(shortages, key=lambda shortage: shortage.needed)
+    places = {backend: _places(graph, runs, backend, reaches[backend], wanted) for backend in rows}
+    for backend, found in places.items():  # from here on, the units between two places count as one
+        work[backend] = [sum(work[backend][start:end]) for start, end in itertools.pairwise(found)]
+        reaches[backend] = _reaches_among(found, reaches[backend])
     totals = {backend: sum(values) for backend, values in work.items()}
     counts = {backend: parts_from(reaches[backend])[0] for backend in rows}
     for _ in range(min(wanted, sum(map(len, work.values()))) - sum(counts.values())):
@@ -61,7 +67,8 @@ def cut_into_stages(
     for backend, count in counts.items():
         own = [run for run in runs if run.backend == backend]
         penalties = [p for run in own for p in _penalties(graph, run.units, costs)] if count > 1 else []
-        cuts = set(_choose_cuts(work[backend], penalties, count, reaches[backend]))
+        penalties = [penalties[place] for place in places[backend][:-1]] if penalties else []
+        cuts = {places[backend][i] for i in _choose_cuts(work[backend], penalties, count, reaches[backend])}
         part = 0
         for index, unit in enumerate(rows[backend]):
             part += index in cuts
@@ -73,6 +80,24 @@ def cut_into_stages(
         for run in runs
         for part, units in itertools.groupby(run.units, part_of.__getitem__)
     ]
+
+
+def _places(
+    graph: Graph, runs: Sequence[Run | Piece], backend: str, reaches: Sequence[int], wanted: int
+) -> Sequence[int]:
+    """Where a stage may begin among the backend's units, and their end. Only memory forces an inexact cut."""
+    anywhere, most = range(len(reaches) + 1), max(wanted, parts_from(reaches)[0])
+    if most == 1:
+        return anywhere
+    is_exact = [found for run in runs if run.backend == backend for found in exact_cuts(graph, run.units)]
+    exact = list(itertools.compress(anywhere, [*is_exact, True]))
+    among = _reaches_among(exact, reaches)
+    fits = all(end > start for start, end in enumerate(among)) and parts_from(among)[0] <= most
+    return exact if fits else anywhere
+
+
+def _reaches_among(places: Sequence[int], reaches: Sequence[int]) -> list[int]:
+    return [bisect.bisect_right(places, reaches[place]) - 1 for place in places[:-1]]
 
 
 def _penalties(graph: Graph, units: Sequence[Unit], costs: Costs) -> list[float]:

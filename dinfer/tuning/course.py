@@ -159,13 +159,13 @@ class Course:
     def bytes_before(self) -> list[int]:
         """What a cut before each segment would have to carry."""
         sizes = [0] * (len(self.segments) + 1)
-        place = {
-            layer: i for i, each in enumerate(self.segments) for unit in each.units for layer in unit.layers
-        }
-        for name, array in self.known[0].items():
-            if name in self.graph.producers and (readers := self.graph.consumers.get(name)):
-                sizes[place[self.graph.producers[name]] + 1] += getattr(array, "nbytes", 0)
-                sizes[max(map(place.__getitem__, readers)) + 1] -= getattr(array, "nbytes", 0)
+        parts = [self.planner.subgraph(each.units, each.backend) for each in self.segments]
+        last_read = {name: index for index, part in enumerate(parts) for name in part.inputs}
+        for index, part in enumerate(parts):
+            for name in filter(last_read.__contains__, part.outputs):
+                size = getattr(self.known[0].get(name), "nbytes", 0)
+                sizes[index + 1] += size
+                sizes[last_read[name] + 1] -= size
         return list(itertools.accumulate(sizes[:-1]))
 
     def pieces(self, keys: Sequence[tuple[str, int]]) -> list[Piece]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import onnx
 
+from dinfer.dialects.constants import plain_integers
 from dinfer.dialects.dialect import Trait
 from dinfer.dialects.onnx.writer import split_op
 from dinfer.graph import Graph, Layer, Shape
@@ -28,6 +29,9 @@ _MATRIX_PRODUCTS = {"Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"} | {
     f"com.microsoft:{name}"
     for name in "Attention DynamicQuantizeMatMul FusedGemm FusedMatMul MatMulNBits QGemm".split()
 }
+_QUANTIZING = {"DynamicQuantizeLinear", "QuantizeLinear"} | {
+    f"com.microsoft:{name}" for name in "DynamicQuantizeLSTM DynamicQuantizeMatMul QuantizeLinear".split()
+}
 
 _TRAITS = {
     op_type: trait
@@ -44,6 +48,7 @@ _TRAITS = {
 }
 _TRAITS["MatMulInteger"] |= Trait.OPENS_INTEGER_GROUP
 _TRAITS["ConvInteger"] |= Trait.OPENS_INTEGER_GROUP
+_TRAITS |= {name: _TRAITS.get(name, Trait.NONE) | Trait.AMPLIFIES_ROUNDING for name in _QUANTIZING}
 
 
 def traits(graph: Graph, layer: Layer) -> Trait:
@@ -75,6 +80,12 @@ def is_identity(graph: Graph, layer: Layer) -> bool:
             return not _may_be_training(layer)
         case "Cast":
             return source is not None and source.can_cross and source.dtype == result.dtype
+        case "Expand" if source is not None and source.shape is not None:
+            target = plain_integers(graph, layer.inputs[1])
+            if target is not None and len(target) <= len(source.shape):
+                return all(
+                    size in (1, own) for size, own in zip(target[::-1], source.shape[::-1], strict=False)
+                )
     return False
 
 

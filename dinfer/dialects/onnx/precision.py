@@ -1,6 +1,8 @@
 """ONNX's answers about float16."""
 
 from dinfer.dialects.onnx import opsets
+from dinfer.dialects.onnx.float16 import float32_layers as float32_layers
+from dinfer.dialects.onnx.float16 import widened as widened
 from dinfer.dialects.onnx.tensors import to_element_type
 from dinfer.dialects.patterns import HalfRole
 from dinfer.graph import Graph, Layer, TensorInfo

@@ -27,3 +27,12 @@ def half_role(graph: Graph, layer: Layer) -> HalfRole:
         return HalfRole.NONE
     hybrid = any(graph.tensors[name].dtype not in (np.float32, np.int32) for name in layer.reads)
     return HalfRole.NONE if hybrid else HalfRole.STORES
+
+
+def float32_layers(graph: Graph) -> frozenset[str]:
+    """None: LiteRT stores every tensor in the type that the file gives it."""
+    return frozenset()
+
+
+def widened(graph: Graph) -> Graph:
+    return graph

@@ -21,11 +21,14 @@ from dinfer.backend import (
     TensorInfo,
     Workload,
 )
+from dinfer.dialects.onnx.float16 import widened
 from dinfer.dialects.onnx.tensors import decode, to_dtype
 from dinfer.dialects.onnx.writer import to_model
+from dinfer.dialects.patterns import IN_FLOAT32
 from dinfer.errors import brief
-from dinfer.graph import BOUNDARY_INPUTS, STRING, Array, Weight
+from dinfer.graph import STRING, Array, Weight
 from dinfer.graph.strings import map_to_bytes, map_to_text
+from dinfer_workers.backends.onnxruntime_boundaries import refitted, with_counted_sizes
 from dinfer_workers.backends.onnxruntime_gaps import find_gaps, has_signed_products
 from dinfer_workers.backends.onnxruntime_profile import profiled
 from dinfer_workers.backends.onnxruntime_provider import (
@@ -93,10 +96,13 @@ class OnnxRuntimeBackend(Backend):
         without = _REQUANTIZING_REWRITES if is_lowered else ()
         if is_lowered and self.provider.name == CPU:
             subgraph = with_unsigned_activations(subgraph)
-        return _Session(subgraph, partial(self._open_session, subgraph, threads, without), is_lowered)
+        # Left to itself, it would choose a float16 layer's precision by the neighbours that the cut has left.
+        if IN_FLOAT32 in subgraph.details and self.provider.name == CPU:
+            subgraph = widened(subgraph)
+        return _Session(subgraph, partial(self._open_session, threads, without), is_lowered)
 
     def _open_session(
-        self, subgraph: Graph, threads: int, without: Sequence[str], profile_prefix: str
+        self, threads: int, without: Sequence[str], subgraph: Graph, profile_prefix: str
     ) -> Any:
         options = self.provider.session_options(threads)
         if profile_prefix:
@@ -113,11 +119,11 @@ class OnnxRuntimeBackend(Backend):
             files[file := f"weight{len(files)}"] = weight.view()
             return file, 0
 
-        older = restated(_with_free_boundaries(subgraph), _loads)
+        older = restated(subgraph, _loads)
         for layer in subgraph.layers:
             if reason := changed_since(layer, subgraph, older):
                 raise BackendError(f"layer {layer.name!r}: {reason}")
-        model = to_model(older, locate).SerializeToString()
+        model = to_model(with_counted_sizes(older), locate).SerializeToString()
         if files:
             views = list(files.values())
             options.add_external_initializers_from_files_in_memory(list(files), views, list(map(len, views)))
@@ -137,10 +143,14 @@ class OnnxRuntimeBackend(Backend):
 
 class _Session(Workload):
     def __init__(
-        self, subgraph: Graph, open_session: Callable[[str], Any], is_lowered: bool, profile_prefix: str = ""
+        self,
+        subgraph: Graph,
+        open_session: Callable[[Graph, str], Any],
+        is_lowered: bool,
+        profile_prefix: str = "",
     ) -> None:
         self._subgraph, self._open_session, self._is_lowered = subgraph, open_session, is_lowered
-        self._session = open_session(profile_prefix)
+        self._session = open_session(subgraph, profile_prefix)
         self._outputs = [*subgraph.outputs, *(item.after for item in subgraph.state)]
         self._initial = {x.before: decode(subgraph.tensors[x.before], x.initial) for x in subgraph.state}
         self._text_inputs = [name for name in subgraph.inputs if subgraph.tensors[name].dtype == STRING]
@@ -158,11 +168,7 @@ class _Session(Workload):
             inputs = {**inputs, **{name: map_to_text(inputs[name]) for name in self._text_inputs}}
         if self._initial:
             inputs = {**inputs, **(state or self._initial)}
-        try:
-            results = dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
-        except Exception as error:
-            callers_fault = isinstance(error, _InvalidArgument) or _ABOUT_THE_REQUEST.search(str(error))
-            raise (InputError if callers_fault else BackendError)(explain(error)) from None
+        results = dict(zip(self._outputs, self._compute(inputs), strict=True))
         for name in self._text_outputs:
             results[name] = map_to_bytes(results[name])
         if self._initial:
@@ -171,24 +177,29 @@ class _Session(Workload):
                 state.update(following)
         return results
 
+    def _compute(self, inputs: Mapping[str, Array]) -> Any:
+        try:
+            return self._session.run(self._outputs, inputs)
+        except Exception as error:
+            if (subgraph := refitted(self._subgraph, inputs)) is None:
+                callers_fault = isinstance(error, _InvalidArgument) or _ABOUT_THE_REQUEST.search(str(error))
+                raise (InputError if callers_fault else BackendError)(explain(error)) from None
+        self._session, self._subgraph = self._open_session(subgraph, ""), subgraph
+        return self._compute(inputs)
+
     def timed(
         self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]
     ) -> AbstractContextManager[Workload]:
         def open_twin(profile_prefix: str) -> tuple[Workload, Any]:
-            twin = _Session(self._subgraph, self._open_session, self._is_lowered, profile_prefix)
+            twin = _Session(
+                refitted(self._subgraph, inputs) or self._subgraph,
+                self._open_session,
+                self._is_lowered,
+                profile_prefix,
+            )
             return twin, twin._session
 
         return profiled(self._subgraph, open_twin, inputs, record, by_origins=self._is_lowered)
-
-
-def _with_free_boundaries(subgraph: Graph) -> Graph:
-    """onnxruntime enforces an input's sizes, and its own kernels do not always give the inferred ones."""
-    loosened = {
-        name: replace(info, shape=tuple(dim if isinstance(dim, str) else None for dim in info.shape))
-        for name in subgraph.details.get(BOUNDARY_INPUTS, ())
-        if (info := subgraph.tensors[name]).shape
-    }
-    return replace(subgraph, tensors={**subgraph.tensors, **loosened})
 
 
 def _loads(model: bytes) -> bool:
@@ -250,7 +261,7 @@ def _probe(
     options = provider.session_options(threads=1)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = provider.open(to_model(probe).SerializeToString(), options)
+        session = provider.open(to_model(with_counted_sizes(probe)).SerializeToString(), options)
     except Exception as error:
         return brief(explain(error), 240)
     for op_type in misplaced(probe, provider.left_to_the_cpu(session)).values():

@@ -22,6 +22,7 @@ from dinfer.backend import (
     Workload,
 )
 from dinfer.dialects import get_dialect
+from dinfer.dialects.patterns import IN_FLOAT32
 from dinfer.errors import UsageError
 from dinfer_workers.backends.mock.memory import MockMemory, MockTensor
 from dinfer_workers.backends.reference import ReferenceBackend
@@ -78,6 +79,8 @@ class MockBackend(Backend):
         self._busy_seconds[next(self._next_core)] += seconds
 
     def _takes(self, graph: Graph, layer: Layer) -> bool:
+        if layer.op == "onnx.Cast" and layer.name in graph.details.get(IN_FLOAT32, ()):
+            return True  # a conversion at a boundary, which changes nothing
         if self._ops:
             return not self._ops.isdisjoint(("all", layer.op.lower(), layer.op_type.lower()))
         if layer.op == "onnx.Conv":

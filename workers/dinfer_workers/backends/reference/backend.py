@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dinfer.backend import Backend, BackendError, Device, Graph, InputError, LayerTime, TensorInfo, Workload
+from dinfer.dialects import get_dialect
 from dinfer.errors import listing
 from dinfer.graph import Array
 from dinfer.graph.strings import map_to_bytes, map_to_text
@@ -58,6 +59,7 @@ class ReferenceWorkload(Workload):
     """All state lies with the caller, so many threads may run it at once."""
 
     def __init__(self, graph: Graph, threads: int = 1) -> None:
+        graph = get_dialect(graph.dialect).patterns.precision.widened(graph)
         try:
             with np.errstate(all="ignore"), blas_threads(threads):
                 self._program = compile_graph(graph, Scope(graph, graph.tensors))

@@ -43,7 +43,18 @@ def scatter(site: Site) -> Kernel:
 
 @kernel("Clip", inputs=(1, 3))
 def clip(site: Site) -> Kernel:
-    return evaluated(site) if opset(site) >= 6 else evaluated_as(site, "Clip", 6)
+    if opset(site) < 11:
+        return evaluated(site) if opset(site) >= 6 else evaluated_as(site, "Clip", 6)
+    evaluate, has_low, has_high = evaluated(site), site.optional_input(1), site.optional_input(2)
+
+    def run(data: Array, *limits: Array | None) -> Any:
+        # A limit that is left out is the type's own, so infinity is clipped too.
+        if data.dtype.kind == "f" and not (has_low and has_high):
+            largest = np.finfo(data.dtype).max
+            data = np.asarray(np.clip(data, None if has_low else -largest, None if has_high else largest))
+        return evaluate(data, *limits)
+
+    return run
 
 
 @kernel("Gemm", inputs=(2, 3))
