@@ -30,13 +30,18 @@ def _form(editor: Editor, second: Layer) -> None:
         editor.substitute(second, (clamp, (first, second)))
 
 
+def _is_ordinary(limit: float) -> bool:
+    """A clamp at zero would not give the sign of -0."""
+    return math.isfinite(limit) and (limit != 0 or math.copysign(1, limit) > 0)
+
+
 def _limit(editor: Editor, layer: Layer) -> tuple[str, float] | None:
     """The data and the limit of a Maximum or Minimum of float32 with one number."""
     if editor.patterns.elementwise.extremum(editor.graph, layer) is None or len(layer.inputs) != 2:
         return None
     for data, other in (layer.inputs, layer.inputs[::-1]):
         limit, info = plain_number(editor.graph, other), editor.graph.tensors[other]
-        if limit is not None and math.isfinite(limit) and info.dtype == np.float32:
+        if limit is not None and info.dtype == np.float32 and _is_ordinary(limit):
             adds_axes = len(info.shape or ()) > len(editor.shapes.get(data, ()))
             return None if adds_axes else (data, limit)
     return None

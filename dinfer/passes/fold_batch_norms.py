@@ -43,9 +43,12 @@ def _folded_filter(editor: Editor, convolution: Layer, norm: BatchNorm) -> tuple
     if weights.nbytes > MAX_RESULT_BYTES:
         return None
     along_axis = norm.scale.reshape(channels + (1,) * (weights.ndim - axis - 1))
+    try:
+        # A weight that is too small for its type would lose digits, or all of them.
+        with np.errstate(all="ignore", under="raise"):
+            scaled = (weights * along_axis).astype(weights.dtype)
+    except FloatingPointError:
+        return None
     with np.errstate(all="ignore"):
-        folded = (
-            (weights * along_axis).astype(weights.dtype),
-            (bias * norm.scale + norm.shift).astype(weights.dtype),
-        )
+        folded = scaled, (bias * norm.scale + norm.shift).astype(weights.dtype)
     return folded if all(np.isfinite(part).all() for part in folded) else None

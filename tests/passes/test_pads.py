@@ -17,7 +17,7 @@ OWN = "pads = [1, 0, 1, 1]"
         (AROUND, 0, 'Conv<auto_pad = "VALID">(p, w)', True),
         (AROUND, 0, f"{AVERAGE}>(p)", True),
         (AROUND, 0, f"{AVERAGE}, {OWN}, count_include_pad = 1>(p)", True),
-        (AROUND, -np.inf, f"{MAX}, {OWN}>(p)", True),
+        (AROUND, -np.inf, f"{MAX}, {OWN}>(p)", False),
         (AROUND, 1, "Conv(p, w)", False),
         (AROUND, 0, 'Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(p, w)', False),
         (AROUND, 0, "ConvTranspose(p, w)", False),
@@ -66,7 +66,7 @@ def test_onnx_integers_are_padded_with_their_zero_point(tmp_path, value, expecte
         (None, (2, 2), 0, conv("y = CONV_2D p w b", dilation=2), True),
         (6, (0, 1), None, conv("y = DEPTHWISE_CONV_2D p depthwise b", stride=2), True),
         (7, (1, 1), None, conv("y = CONV_2D p w b", stride=2), True),
-        (6, (1, 1), -np.inf, pool("y = MAX_POOL_2D p"), True),
+        (6, (1, 1), -np.inf, pool("y = MAX_POOL_2D p"), False),
         (6, (1, 1), None, conv("y = CONV_2D p w b", stride=2), False),  # SAME would add 0 and 1
         (None, (1, 1), None, conv("y = CONV_2D p w b", stride=2), False),
         (6, (1, 2), None, conv("y = CONV_2D p w b"), False),

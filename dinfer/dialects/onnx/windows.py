@@ -1,6 +1,5 @@
 """ONNX's answers about convolution and pooling."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -65,7 +64,8 @@ def _neutral_value(graph: Graph, layer: Layer) -> float | None:
     """What the layer's own padding amounts to."""
     if layer.op_type == "MaxPool":
         dtype = graph.tensors[layer.inputs[0]].dtype
-        return np.iinfo(dtype).min if dtype is not None and dtype.kind in "iu" else -math.inf
+        # No float is: engines treat a window that holds -inf or NaN differently when the pool pads.
+        return np.iinfo(dtype).min if dtype is not None and dtype.kind in "iu" else None
     if layer.op_type in ("ConvInteger", "QLinearConv") and any(layer.inputs[2:3]):
         return plain_number(graph, layer.inputs[2])
     return 0

@@ -1,6 +1,5 @@
 """TFLite's answers about convolution and pooling."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -77,7 +76,8 @@ def _neutral_value(graph: Graph, layer: Layer) -> float | None:
     if data.dtype is None or layer.op_type == "AVERAGE_POOL_2D":
         return None
     if layer.op_type == "MAX_POOL_2D":
-        return np.iinfo(data.dtype).min if data.dtype.kind in "iu" else -math.inf
+        # No float is: engines treat a window that holds -inf or NaN differently when the pool pads.
+        return np.iinfo(data.dtype).min if data.dtype.kind in "iu" else None
     hybrid = data.dtype.kind == "f" and graph.tensors[layer.inputs[1]].dtype != data.dtype
     return None if hybrid else _zero(data)  # a hybrid layer quantizes its data, padding included
 
