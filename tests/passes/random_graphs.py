@@ -21,7 +21,13 @@ class RandomGraph:
         self.opset = self.pick.choice((9, 13, 21))
         self.shapes, self.layers, self.constants = {"x": INPUT}, [], {}
         steps = (self.transposes, self.transposes, self.reshapes, self.elementwise, self.twins)
-        steps += (self.clamp, self.broadcast, self.padded_window, self.normalized_convolution)
+        steps += (
+            self.clamp,
+            self.broadcast,
+            self.padded_window,
+            self.padded_window,
+            self.normalized_convolution,
+        )
         latest = "x"
         for _ in range(self.pick.randint(3, 7)):
             source = latest if self.pick.random() < 0.8 else self.pick.choice(list(self.shapes))
@@ -131,7 +137,7 @@ class RandomGraph:
 
     def padded_window(self, x):
         (batch, channels, *sizes), arranged = self._spatial(x)
-        kind, stride = self.pick.choice(("conv", "conv", "average", "max")), self.pick.choice((1, 1, 2))
+        kind, stride = self.pick.choice(("conv",) * 5 + ("average", "max")), self.pick.choice((1, 1, 2))
         before, after = self.pick.choice([(1, 1), (1, 1), (1, 1), (0, 2)])
         same = self.pick.random() < 0.3
         value = self.pick.choice([-np.inf, -np.inf, 1.0] if kind == "max" else [0.0, 0.0, 0.0, 1.0])

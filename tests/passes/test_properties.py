@@ -1,16 +1,26 @@
-"""Optimizing never changes an answer."""
+"""Optimizing and cutting never change an answer."""
 
+import os
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import dinfer
 from dinfer.dialects.files import read_model
 from tests.passes.cases import inputs_for
 from tests.passes.random_graphs import RandomGraph
+from tests.passes.random_halves import in_float32, random_halves
 from tests.support.engines import assert_close, assert_identical, own_engine
 
-GRAPHS = 150
+EFFORT = int(os.environ.get("DINFER_EFFORT", "1"))
+GRAPHS = 150 * EFFORT
+EVERY_LAYER = 100  # as a number of stages
+EXTREMES = {
+    "not finite": np.float32([np.nan, np.inf, -np.inf, -np.inf]),
+    # Short of overflow, where the order of a sum or of a folded scaling would decide.
+    "huge and tiny": np.float32([1e30, -1e30, 1e-38, -1e-45, 0, -0.0]),
+}
 REWRITES = (
     "merge common subexpressions",
     "drop broadcasts",
@@ -47,3 +57,45 @@ def test_random_graphs_keep_their_answers(tmp_path, dialect):
             *model.plan.rewrites.values()
         )
     assert min(fired[name] for name in REWRITES) >= 10, fired
+
+
+@pytest.mark.parametrize("dialect", ["onnx", "tflite"])
+@pytest.mark.parametrize("kind", EXTREMES)
+def test_extreme_values_with_a_cut_before_every_layer(tmp_path, dialect, kind):
+    for seed in range(25 * EFFORT):
+        (folder := tmp_path / str(seed)).mkdir()
+        path, rng = RandomGraph(dialect, seed).write(folder), np.random.default_rng(seed)
+        x = inputs_for(path)["x"]
+        inputs = {"x": np.where(rng.random(x.shape) < 0.2, rng.choice(EXTREMES[kind], x.shape), x)}
+        expected = own_engine(path, inputs)
+        for stages in (1, EVERY_LAYER):
+            with dinfer.load(path, threads=1, stages=stages) as model:
+                try:
+                    assert_close(model.run(inputs), expected)
+                    assert not model.degraded
+                except AssertionError as error:
+                    error.add_note(f"seed {seed}, in {stages} stages, after {dict(model.plan.rewrites)}")
+                    raise
+
+
+def test_float16_graphs_keep_the_range_that_the_engine_gives_them(tmp_path):
+    """Uncut, the answer is the engine's. Cut, it is that too wherever the engine loses nothing to float16."""
+    kept_in_range = 0
+    for seed in range(60 * EFFORT):
+        (folder := tmp_path / str(seed)).mkdir()
+        path, inputs = random_halves(folder, seed)
+        expected = own_engine(path, inputs)
+        ways = [{}]
+        if agree(expected, in_float32(path, inputs)):
+            ways += [{"stages": EVERY_LAYER}, {"stages": 2, "optimize": False}, {"backends": "reference"}]
+            kept_in_range += 1
+        for settings in ways:
+            with dinfer.load(path, threads=1, **settings) as model:
+                assert agree(model.run(inputs).values(), expected), (seed, settings)
+    assert kept_in_range >= 20
+
+
+def agree(actual, expected):
+    """Up to a few roundings to float16."""
+    pairs = zip(actual, expected, strict=True)
+    return all(np.allclose(want, got, 2**-8, 0, equal_nan=True) for got, want in pairs)

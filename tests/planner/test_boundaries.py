@@ -5,6 +5,7 @@ import pytest
 
 import dinfer
 from dinfer.graph import Quantization, TensorInfo
+from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
 from tests.support import corpus
 from tests.support.engines import assert_close, assert_identical, own_engine
 from tests.support.models import floats, onnx_file, ops_of, tflite_file, tflite_graph, tflite_layer
@@ -16,6 +17,7 @@ def check_at_every_cut(path, *requests, **settings):
         with dinfer.load(path, stages=stages, keep_slivers=True, **settings) as model:
             for inputs in requests:
                 assert_close(model.run(inputs), own_engine(path, inputs))
+            assert not model.degraded
     return model.plan
 
 
@@ -181,10 +183,41 @@ def test_a_size_that_shape_inference_gets_wrong_does_not_bind(tmp_path, layer):
         assert_close(model.run(inputs), own_engine(plain_path, inputs))
 
 
-def test_a_float16_boundary_is_pointed_out(tmp_path):
-    path = onnx_file(tmp_path, "(float16[2] x) => (float16[2] y) { a = Mul(x, x) y = Sqrt(a) }")
+SCAN = """Scan<num_scan_inputs = 1, body = b (float[] sum, float[] row) => (float[] next, float[] seen) {
+    next = Add(sum, row) seen = Neg(next) }>"""
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "s = Shape(x) c = Conv(x, w) y = Resize(c, , , s)",
+        "s = Shape<start = 2>(x) c = Conv(x, w) y = Resize<axes = [2, 3]>(c, , , s)",
+        "s = Shape(x) n = Slice(s, zero, two) t = Concat<axis = 0>(n, large) y = Resize(x, , , t)",
+        # Only the engine knows the ranks that follow its own operators.
+        "g = com.microsoft.Gelu(x) s = Shape(g) c = Conv(x, w) y = Resize(c, , , s)",
+        "g = com.microsoft.Gelu(x) s = Shape(g) c = Conv(g, w) y = Resize(c, , , s)",
+        f"g = com.microsoft.Gelu(x) m = ReduceMax<keepdims = 0>(g, zero) z, y = {SCAN}(m, g)",
+    ],
+)
+def test_a_boundary_loses_no_shape_that_the_engine_needs(tmp_path, layers):
+    constants = {
+        "w": floats(2, 2, 3, 3),
+        "zero": np.int64([0]),
+        "two": np.int64([2]),
+        "large": np.int64([9, 9]),
+    }
+    path = onnx_file(tmp_path, f"(float[N, 2, H, W] x) => (float[] y) {{ {layers} }}", **constants)
+    plan = check_at_every_cut(path, {"x": floats(1, 2, 5, 6)}, {"x": floats(2, 2, 4, 4)})
+    assert {partition.backend for partition in plan.partitions} == {"onnxruntime"}
+    assert len(plan.partitions) == len(plan.graph.layers)
+
+
+def test_a_size_that_turns_out_wrong_at_a_boundary_does_not_bind(tmp_path):
+    path = onnx_file(tmp_path, "(float[3] x) => (float[] y) { a = Neg(x) y = Abs(a) }")
     with dinfer.load(path, stages=2) as model:
-        assert model.plan.notes[0].startswith("Float16 tensors cross a boundary ('a')")
+        workload = OnnxRuntimeBackend().compile(model.plan.partitions[1].subgraph)
+    for shape in ((3,), (4,), (2, 2), (3,)):
+        np.testing.assert_array_equal(workload.run({"a": floats(*shape)})["y"], abs(floats(*shape)))
 
 
 def test_placeholder_shapes_in_a_tflite_file_are_not_believed(tmp_path):
