@@ -72,9 +72,7 @@ class Batcher:
             self._ended()
 
     def _is_covered(self, job: Job) -> bool:
-        """By the proof that rows are independent, which takes every input to be the caller's own."""
-        if len(job.inputs) < len(job.model.signature.inputs):
-            return False
+        """By the proof that rows are independent."""
         return not any(
             len({job.inputs[name].shape[axis] for name, axis in group}) > 1 for group in self._equal_sizes
         )

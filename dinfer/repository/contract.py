@@ -175,6 +175,8 @@ def _spec(kind: str, listed: Listed, own: TensorInfo, max_batch: int) -> TensorS
             inner = ()
     dtype = own.dtype if listed.dtype is None else listed.dtype
     info = replace(own, name=listed.name, dtype=dtype, shape=outer, optional=listed.optional)
+    if listed.dims is None and inner == outer:
+        info = replace(info, shape=own.shape)  # with the names of its free sizes
     if inner != outer and own.quantization and own.quantization.axis is not None:
         info = replace(info, quantization=None)  # its axis is one of the model's shape
     return TensorSpec(info, own.name, None if inner == outer else inner)

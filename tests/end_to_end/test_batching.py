@@ -48,7 +48,7 @@ REGROUPED = """(float[n, m] x, float[n, m] w) => (float[?, ?] y) {
 def server(ray_address, tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for name, scheduling in {
-        "rows": "",
+        "rows": "default_queue_policy { allow_timeout_override: true }",
         "delayed": "max_queue_delay_microseconds: 100000000 preferred_batch_size: 3",
         "brief": "max_queue_delay_microseconds: 20000",
         "impatient": "default_queue_policy { default_timeout_microseconds: 50000 }",
@@ -81,7 +81,7 @@ class Caller:
         )
         contents = [{"fp32_contents": x.flat}, {"int64_contents": i}] if typed else [None, None]
         request.inputs.add(name="x", datatype="FP32", shape=x.shape, contents=contents[0])
-        request.inputs.add(name="i", datatype="INT64", shape=i.shape, contents=contents[1])
+        request.inputs.add(name="i", datatype="INT64", shape=(rows, 1), contents=contents[1])
         call = self.stub.ModelInfer.future(request, timeout=deadline)
         call.expected = lambda: {name: -x if name == "y" else TABLE[i] for name in outputs}
         return call
@@ -120,7 +120,7 @@ class Caller:
 def check(*calls):
     for call in calls:
         result, expected = triton.InferResult(call.result()), call.expected()
-        assert [output.name for output in call.result().outputs] == list(expected)
+        assert [output.name for output in call.result().outputs] == sorted(expected)
         for name, array in expected.items():
             np.testing.assert_array_equal(result.as_numpy(name), array, strict=True)
 

@@ -27,7 +27,8 @@ SCORES_CONFIG = """
     max_batch_size: 8
     dynamic_batching {}
     version_policy { all {} }
-    output { name: "y" label_filename: "labels.txt" }"""
+    output { name: "y" label_filename: "labels.txt" }
+    output { name: "z" }"""
 X = np.float32([[1, -2.5, 3, 0], [-4, 5, 6, -7]])
 
 

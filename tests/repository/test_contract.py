@@ -94,7 +94,8 @@ def test_a_contradiction_names_the_tensor(tmp_path, model, config, message):
 )
 def test_what_clients_see(tmp_path, model, config, max_batch, x, y):
     found = bound(tmp_path, model, config)
-    shapes = found.contract.inputs["x"].info.shape, found.contract.outputs["y"].info.shape
+    specs = found.contract.inputs["x"], found.contract.outputs["y"]
+    shapes = [tuple(dim if isinstance(dim, int) else None for dim in spec.info.shape) for spec in specs]
     assert (found.max_batch, *shapes) == (max_batch, x, y)
 
 
