@@ -11,6 +11,7 @@ from dinfer.coordinator.install import install
 from dinfer.dialects import get_dialect
 from dinfer.errors import Error, listing
 from dinfer.gateway.catalogue import Labels, Offer, Policy
+from dinfer.gateway.contract import Contract
 from dinfer.gateway.metadata import check_servable, lacks_batch_dimension
 from dinfer.gateway.outline import outline_of
 from dinfer.graph import Graph
@@ -99,9 +100,10 @@ class VersionLoader:
                 )
                 plans[name] = plan
                 plan_ids.append(wiring.plan_id)
-                offer = self._offer(plan.graph, wiring, policy, settings, notes, warm)
+                terms = contract if name == entry.name else None
+                offer = self._offer(_as_served(plan.graph, terms), wiring, policy, settings, notes, warm)
                 together = tuple(models) if graph.shared_variables else ()
-                offer = replace(offer, contract=contract if name == entry.name else None)
+                offer = replace(offer, contract=terms)
                 offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
                 for note in offers[-1].notes:
                     logger.warning("%s: %s", name, note)
@@ -151,6 +153,19 @@ class VersionLoader:
         if problem := problem or rows.problem or self._front.batching_problem(plan_id, shapes):
             return Offer(plan_id, policy, False, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
         return Offer(plan_id, policy, True, tuple(notes), rows.equal_sizes)
+
+
+def _as_served(graph: Graph, contract: Contract | None) -> Graph:
+    """With the ranks and sizes to which a configuration holds its inputs, on which batching may rest."""
+    if contract is None:
+        return graph
+    tensors = dict(graph.tensors)
+    for spec in contract.inputs.values():
+        info = tensors[spec.tensor]
+        if listed := spec.info.shape if spec.reshape is None else spec.reshape:
+            pairs = zip(listed, info.shape or listed, strict=True)
+            tensors[spec.tensor] = replace(info, shape=tuple(own if n is None else n for n, own in pairs))
+    return replace(graph, tensors=tensors)
 
 
 def _check_servable(plan: Plan) -> None:

@@ -42,6 +42,12 @@ CONSTANTS = {"one": np.int64([1]), "far": np.float32(1e4)}
 REGROUPED = """(float[n, m] x, float[n, m] w) => (float[?, ?] y) {
     m = Shape<start = 1>(w) s = Concat<axis = 0>(rest, m) r = Reshape(x, s)
     c = CumSum(r, last) own = Shape(x) y = Reshape(c, own) }"""
+FLATTENED = "(float[n, ?, ?] x) => (float[?, 6] y) { y = Reshape(x, six) }"
+FLATTENED_CONFIG = """max_batch_size: 8 dynamic_batching {}
+    input { name: "x" data_type: TYPE_FP32 dims: [2, 3] } output { name: "y" data_type: TYPE_FP32 dims: 6 }"""
+OFFSET = "(float[n, 4] x, float[n, 4] offset) => (float[n, 4] y) { y = Add(x, offset) }"
+OFFSET_CONFIG = """input { name: "x" data_type: TYPE_FP32 dims: [-1, 4] }
+    input { name: "offset" data_type: TYPE_FP32 dims: [-1, 4] optional: true }"""
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +62,10 @@ def server(ray_address, tmp_path_factory):
         add_model(folder, name, ROWS, f"max_batch_size: 5 dynamic_batching {{ {scheduling} }}", table=TABLE)
     add_model(folder, "wide", "(float[n, m] x) => (float[n, m] y) { y = Neg(x) }", "max_batch_size: 64")
     add_model(folder, "regrouped", REGROUPED, rest=np.int64([-1]), last=np.int64(1))
+    add_model(folder, "flattened", FLATTENED, FLATTENED_CONFIG, six=np.int64([-1, 6]))
+    add_model(
+        folder, "offset", OFFSET, OFFSET_CONFIG, files={"dinfer.yaml": "max_batch: 8"}, offset=floats(10, 4)
+    )
     for name, (text, _) in DEPENDENT.items():
         add_model(folder, name, text, **{key: value for key, value in CONSTANTS.items() if key in text})
     with dinfer.serve(folder, replicas=1, max_batch=8, allow_fault_injection=True) as running:
@@ -248,6 +258,18 @@ def test_a_request_that_the_proof_does_not_cover_is_not_split(caller):
         with caller.expecting_runs(runs, "regrouped"):
             answer = caller.client.infer("regrouped", {"x": x, "w": floats(10, length)})
         assert_close(answer, [x.reshape(-1, length).cumsum(axis=1).reshape(x.shape)])
+
+
+def test_the_proof_may_rest_on_the_sizes_in_a_configuration(caller):
+    x = floats(10, 2, 3)
+    with caller.expecting_runs([8, 2], "flattened"):
+        assert_close(caller.client.infer("flattened", {"x": x}), [x.reshape(10, 6)])
+
+
+def test_a_default_that_is_not_the_requests_own_is_not_split(caller):
+    x = floats(10, 4, seed=1)
+    with caller.expecting_runs([10], "offset"):
+        assert_close(caller.client.infer("offset", {"x": x}), [x + floats(10, 4)])
 
 
 def test_a_batch_whose_worker_is_killed_fails_no_request(caller):

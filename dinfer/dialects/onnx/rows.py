@@ -38,7 +38,8 @@ from dinfer.dialects.rows.values import (
     real,
 )
 
-_SCAN_WITHOUT_BATCH, _SCALES_AFTER_REGION, _SOFTMAX_ON_ONE_AXIS = 9, 11, 13  # operator sets
+# The operator sets in which they changed.
+_SCAN_WITHOUT_BATCH, _SCALES_AFTER_REGION, _SOFTMAX_ON_ONE_AXIS, _DFT_AXIS_AS_OPERAND = 9, 11, 13, 20
 _IMAGE_RANK = 4
 
 
@@ -107,6 +108,18 @@ def _batch_normalization(site: Site) -> Value:
     if site.option("training_mode") or len(site.layer.writes) > 1:
         raise Unproven(ACROSS_ROWS)
     return follow(site, "nc*,c,c,c,c -> nc*")[0]  # Keras normalizes a layer with its rows as the channels
+
+
+def _loss(site: Site) -> list[Value]:
+    if site.option("reduction") != b"none":
+        raise Unproven(ACROSS_ROWS)
+    return follow(site, "bC*,b* -> b*,bC*")
+
+
+def _fourier_transform(site: Site) -> Value:
+    default = -2 if _opset(site) >= _DFT_AXIS_AS_OPERAND else 1
+    axis = site.integers(2)[0] if site.has(2) else site.option("axis", default)
+    return along(site.data(), [axis, -1], [unknown(), unknown()])
 
 
 def _top_k(site: Site) -> list[Value]:
@@ -356,6 +369,7 @@ RULES = table(
         "BatchNormalization": _batch_normalization,
         "CumProd CumSum": lambda site: along(site.data(), site.integers(1)),
         "TopK": _top_k,
+        "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss": _loss,
         "Compress": _compress,
         "NonZero": lambda site: Value((max(len(site.shape(0)), 1), unknown())),
         "Trilu": equation("...MN -> ...MN"),
@@ -374,7 +388,10 @@ RULES = table(
         "ConvTranspose": _transposed_convolution,
         "DepthToSpace SpaceToDepth": _depth_blocks,
         "Resize Upsample": _resize,
-        "GridSample": equation("bCHW,bYXZ -> bCYX"),
+        "GridSample": lambda site: follow(
+            site, "bCHW,bYXN -> bCYX" if site.data().rank == _IMAGE_RANK else "bCDHW,bZYXN -> bCZYX"
+        ),
+        "DFT": _fourier_transform,
         "DeformConv": equation("bCHW,,bOYX,,bPYX -> bMYX"),
         "STFT": equation("b* -> bFNC"),
         # Products

@@ -93,7 +93,7 @@ def _fused_convolution(site: Site) -> Value:
 
 
 def _tokenizer(site: Site) -> list[Value]:
-    """It pads to the batch's longest row. That makes no odds to a count of words that ignores the padding."""
+    """It pads to the batch's longest row. Only a count of words that ignores the padding is unaffected."""
     names = list(site.layer.writes)
     for name in names:
         for layer in site.graph.consumers.get(name, ()):

@@ -121,7 +121,7 @@ class Tracer:
             failure = problem
         except Unproven as problem:
             failure = Blamed(f"{_describe(layer)} {problem}")
-        except (LookupError, ValueError):  # operands that do not fit the operator
+        except (ArithmeticError, LookupError, TypeError, ValueError):  # operands that do not fit the operator
             failure = Blamed(f"{_describe(layer)} {UNKNOWN_SHAPE}")
         shared = all(_checked(operand).is_shared for operand in operands)
         if shared and Trait.RANDOM not in get_dialect(self.model.dialect).traits(site.graph, layer):
