@@ -56,7 +56,7 @@ class Models:
             raise UnavailableError("The server is still loading its models.")
         if absence := next((each for each in self.absences if each.name == name), None):
             reason = absence.reason if absence.failed else "a client has unloaded it."
-            raise ModelError(f"{_UNKNOWN} {name!r} is not loaded: {reason}")
+            raise ModelError(f"{name!r} is not loaded: {reason}")
         raise NotFoundError(
             f"{_UNKNOWN} there is no model {name[:200]!r}; this server has {listing(self._versions)}."
         )

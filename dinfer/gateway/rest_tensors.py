@@ -55,7 +55,7 @@ def expect(value: Any, kind: type[Value], what: str) -> Value:
 
 
 def decode_request(
-    body: bytes, json_length: int, any_nesting: bool
+    body: bytes, json_length: int, any_nesting: bool = False
 ) -> tuple[pb.ModelInferRequest, Callable[[str], bool]]:
     """Also gives whether an output is wanted as binary data."""
     head = parse_object(body[:json_length])

@@ -23,7 +23,7 @@ class CachedPlan:
         """`facts` are all else that the result depends on. They count by their `repr`."""
         key = hashlib.sha256(GraphEncoder(digests=True).graph(graph).SerializeToString(deterministic=True))
         key.update(repr(list(facts)).encode(errors="replace"))
-        for name, array in (entry for sample in samples for entry in sample.items()):
+        for name, array in (entry for sample in samples for entry in sample.items() if entry[1] is not None):
             key.update(repr((name, array.shape)).encode(errors="replace"))
             key.update(to_buffer(array))
         self._name = f"{key.hexdigest()}.json"

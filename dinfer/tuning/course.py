@@ -51,7 +51,9 @@ class Course:
         self.segments: Sequence[Segment] = ()
         self._answer: Tensors = {}
         self.has_real_samples = bool(tuning.samples)
-        self.samples: Sequence[Tensors] = [Signature(planner.graph).check_inputs(s) for s in tuning.samples]
+        self.samples: Sequence[Tensors] = [
+            self.graph.left_out | Signature(self.graph).check_inputs(sample) for sample in tuning.samples
+        ]
         self.lost_a_worker = False
         self.known: list[dict[str, Array]] = []
         """For each sample: its inputs, and what crosses between the segments."""
@@ -113,7 +115,8 @@ class Course:
     def _made_up(self, count: int) -> Iterator[Sequence[Tensors]]:
         sets = (random_inputs(self.graph, self.planner.shapes, seed) for seed in range(count))
         try:
-            yield from zip(*sets, strict=True)
+            for samples in zip(*sets, strict=True):
+                yield [self.graph.left_out | sample for sample in samples]
         except InputError as error:
             raise Unmeasurable(f"no inputs can be made up for it ({error})") from None
 
