@@ -66,6 +66,12 @@ def test_tflite_leaves_arithmetic_on_extreme_constants_to_the_engine(tmp_path, l
     )
 
 
+def test_tflite_keeps_the_layout_in_which_a_minimum_meets_nan(tmp_path):
+    layers = ops("t = TRANSPOSE x order; m = MINIMUM limits t; y = TRANSPOSE m order")
+    path = tflite_case(tmp_path, {"x": (3, 4)}, layers, order=int32(1, 0), limits=floats(3))
+    assert_as_the_engine(path, np.full((3, 4), np.nan, np.float32))
+
+
 def test_a_limit_of_minus_zero_forms_no_clamp(tmp_path):
     limits = {"low": np.float32(-0.0), "six": np.float32(6)}
     path = tflite_case(tmp_path, {"x": (4,)}, ops("a = MAXIMUM x low; y = MINIMUM a six"), **limits)

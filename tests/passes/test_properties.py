@@ -87,7 +87,7 @@ def test_float16_graphs_keep_the_range_that_the_engine_gives_them(tmp_path):
         expected = own_engine(path, inputs)
         ways = [{}]
         if agree(expected, in_float32(path, inputs)):
-            ways += [{"stages": EVERY_LAYER}, {"stages": 2, "optimize": False}, {"backends": "reference"}]
+            ways += [{"stages": EVERY_LAYER}, {"stages": 2}, {"backends": "reference"}]
             kept_in_range += 1
         for settings in ways:
             with dinfer.load(path, threads=1, **settings) as model:

@@ -151,9 +151,7 @@ class _Choice:
             return False
         if source.op_type in _CASTS and not self._undoes_a_merged_cast(source):
             return False
-        if self._halves([result]):
-            return False
-        if graph.tensors[result].dtype == _SINGLE and result not in graph.results:
+        if self._halves([result]) or (graph.tensors[result].dtype == _SINGLE and result not in graph.results):
             return True
         # Any other stays, and is merged only if nothing else needs the rounded value.
         others = (reader for name in source.writes for reader in self._readers(name))

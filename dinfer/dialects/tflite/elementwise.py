@@ -25,6 +25,9 @@ _CLAMPS: dict[tuple[float, float], str] = {(0, 6): "RELU6", (-1, 1): "RELU_N1_TO
 
 
 def is_elementwise(graph: Graph, layer: Layer) -> bool:
+    # Whether these pass on a NaN depends, in XNNPACK, on the axes along which an operand is broadcast.
+    if layer.op in _EXTREMA and graph.tensors[layer.outputs[0]].dtype in (np.float16, np.float32):
+        return False
     return layer.op_type in UNARY or layer.op_type in BINARY
 
 
