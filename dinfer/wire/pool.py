@@ -17,11 +17,19 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(_descriptors).file:
     POOL.AddSerializedFile(_file.SerializeToString())
 
 
+def _class_of(kind: Any) -> Any:
+    """Protobuf's Python implementation, which some packages switch on, does not attach nested classes."""
+    made = message_factory.GetMessageClass(kind)
+    for name, nested in kind.nested_types_by_name.items():
+        setattr(made, name, _class_of(nested))
+    return made
+
+
 def definitions(file_name: str) -> dict[str, Any]:
     """What protoc's own module for this file would hold."""
     file = POOL.FindFileByName(file_name)
     return {
         "DESCRIPTOR": file,
-        **{name: message_factory.GetMessageClass(kind) for name, kind in file.message_types_by_name.items()},
+        **{name: _class_of(kind) for name, kind in file.message_types_by_name.items()},
         **{name: EnumTypeWrapper(enum) for name, enum in file.enum_types_by_name.items()},
     }

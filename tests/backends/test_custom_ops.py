@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from importlib.metadata import files
 
 import numpy as np
 import onnx
@@ -10,7 +11,6 @@ import psutil
 import pytest
 import tritonclient.grpc as triton
 from onnx import helper
-from onnxruntime_extensions import get_library_path
 from tritonclient.utils import InferenceServerException
 
 import dinfer
@@ -24,7 +24,9 @@ from dinfer_workers.worker import Worker
 from tests.support.models import onnx_file, onnx_model
 from tests.support.processes import run
 
-LIBRARY = get_library_path()
+# Importing the package would switch every process that the tests start to protobuf's Python implementation.
+(LIBRARY,) = (str(x.locate()) for x in files("onnxruntime-extensions") if x.match("_extensions_pydll*.so"))
+AFTER_ITS_IMPORT = {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
 OPTION = {"onnxruntime.custom_ops": LIBRARY}
 ON_THE_CPU = {"cuda.custom_ops": LIBRARY, "cuda.provider": "CPUExecutionProvider"}
 INPUTS = {"text": np.array([b"ab", b"cde"], object)}
@@ -81,7 +83,15 @@ def test_its_layers_are_timed(path):
 
 
 def test_a_saved_plan_keeps_it(path, tmp_path):
-    done = run("plan", path, "-O", f"onnxruntime.custom_ops={LIBRARY}", "--out", tmp_path / "plan.json")
+    done = run(
+        "plan",
+        path,
+        "-O",
+        f"onnxruntime.custom_ops={LIBRARY}",
+        "--out",
+        tmp_path / "plan.json",
+        env=AFTER_ITS_IMPORT,
+    )
     assert done.returncode == 0, done.stderr
     with dinfer.load(path, plan=tmp_path / "plan.json") as model:
         check(model.run(INPUTS))
