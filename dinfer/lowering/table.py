@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
+from dinfer.dialects.tflite.per_channel import misplaced_scales
 from dinfer.errors import ModelError, brief
 from dinfer.graph import Graph, Layer
 from dinfer.lowering.builder import Builder, Refusal
@@ -74,7 +75,7 @@ class Lowering(Generic[B]):
     def _try(self, builder: B, layer: Layer) -> str | None:
         if layer.op_type not in self.rules:
             return f"no rule lowers {layer.op_type} to {self.target}"
-        reason = self._run(builder, layer)
+        reason = self._run(builder, layer) or misplaced_scales(builder.source.tensors, layer)
         if reason and reason.startswith(_MISFIT) and builder.rehearsal:
             return reason if all(self._run(builder, layer) for _ in builder.other_guesses(layer)) else None
         return reason

@@ -1,12 +1,18 @@
 """Layers and requests that LiteRT, left to itself, crashes on or does not recover from."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import dinfer
 from dinfer.graph import Quantization, TensorInfo
+from tests.backends.reference.test_tflite_detection import detector
+from tests.support.engines import assert_close
 from tests.support.models import floats, tflite_file, tflite_graph, tflite_layer
-from tests.support.single_op import SingleOp, Tensor, constant, quantization, result
+from tests.support.single_op import SingleOp, Tensor, constant, quantization, random, result
+
+ALL_ENGINES = "litert,onnxruntime,openvino,reference"
 
 
 def int8(name, scale):
@@ -177,3 +183,125 @@ def test_a_bidirectional_lstm_that_merges_a_batch_treats_its_rows_alike(tmp_path
     first, second = on_default_backends(tmp_path, op)
     np.testing.assert_allclose(first, second, rtol=1e-6)
     np.testing.assert_allclose(first[:, :2], first[::-1, 2:], rtol=1e-6)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize("adj_y", [False, True])
+@pytest.mark.parametrize(
+    "types", [("int8", "int8"), ("int16", "int8"), ("int16", "int16"), ("float32", "int8")]
+)
+def test_a_matrix_product_with_a_scale_for_each_channel(tmp_path, types, adj_y, is_constant):
+    dtype, scale = types[0], None if types[0] == "float32" else 0.5
+    weights = np.array([[1, -2], [3, 4]], types[1])
+    stored = Tensor(weights.T.copy() if adj_y else weights, quantization([0.5, 0.25], axis=int(not adj_y)))
+    operands = [Tensor(np.array([[-127, 21]], dtype), quantization(scale)), stored.as_constant(is_constant)]
+    op = SingleOp(
+        "BATCH_MATMUL", operands, result(dtype, scale, shape=(1, 2)), "BatchMatMulOptions", adj_y=adj_y
+    )
+    np.testing.assert_allclose(on_default_backends(tmp_path, op), [[-32, 84.5]], atol=0.5)
+
+
+def by_channel(shape, axis, zero=0, dtype="int8"):
+    return Tensor(np.ones(shape, dtype), quantization([0.5, 0.25], zero, axis))
+
+
+def convolution(op, weights, dtype="int8"):
+    image, table = (1, 2, 2, 2), "Conv2DOptions" if op == "CONV_2D" else "DepthwiseConv2DOptions"
+    bias = Tensor(np.zeros(2, "int64" if dtype == "int16" else "int32"), quantization(0.25), is_constant=True)
+    operands = [Tensor(np.ones(image, dtype), quantization(0.5)), weights, bias]
+    return SingleOp(op, operands, result(dtype, 0.5, shape=image), table, padding=0, stride_w=1, stride_h=1)
+
+
+INT8, INT16, CHANNELS = ones("int8", 0.5), ones("int16", 0.5), by_channel((2, 2), 1)
+UNFOLLOWED = {
+    "activation": SingleOp("RELU", [CHANNELS], INT8),
+    "result": SingleOp("ADD", [INT8, INT8], CHANNELS, "AddOptions"),
+    "comparison": SingleOp("LESS", [INT8, CHANNELS], ones("bool")),
+    "requantized": SingleOp("QUANTIZE", [CHANNELS], INT8),
+    "gathered channels": SingleOp("GATHER", [CHANNELS, constant([1, 1])], CHANNELS, "GatherOptions", axis=1),
+    "left factor": SingleOp("BATCH_MATMUL", [CHANNELS, INT8], INT8, "BatchMatMulOptions"),
+    "summed axis": SingleOp("BATCH_MATMUL", [INT8, by_channel((2, 2), 0)], INT8, "BatchMatMulOptions"),
+    "input channels": convolution("CONV_2D", by_channel((2, 1, 1, 2), 3)),
+}
+MISREAD = {
+    "weights' zero point": convolution(
+        "DEPTHWISE_CONV_2D", by_channel((1, 1, 1, 2), 3, zero=5).as_constant()
+    ),
+    "int16 weights": convolution("CONV_2D", by_channel((2, 1, 1, 2), 0, dtype="int16"), "int16"),
+    "int16 slopes": SingleOp("PRELU", [INT16, INT16], INT16),
+    "int16 parts": SingleOp("CONCATENATION", [INT16], ones("int16", 0.25), "ConcatenationOptions"),
+    "int16 order": SingleOp("LESS", [INT16, ones("int16", 0.25)], ones("bool")),
+}
+
+
+@pytest.mark.parametrize("case", UNFOLLOWED | MISREAD)
+def test_quantization_that_no_kernel_follows_is_an_error(tmp_path, case):
+    backends, expected = (None, "LiteRT") if case in MISREAD else (ALL_ENGINES, "a scale for each index")
+    with pytest.raises(dinfer.Error, match=f"(?s)Failed to assign.*{expected}"):
+        dinfer.load(tflite_file(tmp_path, (UNFOLLOWED | MISREAD)[case].graph), backends=backends)
+
+
+def test_weights_with_a_scale_for_each_channel_may_be_transposed(tmp_path):
+    weights = replace(CHANNELS, value=np.int8([[1, 2], [3, 4]]))
+    op = SingleOp("TRANSPOSE", [weights, constant([1, 0])], by_channel((2, 2), 0))
+    assert on_default_backends(tmp_path, op).tolist() == [[1, 3], [2, 4]]
+
+
+def test_a_hybrid_depthwise_convolution_with_one_scale(tmp_path):
+    weights = Tensor(np.full((1, 1, 1, 8), 4, np.int8), quantization(0.5), is_constant=True)
+    operands = [Tensor(np.ones((1, 2, 2, 8), np.float32)), weights, constant([0] * 8, "float32")]
+    options = {"padding": 0, "stride_w": 1, "stride_h": 1, "depth_multiplier": 1}
+    op = SingleOp(
+        "DEPTHWISE_CONV_2D", operands, result(shape=(1, 2, 2, 8)), "DepthwiseConv2DOptions", **options
+    )
+    np.testing.assert_allclose(on_default_backends(tmp_path, op), np.full((1, 2, 2, 8), 2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("op", ["RNN", "FULLY_CONNECTED"])
+def test_a_hybrid_weight_of_minus_128(tmp_path, op):
+    """Those of the RNN are too large for a support query to carry."""
+    data, weights = (
+        -np.ones((2, 2048), np.float32),
+        Tensor(np.full((4, 2048), -128, np.int8), quantization(2**-7)),
+    )
+    operands = [Tensor(data), weights, None]
+    if op == "RNN":
+        recurrent = Tensor(np.zeros((4, 4), np.int8), quantization(1), is_constant=True)
+        state = random(np.random.default_rng(0), (2, 4)).as_variable()
+        operands[1:] = [weights.as_constant(), recurrent, constant([0] * 4, "float32"), state]
+    table, options = (
+        "RNNOptions" if op == "RNN" else "FullyConnectedOptions",
+        {"fused_activation_function": 0},
+    )
+    layer = SingleOp(op, operands, result(shape=(2, 4)), table, **options)
+    np.testing.assert_allclose(on_default_backends(tmp_path, layer), np.full((2, 4), 2048), rtol=1e-6)
+
+
+def test_a_quantized_quotient_that_is_next_to_nothing(tmp_path):
+    operands = [Tensor(np.uint8(row), quantization(0.03)) for row in ([0, 1, 2, 100], [99, 99, 99, 2])]
+    op = SingleOp("DIV", operands, result("uint8", 5, shape=4), "DivOptions")
+    assert on_default_backends(tmp_path, op).tolist() == [0, 0, 0, 10]
+
+
+@pytest.mark.parametrize("classes", [1, 2])
+@pytest.mark.parametrize("is_read_on", [False, True])
+def test_a_detectors_unused_places_hold_nothing_of_the_last_request(tmp_path, classes, is_read_on):
+    options = {"max_detections": 50, "nms_score_threshold": 0.98, "max_classes_per_detection": classes}
+    op = detector(np.random.default_rng(0), **options)
+    shapes = {
+        "out0": (1, 50 * classes, 4),
+        "out1": (1, 50 * classes),
+        "out2": (1, 50 * classes),
+        "out3": (1,),
+    }
+    infos = {n: TensorInfo(n, np.dtype("float32"), s) for n, s in (shapes | {"y": shapes["out2"]}).items()}
+    graph = replace(
+        op.graph, tensors=op.graph.tensors | infos, outputs=("out0", "y" if is_read_on else "out2")
+    )
+    path = tflite_file(
+        tmp_path, graph.with_layers([*graph.layers, tflite_layer("ABS", "out2", "y")][: 1 + is_read_on])
+    )
+    with dinfer.load(path) as model, dinfer.load(path, backends="reference") as judge:
+        assert model.plan.partitions[0].backend == ("reference" if is_read_on else "litert")
+        model.run(op.feeds | {"in1": op.feeds["in1"] + 1})
+        assert_close(model.run(op.feeds), list(judge.run(op.feeds).values()))

@@ -41,7 +41,8 @@ REFUSALS = {
     "not quantized alike": binary("REDUCE_MAX", INT8, constant(0), ones("int8", 0.2)),
     "output_type": binary("ARG_MAX", FLOATS, constant(0), result("int32"), output_type=4),
     "is a vector": binary("BATCH_MATMUL", ones(shape=2)),
-    "one scale for the whole": binary("BATCH_MATMUL", INT8, ones("int8", [1, 2], axis=1)),
+    "one scale for the whole": binary("BATCH_MATMUL", ones("int8", [1, 2], axis=1), INT8, INT8),
+    "not per output channel": binary("BATCH_MATMUL", INT8, ones("int8", [1, 2], axis=0)),
     "weights are not quantized": binary("FULLY_CONNECTED", FLOATS, ones("int8")),
     "bias's scale": SingleOp("FULLY_CONNECTED", [INT8, INT8, ones("int32", 0.5, shape=2)], INT8),
     "int4 weights with int16": binary(

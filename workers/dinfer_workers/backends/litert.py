@@ -7,6 +7,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -15,14 +16,15 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, TensorInfo, Workload
+from dinfer.backend import Backend, BackendError, Graph, InputError, Layer, LayersFailed, TensorInfo, Workload
 from dinfer.dialects.tflite import facts, tensors, writer
 from dinfer.errors import brief
 from dinfer.graph import BOUNDARY_INPUTS, STRING, Array, Shape
 from dinfer.graph.order import post_order
 from dinfer.graph.scratch import scratch_root
 from dinfer.graph.strings import as_bytes
-from dinfer_workers.backends.litert_hazards import find_hazard
+from dinfer_workers.backends.litert_detections import detections_of
+from dinfer_workers.backends.litert_hazards import find_hazard, find_wrong_weights
 from dinfer_workers.backends.probing import kind_of
 from dinfer_workers.backends.shedding import is_large, shed_mappings_of, shedding, weight_bytes
 
@@ -60,6 +62,8 @@ class LiteRtBackend(Backend):
 
     def compile(self, subgraph: Graph) -> Workload:
         with shedding(subgraph):
+            if reasons := {x.name: why for x in subgraph.layers if (why := find_wrong_weights(subgraph, x))}:
+                raise LayersFailed(reasons)
             return _Workload(subgraph, self.threads)
 
 
@@ -137,6 +141,9 @@ def _as_litert_reads(array: Array) -> Array:
 
 class _Workload(Workload):
     def __init__(self, subgraph: Graph, threads: int) -> None:
+        self._detections = detections_of(subgraph)
+        numbers = [each.number for each in self._detections if each.number not in subgraph.outputs]
+        subgraph = replace(subgraph, outputs=(*subgraph.outputs, *numbers))
         indices = writer.tensor_indices(subgraph)
         self._inputs = [(name, indices[name]) for name in subgraph.inputs]
         self._outputs = [(name, indices[name]) for name in subgraph.outputs]
@@ -173,6 +180,8 @@ class _Workload(Workload):
                 _explain(error)
             ) from None
         results = {name: instance.read(index) for name, index in self._outputs}
+        for detections in self._detections:
+            detections.clear_unused(results)
         if state is not None:
             state.update({name: instance.read(after) for name, _, after in self._state})
         if not self._hides_state:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dinfer.dialects.tflite.per_channel import misplaced_scales
 from dinfer.graph import Graph, Layer
+from dinfer_workers.backends.litert_detections import DETECTOR
 
 _Check = Callable[[Graph, Layer], str | None]
 
@@ -12,10 +14,27 @@ _Check = Callable[[Graph, Layer], str | None]
 def find_hazard(graph: Graph, layer: Layer) -> str | None:
     for body in layer.bodies:
         for inner in body.layers:
+            if inner.op_type == DETECTOR:
+                return "LiteRT leaves the unused places of a detector unset"
             if reason := find_hazard(body, inner):
                 return reason
-    check = _CHECKS.get(layer.op_type)
-    return check(graph, layer) if check else None
+    reasons = (check(graph, layer) for ops, check in _CHECKS if layer.op_type in ops.split())
+    return misplaced_scales(graph.tensors, layer) or next(filter(None, reasons), None)
+
+
+def find_wrong_weights(graph: Graph, layer: Layer) -> str | None:
+    """For the compilation, since a support query lacks large weights. XNNPACK's layers are not affected."""
+    inner = (find_wrong_weights(body, x) for body in layer.bodies for x in body.layers)
+    is_plain = layer.op_type.endswith(("LSTM", "RNN", "SVDF"))
+    if (is_plain or layer.op_type == "FULLY_CONNECTED") and graph.tensors[
+        layer.inputs[0]
+    ].dtype == np.float32:
+        for name in (name for name in layer.inputs if name in graph.constants):
+            dtype = graph.tensors[name].dtype  # old converters label int8 weights uint8
+            is_read = dtype == np.uint8 or (dtype == np.int8 and is_plain)
+            if is_read and np.frombuffer(graph.constants[name].view(), np.int8).min(initial=0) == -128:
+                return f"LiteRT's hybrid kernels get a weight of -128 wrong, and {name!r} has one"
+    return next(filter(None, inner), None)
 
 
 def _no_bias(_graph: Graph, layer: Layer) -> str | None:
@@ -101,6 +120,68 @@ def _int16_product_of_bytes(graph: Graph, layer: Layer) -> str | None:
     return None
 
 
+def _odd_weights(graph: Graph, layer: Layer) -> str | None:
+    """Its kernels check little of this, and compute as if the weights were as converters make them."""
+    op, weights = layer.op_type, graph.tensors[layer.inputs[1]]
+    is_hybrid = graph.tensors[layer.inputs[2 if op == "TRANSPOSE_CONV" else 0]].dtype == np.float32
+    if weights.quantization is None or weights.dtype in (np.float32, np.uint8):
+        return None
+    is_per_channel, is_product = (
+        weights.quantization.axis is not None,
+        op in ("BATCH_MATMUL", "FULLY_CONNECTED"),
+    )
+    if any(weights.quantization.zero_points) and (is_per_channel or is_hybrid or not is_product):
+        return f"LiteRT ignores the zero point of its {weights.dtype} weights"
+    if weights.dtype == np.int16 and not is_product:
+        return "LiteRT reads its int16 weights as int8"
+    producer = graph.producers.get(weights.name)
+    is_fixed = weights.name in graph.constants or (producer is not None and producer.op_type == "DENSIFY")
+    if is_product and is_hybrid and not is_fixed:
+        return "LiteRT goes wrong on hybrid weights that are not constant"
+    if op == "BATCH_MATMUL" and is_per_channel and not is_hybrid:
+        return "LiteRT gives zeros for weights with a scale for each channel"
+    if op == "DEPTHWISE_CONV_2D" and is_hybrid and not is_per_channel and (weights.shape or (1,))[-1] != 1:
+        return "LiteRT reads a scale for each channel of hybrid weights, and they have only one"
+    return None
+
+
+def _unlike_scales(*dtypes: str) -> _Check:
+    """For kernels that work on the stored values, with no check that those mean the same."""
+
+    def check(graph: Graph, layer: Layer) -> str | None:
+        infos = (graph.tensors[name] for name in (*layer.reads, *layer.writes))
+        found = {info.quantization for info in infos if info.quantization and str(info.dtype) in dtypes}
+        return "its tensors differ in quantization, which LiteRT ignores" if len(found) > 1 else None
+
+    return check
+
+
+def _int16_operand(graph: Graph, layer: Layer) -> str | None:
+    is_int16 = graph.tensors[layer.inputs[1]].dtype == np.int16
+    return "LiteRT gets it wrong in int16" if is_int16 else None
+
+
+def _shifted_result(*dtypes: str) -> _Check:
+    def check(graph: Graph, layer: Layer) -> str | None:
+        info = graph.tensors[layer.outputs[0]]
+        is_shifted = str(info.dtype) in dtypes and info.quantization and any(info.quantization.zero_points)
+        return f"LiteRT ignores the zero point of its {info.dtype} result" if is_shifted else None
+
+    return check
+
+
+def _quantized_quotient(graph: Graph, layer: Layer) -> str | None:
+    info = graph.tensors[layer.outputs[0]]
+    is_quantized = info.quantization and info.dtype in (np.int8, np.uint8, np.int16)
+    return "LiteRT overflows where a quantized quotient is next to nothing" if is_quantized else None
+
+
+def _detections_read_on(graph: Graph, layer: Layer) -> str | None:
+    """Those that leave the interpreter are cleared then."""
+    is_read = any(name in graph.consumers for name in layer.outputs[:3])
+    return "LiteRT leaves its unused places unset, and another layer reads them" if is_read else None
+
+
 def _no_axes(graph: Graph, layer: Layer) -> str | None:
     return "LiteRT crashes on an empty list of axes" if graph.tensors[layer.inputs[1]].shape == (0,) else None
 
@@ -123,20 +204,27 @@ def _merged_batches(graph: Graph, layer: Layer) -> str | None:
     return None
 
 
-_CHECKS: dict[str, _Check] = {
-    **dict.fromkeys("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL".split(), _unscalable_comparison),
-    **dict.fromkeys(("LOG", "RSQRT", "SQRT"), _needs_quantized("int16")),
-    **dict.fromkeys(("MATRIX_DIAG", "MATRIX_SET_DIAG"), _diagonal_of_another_width),
-    "BATCH_MATMUL": _int16_product_of_bytes,
-    "FULLY_CONNECTED": _int16_sums_with_no_bias,
-    "SOFTMAX": _needs_quantized("int8", "uint8"),
-    "SQUARED_DIFFERENCE": _needs_quantized("int8"),
-    "BIDIRECTIONAL_SEQUENCE_LSTM": _merged_batches,
-    "BIDIRECTIONAL_SEQUENCE_RNN": _faulty_bidirectional_rnn,
-    "REVERSE_V2": _no_axes,
-    "ADD": _unscalable_sum,
-    "DEPTHWISE_CONV_2D": _no_bias,
-    "RESHAPE": _odd_shape_operand,
-    "STRIDED_SLICE": _slice_by_offset,
-    "SUB": _unscalable_sum,
-}
+_CHECKS: list[tuple[str, _Check]] = [
+    ("ADD SUB", _unscalable_sum),
+    ("BATCH_MATMUL", _int16_product_of_bytes),
+    ("BIDIRECTIONAL_SEQUENCE_LSTM", _merged_batches),
+    ("BIDIRECTIONAL_SEQUENCE_RNN", _faulty_bidirectional_rnn),
+    ("DEPTHWISE_CONV_2D", _no_bias),
+    ("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", _odd_weights),
+    ("CONCATENATION GREATER GREATER_EQUAL LESS LESS_EQUAL", _unlike_scales("int16")),
+    (DETECTOR, _detections_read_on),
+    ("DIV", _quantized_quotient),
+    ("EMBEDDING_LOOKUP PRELU", _int16_operand),
+    ("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL", _unscalable_comparison),
+    ("FULLY_CONNECTED", _int16_sums_with_no_bias),
+    ("GELU", _shifted_result("int16")),
+    ("LOG RSQRT SQRT", _needs_quantized("int16")),
+    ("MATRIX_DIAG MATRIX_SET_DIAG", _diagonal_of_another_width),
+    ("REDUCE_MAX REDUCE_MIN", _unlike_scales("int8", "uint8", "int16")),
+    ("RESHAPE", _odd_shape_operand),
+    ("REVERSE_V2", _no_axes),
+    ("SOFTMAX", _needs_quantized("int8", "uint8")),
+    ("SOFTMAX", _shifted_result("uint8")),
+    ("SQUARED_DIFFERENCE", _needs_quantized("int8")),
+    ("STRIDED_SLICE", _slice_by_offset),
+]

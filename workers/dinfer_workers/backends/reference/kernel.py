@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from dinfer.dialects.tflite.per_channel import misplaced_scales
 from dinfer.graph import Array, Graph, Layer, TensorInfo
 
 Kernel: TypeAlias = Callable[..., Any]
@@ -67,6 +68,7 @@ class Site:
     def __init__(self, layer: Layer, scope: Surroundings) -> None:
         self.layer = layer
         self.options = layer.attributes
+        self.tensors = scope.tensors
         self.model_details = scope.model.details
         self.outputs = [scope.tensors.get(name) or TensorInfo(name) for name in layer.outputs]
         self.output_dtypes: list[np.dtype[Any] | None] = [info.dtype for info in self.outputs]
@@ -162,7 +164,10 @@ class KernelTable:
             raise Refusal(f"there is no kernel for {layer.op_type}")
         _check_count("inputs", len(layer.inputs), inputs)
         _check_count("outputs", len(layer.outputs), outputs)
-        return builder(site)
+        kernel = builder(site)
+        if reason := misplaced_scales(site.tensors, layer):
+            raise Refusal(reason)
+        return kernel
 
 
 def _check_count(what: str, found: int, allowed: Count) -> None:

@@ -1,10 +1,11 @@
 """Matrix products."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from dinfer.graph import Array, TensorInfo
+from dinfer.graph import Array, Quantization, TensorInfo
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import hybrid, kernel, operands, weighted
 from dinfer_workers.backends.reference.tflite_kernels.operands import Quantized, dtype_of
@@ -66,7 +67,7 @@ def batch_matmul(site: Site) -> Kernel:
     dtype_of(site.output, among=(dtype, "int32") if dtype == "int8" else (dtype,))
     multiply: Kernel
     if dtype != "float32":
-        convert, multiply = _integer_product(left, right, site.output)
+        convert, multiply = _integer_product(site, left, right)
     elif right.dtype == np.int8:
         convert, multiply = _hybrid_product(site, right)
     else:
@@ -81,10 +82,13 @@ def _matrices(array: Array, flip: object) -> Array:
     return array.mT if flip else array
 
 
+def _channel_axis(site: Site) -> int:
+    return len(site.input(1).shape or ()) - (2 if site.options.get("adj_y") else 1)
+
+
 def _hybrid_product(site: Site, right: TensorInfo) -> tuple[Kernel, Kernel]:
     """How to convert the right operand, and how to multiply by what that gives."""
-    channel_axis = len(right.shape or ()) - (2 if site.options.get("adj_y") else 1)
-    scales = np.array(weighted.weight_quantization(right, channel_axis).scales, np.float32)
+    scales = np.array(weighted.weight_quantization(right, _channel_axis(site)).scales, np.float32)
     asymmetric = bool(site.options.get("asymmetric_quantize_inputs"))
 
     def convert(matrices: Array) -> Array:
@@ -93,15 +97,19 @@ def _hybrid_product(site: Site, right: TensorInfo) -> tuple[Kernel, Kernel]:
     return convert, lambda data, matrices: hybrid.quantize_rows(data, asymmetric).times(matrices, scales)
 
 
-def _integer_product(left: TensorInfo, right: TensorInfo, output: TensorInfo) -> tuple[Kernel, Kernel]:
-    if output.dtype == np.int32:  # the plain product of the stored values
+def _integer_product(site: Site, left: TensorInfo, right: TensorInfo) -> tuple[Kernel, Kernel]:
+    if site.output.dtype == np.int32:  # the plain product of the stored values
         has_zero = any(info.quantization and any(info.quantization.zero_points) for info in (left, right))
         require(not has_zero, "with an int32 result, its operands cannot have zero points")
         return lambda matrices: matrices.astype(np.float64), np.matmul
-    first, second, result = operands.all_quantized(left, right, output)
+    weights = weighted.weight_quantization(right, _channel_axis(site), may_have_zero=True)
+    one_channel = replace(right, quantization=Quantization(weights.scales[:1], weights.zero_points[:1]))
+    first, second, result = operands.all_quantized(left, one_channel, site.output)
     is_wide = first.dtype == np.int16
     require(not (is_wide and second.zero), f"{right.name!r} has a zero point")
-    rescale = weighted.rescaler(np.array(first.scale * second.scale), result, "once" if is_wide else "twice")
+    rescale = weighted.rescaler(
+        first.scale * np.array(weights.scales), result, "once" if is_wide else "twice"
+    )
 
     def convert(matrices: Array) -> Array:
         return second.centred(matrices, _exact_type(matrices.shape[-2] * first.reach * second.reach))
