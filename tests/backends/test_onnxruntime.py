@@ -103,3 +103,38 @@ def test_a_last_operand_that_is_left_out_by_an_empty_name(tmp_path):
         got = model.run({"x": x})["y"]
     expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+DEQUANTIZED = "p = DequantizeLinear(a, one, unsigned) q = DequantizeLinear(b, one, signed)"
+REQUANTIZED = "f = Cast<to = 1>(b) c = QuantizeLinear(f, one, signed) " + DEQUANTIZED.replace("(b,", "(c,")
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "m = MatMulInteger(a, b) y = Cast<to = 1>(m)",
+        "m = QLinearMatMul(a, one, unsigned, b, one, signed, step, unsigned) y = DequantizeLinear(m, step)",
+        f"{DEQUANTIZED} y = MatMul(p, q)",
+        f"{DEQUANTIZED} t = Transpose(q) y = MatMul(p, t)",
+        f"{DEQUANTIZED} g = Gemm(p, q) m = QuantizeLinear(g, step, unsigned) y = DequantizeLinear(m, step)",
+        f"{REQUANTIZED} y = MatMul(p, q)",
+        f"{REQUANTIZED} m = MatMul(p, q) r = DequantizeLinear(c, step, signed) s = Sub(r, r) y = Add(m, s)",
+        "p = DequantizeLinear(a, one, unsigned) q = DequantizeLinear(b, ones) y = MatMul(p, q)",
+    ],
+)
+def test_a_product_by_int8_values_that_are_not_constant_does_not_saturate(tmp_path, layers):
+    numbers = {"one": np.float32(1), "ones": np.ones(8, np.float32), "step": np.float32(255 * 127 / 16)}
+    text = f"(uint8[8, 8] a, int8[8, 8] b) => (float[8, 8] y) {{ {layers} }}"
+    path = onnx_file(tmp_path, text, unsigned=np.uint8(0), signed=np.int8(0), **numbers)
+    with dinfer.load(path, backends="onnxruntime") as model:
+        y = model.run({"a": np.full((8, 8), 255, np.uint8), "b": np.full((8, 8), 127, np.int8)})["y"]
+    np.testing.assert_array_equal(y, np.full((8, 8), 8 * 255 * 127))
+
+
+def test_a_crop_whose_size_is_free_is_right_when_the_size_stays(tmp_path):
+    text = """(float[1, 1, n] x) => (float[1, 1, 3] y) {
+        y = Resize<mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize">(x, roi, "", sizes)
+    }"""
+    path = onnx_file(tmp_path, text, roi=np.float32([0, 0, 0, 1, 1, 0.5]), sizes=np.int64([1, 1, 3]))
+    with dinfer.load(path) as model:
+        assert model.run({"x": [[[0, 2, 4]]]})["y"].tolist() == [[[0, 1, 2]]]

@@ -40,14 +40,15 @@ from dinfer_workers.backends.onnxruntime_provider import (
     onnxruntime,
 )
 from dinfer_workers.backends.onnxruntime_saturation import kernels_saturate
-from dinfer_workers.backends.onnxruntime_unsigned import with_unsigned_activations
+from dinfer_workers.backends.onnxruntime_unsigned import with_unsigned_activations, with_unsigned_factors
 from dinfer_workers.backends.onnxruntime_versions import changed_since, restated
 from dinfer_workers.backends.probing import kind_of
 from dinfer_workers.backends.shedding import shedding
 
 _InvalidArgument = onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
 _ABOUT_THE_REQUEST = re.compile(
-    r"by zero|broadcast|shape|dimension|out of (?:data )?(?:bounds|range)", re.IGNORECASE
+    r"by zero|broadcast|shape|dimension|out of (?:data )?(?:bounds|range)|must be in range|indices",
+    re.IGNORECASE,
 )
 # These take a DequantizeLinear and a QuantizeLinear as leave to round otherwise. In TFLite each is meant.
 _REQUANTIZING_REWRITES = ("DoubleQDQPairsRemover", "WeightBiasQuantization")
@@ -96,6 +97,8 @@ class OnnxRuntimeBackend(Backend):
         without = _REQUANTIZING_REWRITES if is_lowered else ()
         if is_lowered and self.provider.name == CPU:
             subgraph = with_unsigned_activations(subgraph)
+        if self.provider.name == CPU:
+            subgraph = with_unsigned_factors(subgraph)
         # Left to itself, it would choose a float16 layer's precision by the neighbours that the cut has left.
         if IN_FLOAT32 in subgraph.details and self.provider.name == CPU:
             subgraph = widened(subgraph)

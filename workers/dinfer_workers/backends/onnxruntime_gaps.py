@@ -40,9 +40,12 @@ def _short_mask(_options: Mapping[str, Any], inputs: _Operands, _outputs: _Opera
 
 
 def _crops_at_same_size(options: Mapping[str, Any], inputs: _Operands, outputs: _Operands) -> object:
-    pairs = zip(_shape(inputs, 0)[2:], _shape(outputs, 0)[2:], strict=False)
+    """A size that the file does not give may turn out to be the same."""
+    before, after = _shape(inputs, 0), _shape(outputs, 0)
+    pairs = zip(before[2:], after[2:], strict=False)
+    differ = before and after and all(type(old) is type(new) is int and old != new for old, new in pairs)
     crops = options.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
-    return crops and any(old is not None and old == new for old, new in pairs)
+    return crops and not differ
 
 
 _GAPS: Sequence[tuple[str, _Applies, str]] = (

@@ -1,20 +1,34 @@
-"""Restates a lowered graph's int8 activations as uint8, for which onnxruntime has its fast kernels on x86.
-
-It does so itself only for a tensor that one layer reads. Elsewhere it would compute in float.
-"""
+"""Restates int8 tensors as uint8, for which onnxruntime has its fast and exact kernels on x86."""
 
 from dataclasses import replace
 
 import numpy as np
+from onnx import TensorProto
 
 from dinfer.backend import Graph, Layer, TensorInfo, constant_value
 from dinfer.passes.editor import Editor, sweep
+from dinfer_workers.backends.onnxruntime_saturation import kernels_saturate
 
 _QUANTIZE, _DEQUANTIZE = "onnx.QuantizeLinear", "onnx.DequantizeLinear"
+# The places of the second factor and of its zero point.
+_FACTORS = {
+    "ConvInteger": (1, 3),
+    "MatMulInteger": (1, 3),
+    "QLinearConv": (3, 5),
+    "QLinearMatMul": (3, 5),
+    "com.microsoft:DynamicQuantizeMatMul": (1, 3),
+    "com.microsoft:MatMulIntegerToFloat": (1, 5),
+    "com.microsoft:QGemm": (3, 5),
+}
+_FUSED_PRODUCTS = {"Conv", "Gemm", "MatMul"}
+_MOVED_THROUGH = {"Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def with_unsigned_activations(graph: Graph) -> Graph:
-    """The real numbers stay exactly as they were."""
+    """For a lowered graph. The real numbers stay exactly as they were.
+
+    onnxruntime does this itself only for a tensor that one layer reads. Elsewhere it would compute in float.
+    """
     twins: dict[str, str] = {}
 
     def rewrite(editor: Editor, layer: Layer) -> None:
@@ -41,6 +55,66 @@ def with_unsigned_activations(graph: Graph) -> Graph:
         editor.substitute(layer, *((new, [layer]) for new in layers))
 
     return sweep(graph, rewrite)
+
+
+def with_unsigned_factors(graph: Graph) -> Graph:
+    """On AVX2 a product of uint8 and int8 saturates, and the option against that converts only constants."""
+    places = dict(filter(None, (_signed_factor(graph, layer) for layer in graph.layers)))
+    if not places or not kernels_saturate():
+        return graph
+
+    def rewrite(editor: Editor, layer: Layer) -> None:
+        if layer.name not in places:
+            return
+        (factor, zero), layers = places[layer.name], []
+        inputs = [*layer.inputs, *[""] * (zero + 1 - len(layer.inputs))]
+        if not inputs[zero]:
+            shape = graph.tensors[inputs[1]].static_shape if layer.op == _DEQUANTIZE else ()
+            inputs[zero] = editor.store(f"{layer.name}/zero", np.zeros(shape or (), np.int8))
+        for place in (factor, zero):
+            layers += _plus_128(editor, editor.graph.tensors[inputs[place]])
+            inputs[place] = layers[-1].outputs[0]
+        editor.substitute(layer, *((new, [layer]) for new in (*layers, replace(layer, inputs=tuple(inputs)))))
+
+    return sweep(graph, rewrite)
+
+
+def _signed_factor(graph: Graph, layer: Layer) -> tuple[str, tuple[int, int]] | None:
+    """For a product by computed int8 values: the layer that reads those, and its places as in `_FACTORS`."""
+    if layer.op_type in _FACTORS and graph.tensors[layer.inputs[0]].dtype != np.int8:
+        places = _FACTORS[layer.op_type]
+    elif layer.op_type in _FUSED_PRODUCTS:
+        source = graph.producers.get(layer.inputs[1])
+        while source and source.op_type in _MOVED_THROUGH:
+            source = graph.producers.get(source.inputs[0])
+        if source is None or source.op != _DEQUANTIZE or _is_converted_anyway(graph, source):
+            return None
+        layer, places = source, (0, 2)
+    else:
+        return None
+    factor = layer.inputs[places[0]]
+    is_signed = graph.tensors[factor].dtype == np.int8 and factor not in graph.constants
+    return (layer.name, places) if is_signed else None
+
+
+def _is_converted_anyway(graph: Graph, dequantize: Layer) -> bool:
+    name, zero = dequantize.inputs[0], (*dequantize.inputs, "")[2]
+    is_pair = name in graph.producers and graph.producers[name].op == _QUANTIZE
+    is_private = len(graph.consumers[name]) == 1 and name not in graph.results
+    return is_pair and is_private and zero in graph.constants and graph.tensors[zero].shape == ()
+
+
+def _plus_128(editor: Editor, signed: TensorInfo) -> list[Layer]:
+    wide, shifted, unsigned = (
+        editor.declare(TensorInfo(f"{signed.name}/unsigned", np.dtype(dtype), signed.shape)).name
+        for dtype in (np.int32, np.int32, np.uint8)
+    )
+    shift = editor.store(f"{signed.name}/shift", np.array(128, np.int32))
+    return [
+        Layer(editor.new_name(wide), "onnx.Cast", (signed.name,), (wide,), {"to": TensorProto.INT32}),
+        Layer(editor.new_name(shifted), "onnx.Add", (wide, shift), (shifted,)),
+        Layer(editor.new_name(unsigned), "onnx.Cast", (shifted,), (unsigned,), {"to": TensorProto.UINT8}),
+    ]
 
 
 def _shifted(graph: Graph, zero_point: str) -> int:
