@@ -11,6 +11,7 @@ import numpy as np
 from dinfer.backend import Backend, Workload, constant_value
 from dinfer.backend.discovery import compile_on
 from dinfer.backend.registry import BackendChoice
+from dinfer.dialects.tflite.operands import SHAPED_BY
 from dinfer.errors import InputError
 from dinfer.graph import STRING, Array, Graph, Shape, TensorInfo
 from dinfer.network.arguments import Mismatch, dims, merge_shapes, require
@@ -23,25 +24,6 @@ Sizes: TypeAlias = Mapping[Free, int]
 _MOST_ELEMENTS = 1 << 24
 _LARGEST_HINT = 1 << 12
 
-# The operands whose values decide the shape of the result. No trial can stand for those.
-_SHAPED_BY = {
-    op: places
-    for places, ops in {
-        (
-            0,
-        ): "CONV_3D_TRANSPOSE FILL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM SPLIT TRANSPOSE_CONV UNIQUE WHERE",
-        (1,): "ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS MEAN MIRROR_PAD MULTINOMIAL ONE_HOT PAD PADV2 "
-        "REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE RESIZE_BILINEAR "
-        "RESIZE_NEAREST_NEIGHBOR RFFT2D SEGMENT_SUM SPARSE_TO_DENSE SUM TILE TOPK_V2 TRANSPOSE",
-        (2,): "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 SCATTER_ND SLICE UNSORTED_SEGMENT_MAX "
-        "UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM",
-        (1, 2): "BATCH_TO_SPACE_ND DILATE SPACE_TO_BATCH_ND SPLIT_V",
-        (0, 1, 2): "RANGE",
-        (1, 2, 3): "STRIDED_SLICE",
-    }.items()
-    for op in ops.split()
-}
-
 
 @cache
 def _reference() -> Backend:
@@ -53,7 +35,7 @@ def shaped_results(graph: Graph) -> list[TensorInfo]:
     (layer,) = graph.layers
     results = [graph.tensors[name] for name in graph.outputs]
     is_stated = all(info.shape is not None for info in results)
-    deciding = [name for place, name in enumerate(layer.inputs) if place in _SHAPED_BY.get(layer.op_type, ())]
+    deciding = [name for place, name in enumerate(layer.inputs) if place in SHAPED_BY.get(layer.op_type, ())]
     if computed := [name for name in deciding if name in graph.inputs]:
         require(is_stated, f"the shape of its result depends on the values of {computed[0]!r}: give `shape`")
         return results

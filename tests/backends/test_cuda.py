@@ -6,6 +6,7 @@ import pytest
 
 import dinfer
 from dinfer.backend import BackendError, LayersFailed, UsageError
+from dinfer.backend.discovery import compile_on
 from dinfer.cli.backends import backends
 from dinfer.dialects.files import read_model
 from dinfer_workers.backends import cuda
@@ -126,3 +127,20 @@ def test_tf32_is_off_unless_it_is_asked_for():
     assert CudaBackend({"provider": CPU}).provider.options == {}
     with pytest.raises(UsageError, match="KEY=VALUE"):
         CudaBackend({"provider_options": "device_id"})
+
+
+def test_an_instance_that_nobody_asked_for_its_device_loads_the_libraries_before_it_compiles(
+    path, monkeypatch
+):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(cuda, "_load_nvidia_libraries", lambda: "The CUDA provider lacks libcudnn.")
+    with pytest.raises(BackendError, match="lacks libcudnn"):
+        compile_on(CudaBackend(), read_model(path))
+
+
+@with_an_idle_provider
+def test_the_layers_that_check_indices_are_never_handed_back(tmp_path):
+    path = onnx_file(tmp_path, "(int64[2] i) => (float[2] y) { y = Gather(x, i) }", x=floats(3))
+    with pytest.raises(LayersFailed) as raised:
+        CudaBackend({"provider": IDLE}).compile(read_model(path))
+    assert list(raised.value.reasons) == ["y"]

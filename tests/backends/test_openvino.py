@@ -1,5 +1,6 @@
 """The openvino backend, judged by each format's own engine."""
 
+import contextlib
 import shutil
 import sys
 from dataclasses import replace
@@ -10,15 +11,24 @@ import pytest
 import dinfer
 from dinfer.backend import BackendError, InputError, LayersFailed
 from dinfer.dialects.files import read_model
-from dinfer.graph import BOUNDARY_INPUTS
+from dinfer.graph import BOUNDARY_INPUTS, Quantization, TensorInfo
 from dinfer_workers.backends.openvino import OpenVinoBackend, engine, favourites
 from tests.support import corpus
-from tests.support.engines import assert_close, invoke, litert_interpreter, own_engine
-from tests.support.models import floats, minilm, minilm_inputs, onnx_file
+from tests.support.engines import assert_close, assert_identical, invoke, litert_interpreter, own_engine
+from tests.support.models import (
+    floats,
+    minilm,
+    minilm_inputs,
+    onnx_file,
+    tflite_file,
+    tflite_graph,
+    tflite_layer,
+)
 from tests.support.processes import loopback_only, run, wait_until
 from tests.support.single_op import SingleOp, constant, random, result
 
 PRODUCT = "(float[n, 512] x) => (float[n, 512] y) { y = MatMul(x, w) }"
+CUBE = "float[2, 2, 2]"
 
 
 @pytest.fixture
@@ -189,6 +199,23 @@ def test_a_quantized_convolution_after_a_concat_is_exact(backend, tmp_path):
         ("(float[3] x, int64[2] p) => (float[n] y) { y = Pad(x, p) }", "'p' is constant"),
         ("(float[3] x, int64[1] r) => (float[n] y) { y = Tile(x, r) }", "'r' is constant"),
         ("(float[3] x) => (uint8[3] y) { y = Cast<to = 2>(x) }", "wrap around"),
+        ("(uint8[3] x) => (uint8[3] y) { y = Sub(x, x) }", "wrap around"),
+        ("(float[6] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }", "values of 's'"),
+        ("(float[3] x, int64[2] s) => (float[a, b] y) { y = Expand(x, s) }", "values of 's'"),
+        ("(float[3] x) => (int64[1, n] y) { y = NonZero(x) }", "values of 'x'"),
+        (
+            f"({CUBE} x) => ({CUBE} y) {{ y = com.microsoft.FusedMatMul<transBatchA = 1>(x, x) }}",
+            "transBatchA",
+        ),
+        (
+            f"({CUBE} x) => ({CUBE} y) {{ y = com.microsoft.FusedMatMul<transBatchB = 1>(x, x) }}",
+            "transBatchB",
+        ),
+        (
+            "(float[2, 2] x) => (float[2, 2] y) {"
+            ' y = com.microsoft.FusedGemm<activation = "Tanh">(x, x, x) }',
+            "activation",
+        ),
         ("(float[2, 2] x) => (float y) { y = Det(x) }", "Det"),  # by the engine itself
     ],
 )
@@ -220,3 +247,108 @@ def test_a_layer_that_fails_to_compile_is_handed_back(backend, tmp_path):
     with pytest.raises(LayersFailed) as caught:
         backend.compile(graph)
     assert list(caught.value.reasons) == [graph.layers[1].name]
+
+
+def on_openvino(backend, path, inputs):
+    graph = read_model(path)
+    assert backend.support(graph) == {}
+    return dict(backend.compile(graph).run(inputs))
+
+
+def test_a_shape_that_follows_from_the_inputs_shapes_is_taken(backend, tmp_path):
+    text = "(float[6] x, float[a, b] z) => (float[a, b] y) { s = Shape(z) y = Reshape(x, s) }"
+    path, inputs = onnx_file(tmp_path, text), {"x": floats(6), "z": floats(3, 2)}
+    assert_close(on_openvino(backend, path, inputs), own_engine(path, inputs))
+    with pytest.raises(InputError):
+        on_openvino(backend, path, inputs | {"z": floats(3, 3)})
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMean", "ReduceMin", "ReduceL2"])
+@pytest.mark.parametrize("keeps", [0, 1])
+@pytest.mark.parametrize("between", ["Identity(a)", "Mul(a, one)"])
+def test_a_reduction_after_a_reshape_that_moves_an_axis_of_one(backend, tmp_path, op, keeps, between):
+    text = f"""(float[4, 1] x) => (float[] y) {{
+        a = Reshape(x, shape) b = {between} c = {op}<keepdims = {keeps}>(b, axes) y = Concat<axis = -1>(c, c)
+    }}"""
+    path = onnx_file(tmp_path, text, shape=np.int64([1, 1, 4]), axes=np.int64([2]), one=np.float32(1))
+    assert_close(on_openvino(backend, path, {"x": floats(4, 1)}), own_engine(path, {"x": floats(4, 1)}))
+
+
+def test_int16_saturates_between_layers(backend, tmp_path):
+    scales = {"x": 2**-8, "z": 2**-8, "m": 2**-8, "y": 2**-6}
+    tensors = {n: TensorInfo(n, np.dtype("int16"), (4,), Quantization((s,), (0,))) for n, s in scales.items()}
+    layers = [
+        tflite_layer("MUL", "x x", "m", "MulOptions"),
+        tflite_layer("ADD", "m z", "y", "AddOptions", pot_scale_int16=False),
+    ]
+    path = tflite_file(tmp_path, tflite_graph("x z", "y", layers, tensors))
+    inputs = {"x": np.int16([1, 5, 50, 100]) * 256, "z": np.int16([1, 5, -50, -100]) * 256}
+    assert_identical(on_openvino(backend, path, inputs), own_engine(path, inputs))
+
+
+@pytest.mark.parametrize("zero", [np.int16(0), np.int16(-7), np.uint16(100)], ids=repr)
+def test_a_quantization_to_16_bits_rounds_and_saturates(backend, tmp_path, zero):
+    text = """(float[5] x) => (float[5] y) {
+        m = Mul(x, z) q = QuantizeLinear(m, scale, zero) d = DequantizeLinear(q, scale, zero) y = Add(d, x)
+    }"""
+    path = onnx_file(tmp_path, text, scale=np.float32(0.5), zero=zero, z=np.float32([1, 2, 3, 4, 5]))
+    inputs = {"x": np.float32([1.125, 0, -3.375, 1e5, -1e5])}
+    assert_identical(on_openvino(backend, path, inputs), own_engine(path, inputs))
+
+
+@pytest.mark.parametrize(
+    ("layers", "fits"),
+    [
+        ("m = Mul(x, x) y = Greater(m, x)", False),
+        ("m = Add(x, near) y = Greater(m, x)", False),
+        ("f = Cast<to = 1>(x) e = Mul(f, f) m = Cast<to = 7>(e) y = Greater(m, near)", False),
+        ("m = Add(x, x) y = Greater(m, x)", True),
+    ],
+)
+def test_an_int64_that_overflows_inside_a_partition_moves_it(backend, tmp_path, layers, fits):
+    path = onnx_file(tmp_path, f"(int64[2] x) => (bool[2] y) {{ {layers} }}", near=np.int64(2**31 - 10))
+    inputs = {"x": np.int64([2, 2**16])}
+    with contextlib.nullcontext() if fits else pytest.raises(BackendError, match="'m' has a larger value"):
+        on_openvino(backend, path, inputs)
+    with dinfer.load(path, backends=["openvino", "onnxruntime"]) as model:
+        assert_identical(model.run(inputs), own_engine(path, inputs))
+
+
+def test_a_constant_beyond_32_bits_is_refused_unless_it_bounds_a_slice(backend, tmp_path):
+    text = "(int64[2] x) => (bool[2] y) { s = Slice(x, start, large) y = Less(s, large) }"
+    path = onnx_file(tmp_path, text, start=np.int64([0]), large=np.int64([2**40]))
+    assert list(backend.support(read_model(path))) == ["y"]
+
+
+def test_a_loop_that_takes_no_turn_gives_its_first_value(tmp_path):
+    text = """(int64 turns, float[2] x, float[2] z) => (float[2] y) {
+        y = Loop(turns, "", x) <body = a (int64 n, bool c, float[2] s) => (bool d, float[2] t) {
+            d = Identity(c) t = Neg(z)
+        }>
+    }"""
+    with dinfer.load(onnx_file(tmp_path, text), backends=["openvino", "onnxruntime"]) as model:
+        assert model.run({"turns": 0, "x": [1, 2], "z": [3, 4]})["y"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("op", ["Conv", "MatMul"])
+def test_products_of_extreme_bytes_do_not_saturate(backend, tmp_path, op):
+    shape, weights = ([1, 16, 2, 2], (16, 16, 1, 1)) if op == "Conv" else ([4, 16], (16, 16))
+    text = f"""(float{shape} x) => (float{shape} y) {{
+        q = QuantizeLinear(x, half, unsigned) d = DequantizeLinear(q, half, unsigned)
+        w = DequantizeLinear(stored, half, signed) y = {op}(d, w)
+    }}"""
+    numbers = {"half": np.float32(0.5), "unsigned": np.uint8(0), "signed": np.int8(0)}
+    path = onnx_file(tmp_path, text, stored=np.full(weights, 127, np.int8), **numbers)
+    y = on_openvino(backend, path, {"x": np.full(shape, 127.5, np.float32)})["y"]
+    np.testing.assert_array_equal(y, np.full(shape, 16 * 127.5 * 63.5))
+
+
+@pytest.mark.parametrize("option", ["strides = [2, 2]", "pads = [1, 1, 1, 1]"])
+def test_a_pointwise_convolution_by_stored_bytes_keeps_its_options(backend, tmp_path, option):
+    text = f"""(float[1, 4, 4, 4] x) => (float[] y) {{
+        w = DequantizeLinear(stored, half) first = Transpose<perm = [0, 3, 1, 2]>(x)
+        c = Conv<{option}>(first, w) y = Transpose<perm = [0, 2, 3, 1]>(c)
+    }}"""
+    path = onnx_file(tmp_path, text, stored=np.ones((2, 4, 1, 1), np.int8), half=np.float32(0.5))
+    inputs = {"x": floats(1, 4, 4, 4)}
+    assert_close(on_openvino(backend, path, inputs), own_engine(path, inputs))

@@ -27,6 +27,25 @@ _WITH_OPTIONAL_INPUTS = set(
 _WITHOUT_OUTPUTS = {"ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE_IMPORT", "IF", "WHILE"}
 _BASIC_LSTM_INPUTS = 5
 
+# The operands whose values decide the shape of the result.
+SHAPED_BY = {
+    op: places
+    for places, ops in {
+        (
+            0,
+        ): "CONV_3D_TRANSPOSE FILL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM SPLIT TRANSPOSE_CONV UNIQUE WHERE",
+        (1,): "ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS MEAN MIRROR_PAD MULTINOMIAL ONE_HOT PAD PADV2 "
+        "REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE RESIZE_BILINEAR "
+        "RESIZE_NEAREST_NEIGHBOR RFFT2D SEGMENT_SUM SPARSE_TO_DENSE SUM TILE TOPK_V2 TRANSPOSE",
+        (2,): "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 SCATTER_ND SLICE UNSORTED_SEGMENT_MAX "
+        "UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM",
+        (1, 2): "BATCH_TO_SPACE_ND DILATE SPACE_TO_BATCH_ND SPLIT_V",
+        (0, 1, 2): "RANGE",
+        (1, 2, 3): "STRIDED_SLICE",
+    }.items()
+    for op in ops.split()
+}
+
 
 def lacks_an_input(op_type: str, inputs: tuple[str, ...]) -> bool:
     given = {place for place, name in enumerate(inputs) if name}

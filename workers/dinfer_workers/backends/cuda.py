@@ -6,11 +6,13 @@ import io
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, ClassVar
 
-from dinfer.backend import BackendError, Device, UsageError
+from dinfer.backend import BackendError, Device, Graph, UsageError, Workload
 from dinfer.errors import brief, listing
+from dinfer_workers.backends.index_checks import unchecked_indices, with_checked_indices
 from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
 from dinfer_workers.backends.onnxruntime_provider import explain, onnxruntime
 from dinfer_workers.backends.onnxruntime_versions import trial_model
@@ -51,6 +53,17 @@ class CudaBackend(OnnxRuntimeBackend):
         except Exception as error:
             raise BackendError(f"{name} cannot start: {brief(explain(error), 300)}") from error
         return Device(name.removesuffix("ExecutionProvider").lower())
+
+    def support(self, subgraph: Graph) -> Mapping[str, str]:
+        layers = subgraph.layers if subgraph.dialect == "onnx" else ()  # others come back here once lowered
+        unchecked = {layer.name: reason for layer in layers if (reason := unchecked_indices(layer))}
+        return {**unchecked, **super().support(subgraph)}
+
+    def _compile_onnx(self, subgraph: Graph, threads: int, is_lowered: bool) -> Workload:
+        """Unlike the CPU's kernels, those of a GPU cannot report an index that is out of range."""
+        return with_checked_indices(
+            subgraph, partial(super()._compile_onnx, threads=threads, is_lowered=is_lowered)
+        )
 
 
 def _parse_settings(text: str) -> dict[str, str]:

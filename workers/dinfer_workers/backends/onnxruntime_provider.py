@@ -11,6 +11,7 @@ from typing import Any
 from dinfer.backend import Graph, UsageError
 from dinfer.dialects.onnx.facts import SHAPE_ARITHMETIC, SHAPE_READERS
 from dinfer.errors import brief
+from dinfer_workers.backends.checks import IS_CHECK
 
 # Unless this is set before it loads, onnxruntime stores a device id and reports usage to its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -69,12 +70,14 @@ class Provider:
 def misplaced(graph: Graph, on_the_cpu: Mapping[str, str]) -> dict[str, str]:
     """Those of the nodes that touch data, each under the name of the graph's layer that it is or is inside.
 
-    Shapes are on the host, and wanted there, so arithmetic on them moves no tensor off the device.
+    Shapes are on the host, and wanted there, so arithmetic on them moves no tensor off the device. The
+    layers of a check are not the model's, and may run anywhere.
     """
     if not on_the_cpu:
         return {}
     owners = {inner.name: layer.name for layer in graph.layers for inner in layer.walk()}
-    on_shapes = _on_shapes(graph, set())
+    checks = {inner.name for layer in graph.layers for inner in layer.walk() if IS_CHECK in inner.details}
+    on_shapes = _on_shapes(graph, set()) | checks
     # Of a node that onnxruntime made, only the operator is known.
     reads_shapes = any(inner.op_type in SHAPE_READERS for layer in graph.layers for inner in layer.walk())
     excused = SHAPE_ARITHMETIC if reads_shapes else set()

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from dinfer.backend import Backend, BackendError, Graph, Layer, LayersFailed, Workload
 from dinfer.dialects import get_dialect
 from dinfer.errors import brief
+from dinfer_workers.backends.checks import dependent_on_values
+from dinfer_workers.backends.index_checks import index_operands, with_checked_indices
 from dinfer_workers.backends.openvino import engine
-from dinfer_workers.backends.openvino.hazards import find_hazard
+from dinfer_workers.backends.openvino.hazards import find_hazard, shaped_by_values
 from dinfer_workers.backends.openvino.library import ov
+from dinfer_workers.backends.openvino.overflow import with_checked_overflow
 from dinfer_workers.backends.openvino.workload import OpenVinoWorkload
 from dinfer_workers.backends.probing import kind_of
 
@@ -20,11 +24,15 @@ class OpenVinoBackend(Backend):
         if subgraph.dialect not in ("onnx", "tflite"):
             return {layer.name: "it runs only ONNX and TFLite layers" for layer in subgraph.layers}
         graph = _with_ranks(subgraph)
-        return _refusals(graph, lambda layer: kind_of(graph, layer, graph.tensors))
+        shaped = shaped_by_values(graph, dependent_on_values(graph))
+        return shaped | _refusals(graph, lambda layer: kind_of(graph, layer, graph.tensors))
 
     def compile(self, subgraph: Graph) -> Workload:
         try:
-            return OpenVinoWorkload(subgraph, self.threads)
+            indices = {name for layer in subgraph.layers for name in index_operands(layer)}
+            compile_graph = partial(OpenVinoWorkload, threads=self.threads, indices=indices)
+            # An index that overflowed is not the request's fault, so the inner check is that for overflow.
+            return with_checked_indices(subgraph, partial(with_checked_overflow, compile_graph=compile_graph))
         except Exception as error:
             # A layer may fail on its sizes or values, where another of its kind was accepted.
             if refusals := _refusals(_with_ranks(subgraph), lambda layer: layer):

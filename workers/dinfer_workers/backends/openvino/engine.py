@@ -14,6 +14,7 @@ from dinfer.dialects.constants import is_plain_constant
 from dinfer.errors import brief
 from dinfer.graph.scratch import scratch_folder
 from dinfer_workers.backends.openvino.library import ov
+from dinfer_workers.backends.openvino.repairs import repair
 from dinfer_workers.backends.shedding import is_large, weight_bytes
 
 _LARGE_WEIGHT_BYTES = 1 << 20
@@ -68,21 +69,8 @@ def convert(graph: Graph, with_weights: bool = True) -> Any:
         constant = ov.op.Constant(np.asarray(_Lent(constant_value(graph, name))), shared_memory=is_shared)
         parameter.output(0).replace(constant.output(0))
         model.remove_parameter(parameter)
-    _keep_quantization_after_joins(model)
+    repair(model)
     return model
-
-
-def _keep_quantization_after_joins(model: Any) -> None:
-    """OpenVINO would quantize a Concat's inputs in place of its result, and a convolution then goes wrong.
-
-    max(x, x) between the two prevents that.
-    """
-    for node in model.get_ops():
-        if node.get_type_name() != "FakeQuantize":
-            continue
-        joined = node.input_value(0)
-        if joined.get_node().get_type_name() == "Concat":
-            node.input(0).replace_source_output(ov.opset13.maximum(joined, joined).output(0))
 
 
 def input_names(graph: Graph) -> tuple[str, ...]:
@@ -109,7 +97,31 @@ class _Lent:
 
 
 def compile_model(model: Any, threads: int) -> Any:
-    return _core().compile_model(model, "CPU", {**_SETTINGS, "INFERENCE_NUM_THREADS": str(threads)})
+    settings: dict[str, Any] = {**_SETTINGS, "INFERENCE_NUM_THREADS": str(threads)}
+    if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()) and _kernels_saturate():
+        settings["LP_TRANSFORMS_MODE"] = False  # quantized layers are then computed in float32
+    compiled = _core().compile_model(model, "CPU", settings)
+    for meant, made in zip(model.outputs, compiled.outputs, strict=True):
+        if not made.partial_shape.compatible(meant.partial_shape):
+            raise RuntimeError(
+                f"OpenVINO's rewrites turn a result of {meant.partial_shape} into {made.partial_shape}"
+            )
+    return compiled
+
+
+@cache
+def _kernels_saturate() -> bool:
+    """Without VNNI its 8-bit kernels add neighbouring products in 16 bits, which large values overflow."""
+    ops, channels = ov.opset13, 64
+    image = ops.parameter([1, channels, 4, 4], np.float32)
+    low, high = (ops.constant(bound, np.float32) for bound in (0, 255))
+    stored = ops.constant(np.full((channels, channels, 1, 1), 127, np.int8))
+    filters = ops.multiply(ops.convert(stored, np.float32), np.float32(0.5))
+    quantized = ops.fake_quantize(image, low, high, low, high, 256)
+    model = ov.Model([ops.convolution(quantized, filters, [1, 1], [0, 0], [0, 0], [1, 1])], [image])
+    compiled = _core().compile_model(model, "CPU", {**_SETTINGS, "INFERENCE_NUM_THREADS": "1"})
+    (sums,) = Executable(compiled).run([np.full((1, channels, 4, 4), 255, np.float32)])
+    return not (sums == 255 * 127 * channels / 2).all()
 
 
 def with_shapes(model: Any, shapes: Sequence[Sequence[int]]) -> Any:

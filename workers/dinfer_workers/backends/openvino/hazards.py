@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from dinfer.backend import Graph, Layer, TensorInfo
 from dinfer.dialects import Trait, get_dialect
-from dinfer.dialects.constants import plain_integers
+from dinfer.dialects.constants import plain_integers, plain_value
+from dinfer.dialects.tflite.operands import SHAPED_BY
+from dinfer.dialects.tflite.per_channel import misplaced_scales
+from dinfer_workers.backends.checks import dependent_on_values
+from dinfer_workers.backends.index_checks import unchecked_indices
 
 _Check = Callable[[Graph, Layer], str | None]
 
@@ -18,6 +25,60 @@ _KEEP_INTEGERS = _PADS | set(
     "CONCATENATION EXPAND_DIMS MAX_POOL_2D RELU RESHAPE SLICE SPLIT SQUEEZE STRIDED_SLICE TRANSPOSE".split()
 )
 
+# The operands whose values decide the shape of the result.
+_SHAPED_BY = SHAPED_BY | {
+    op: places
+    for places, ops in {
+        (0,): "BlackmanWindow ConstantOfShape HammingWindow HannWindow NonZero",
+        (
+            1,
+        ): "AffineGrid CenterCropPad Compress Expand OneHot ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "
+        "ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Reshape Split Squeeze Tile TopK "
+        "Unsqueeze Upsample com.microsoft:Pad",
+        (1, 2): "Col2Im",
+        (1, 3): "Pad STFT",
+        (0, 1, 2): "Range com.microsoft:Range",
+        (1, 2, 3): "Resize",
+        (1, 2, 3, 4): "Slice",
+    }.items()
+    for op in ops.split()
+}
+# The operators beyond ONNX's own that it reads as onnxruntime does, each with the options that it heeds.
+_EXTENSIONS = {
+    **dict.fromkeys(
+        "BiasAdd BiasGelu DynamicQuantizeMatMul FastGelu GatherND Gelu MatMulIntegerToFloat".split(), ""
+    ),
+    "Attention": "num_heads unidirectional",
+    "DequantizeLinear": "axis",
+    "FusedConv": "activation activation_params auto_pad dilations group kernel_shape pads strides",
+    "FusedGemm": "activation activation_alpha alpha beta transA transB",
+    "FusedMatMul": "alpha transA transB",
+    "MatMulNBits": "K N accuracy_level bits block_size",
+    "MultiHeadAttention": "mask_filter_value num_heads scale unidirectional",
+    "Pad": "mode",
+    "QuantizeLinear": "axis",
+    "QuickGelu": "alpha",
+    "SkipLayerNormalization": "epsilon",
+    "SkipSimplifiedLayerNormalization": "epsilon",
+    "Trilu": "upper",
+}
+
+
+def shaped_by_values(graph: Graph, varying: set[str]) -> dict[str, str]:
+    """If a shape that it works out during a run is invalid, OpenVINO goes on with an empty or a stale one.
+
+    Shapes that follow from those of the inputs are checked beforehand. `varying` are the other tensors.
+    """
+    reasons = {}
+    for layer in graph.layers:
+        for place, name in enumerate(layer.inputs):
+            if name in varying and place in _SHAPED_BY.get(layer.op_type, ()):
+                reasons[layer.name] = f"OpenVINO can go wrong on a shape that the values of {name!r} decide"
+        for body in layer.bodies:
+            inner = dependent_on_values(body, varying if layer.captures else ())
+            reasons.update((layer.name, reason) for reason in shaped_by_values(body, inner).values())
+    return reasons
+
 
 def find_hazard(graph: Graph, layer: Layer) -> str | None:
     if Trait.HIDDEN_STATE in get_dialect(graph.dialect).traits(graph, layer):
@@ -28,11 +89,38 @@ def find_hazard(graph: Graph, layer: Layer) -> str | None:
         if reason := _odd_tensor(graph.tensors[name], is_constant=name in graph.constants):
             return reason
     for body in layer.bodies:
+        captured = {name: graph.constants[name] for name in layer.captures if name in graph.constants}
+        tensors = {name: graph.tensors[name] for name in layer.captures} | dict(body.tensors)
+        visible = replace(body, tensors=tensors, constants={**captured, **body.constants})
         for inner in body.layers:
-            if reason := find_hazard(body, inner):
+            if reason := find_hazard(visible, inner):
                 return reason
-    reasons = (check(graph, layer) for ops, check in _CHECKS if layer.op in ops)
-    return next(filter(None, reasons), None)
+    checks = (_odd_extension, _wide_constant, *(x for ops, x in _CHECKS if layer.op in ops))
+    reason = next(filter(None, (check(graph, layer) for check in checks)), None)
+    return reason or misplaced_scales(graph.tensors, layer) or unchecked_indices(layer)
+
+
+def _odd_extension(_graph: Graph, layer: Layer) -> str | None:
+    """It skips, with no error, the options that it does not know. Most of its QLinear operators are wrong."""
+    domain, _, name = layer.op_type.rpartition(":")
+    if domain != "com.microsoft":
+        return None
+    if name not in _EXTENSIONS:
+        return "OpenVINO is not known to compute it as onnxruntime does"
+    options = {key: value for key, value in layer.attributes.items() if value or isinstance(value, float)}
+    unheeded = options.keys() - _EXTENSIONS[name].split()
+    if name == "FusedGemm" and options.get("activation") not in (b"Relu", b"LeakyRelu"):
+        unheeded.add("activation")
+    return f"OpenVINO ignores or misreads its `{min(unheeded)}`" if unheeded else None
+
+
+def _wide_constant(graph: Graph, layer: Layer) -> str | None:
+    """The bounds of a slice mean the same when they are clamped to 32 bits."""
+    for name in layer.inputs[:1] if layer.op_type in ("Slice", "STRIDED_SLICE") else layer.reads:
+        value = plain_value(graph, name) if name and graph.tensors[name].dtype == np.int64 else None
+        if value is not None and not np.array_equal(value, value.astype(np.int32)):
+            return f"OpenVINO holds int64 in 32 bits, and {name!r} has a larger value"
+    return None
 
 
 def _odd_tensor(info: TensorInfo, is_constant: bool) -> str | None:
@@ -101,6 +189,13 @@ def _on_integers(graph: Graph, layer: Layer) -> str | None:
 
 def _on_bytes(graph: Graph, layer: Layer) -> str | None:
     return _on_integers(graph, layer) if _dtype(graph, layer.inputs[0]) in ("int8", "uint8") else None
+
+
+def _on_narrow_integers(graph: Graph, layer: Layer) -> str | None:
+    info = graph.tensors[layer.inputs[0]]
+    if _dtype(graph, info.name) in ("int8", "uint8", "int16", "uint16") and not info.quantization:
+        return f"OpenVINO does not wrap around what does not fit {info.dtype}"
+    return None
 
 
 def _narrowing_cast(graph: Graph, layer: Layer) -> str | None:
@@ -188,6 +283,18 @@ def _peepholes(_graph: Graph, layer: Layer) -> str | None:
     return "OpenVINO gets its peepholes wrong" if any(layer.inputs[7:]) else None
 
 
+def _unread_carried_value(graph: Graph, layer: Layer) -> str | None:
+    """Each would be the layer's result after no turns."""
+    if graph.dialect == "onnx":
+        body, limits = layer.attributes["body"], [plain_value(graph, x) for x in layer.inputs[:2] if x]
+        carried = () if all(x is not None and (x > 0).all() for x in limits) else body.inputs[2:]
+    else:
+        carried = (body := layer.attributes["body_subgraph_index"]).inputs
+    if any(name not in body.consumers and name not in body.outputs for name in carried):
+        return "if it takes no turn, OpenVINO gives stale memory for a value that its body does not read"
+    return None
+
+
 def _ops(dialect: str, names: str) -> frozenset[str]:
     return frozenset(f"{dialect}.{name}" for name in names.split())
 
@@ -216,6 +323,7 @@ _CHECKS: list[tuple[frozenset[str], _Check]] = [
     ),
     (_ops("onnx", "TopK") | _ops("tflite", "DIV LOG RSQRT SQRT"), _on_integers),
     (_ops("onnx", "Neg ReduceMax") | _ops("tflite", "NEG"), _on_bytes),
+    (_ops("onnx", "Abs Add Mul Neg Sub") | _ops("tflite", "ABS ADD MUL NEG SUB"), _on_narrow_integers),
     (_ops("onnx", "Cast") | _ops("tflite", "CAST"), _narrowing_cast),
     (_ops("onnx", "Pad Tile") | _ops("tflite", "TILE"), _varying_operand),
     (_ops("onnx", "Pad"), _negative_pads),
@@ -223,6 +331,7 @@ _CHECKS: list[tuple[frozenset[str], _Check]] = [
     (_ops("onnx", "AveragePool") | _ops("tflite", "AVERAGE_POOL_2D"), _padded_integer_average),
     (_ops("onnx", "AveragePool MaxPool"), _window_past_the_end),
     (_ops("onnx", "LSTM"), _peepholes),
+    (_ops("onnx", "Loop") | _ops("tflite", "WHILE"), _unread_carried_value),
     (_ops("onnx", "Resize"), _ignores(antialias=0, exclude_outside=0, keep_aspect_ratio_policy=b"stretch")),
     (_ops("onnx", "RoiAlign"), _ignores(mode=b"avg")),
     (_ops("onnx", "SpaceToDepth"), _ignores(mode=b"DCR")),

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from dinfer.graph import Shape
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
 from dinfer_workers.backends.openvino.favourites import Favourites
+from dinfer_workers.backends.openvino.overflow import too_large
 from dinfer_workers.backends.shedding import is_large, shedding, weight_bytes
 
 _SHAPES_REMEMBERED = 4096
@@ -22,7 +23,9 @@ _ABOUT_THE_REQUEST = re.compile(r"shape|dimension|broadcast|out of (?:bounds|ran
 
 
 class OpenVinoWorkload(Workload):
-    def __init__(self, subgraph: Graph, threads: int) -> None:
+    def __init__(self, subgraph: Graph, threads: int, indices: Collection[str]) -> None:
+        """`indices` are the tensors that layers use as such."""
+        self._indices = indices
         self._subgraph, self._threads = subgraph, threads
         self._inputs, self._outputs = engine.input_names(subgraph), engine.output_names(subgraph)
         decode = get_dialect(subgraph.dialect).decode
@@ -54,7 +57,11 @@ class OpenVinoWorkload(Workload):
             inputs = {**inputs, **(state or self._initial)}
         for name in self._wide_inputs:
             if not np.array_equal(inputs[name], inputs[name].astype(np.int32)):
-                raise BackendError(f"OpenVINO holds int64 in 32 bits, and {name!r} has a larger value")
+                raise (
+                    InputError(f"An index in {name!r} is out of range.")
+                    if name in self._indices
+                    else too_large(name)
+                )
         arrays = [inputs[name] for name in self._inputs]
         try:
             results = dict(zip(self._outputs, self._executable_for(arrays).run(arrays), strict=True))

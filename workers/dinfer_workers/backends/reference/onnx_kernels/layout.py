@@ -38,6 +38,21 @@ def reshape(site: Site) -> Kernel:
     return run
 
 
+@kernel("ReverseSequence", inputs=2)
+def reverse_sequence(site: Site) -> Kernel:
+    axes = site.options.get("batch_axis", 1), site.options.get("time_axis", 0)
+
+    def run(data: Array, lengths: Array) -> Array:
+        result = data.copy()
+        for row, length in zip(np.moveaxis(result, axes, (0, 1)), _numbers(lengths), strict=True):
+            if not 0 <= length <= len(row):
+                raise ValueError(f"the length {length} is not from 0 to {len(row)}")
+            row[:length] = row[:length][::-1]
+        return result
+
+    return run
+
+
 @kernel("Flatten", inputs=1)
 def flatten(site: Site) -> Kernel:
     axis = site.options.get("axis", 1)
