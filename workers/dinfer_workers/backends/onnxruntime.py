@@ -156,8 +156,11 @@ class _Session(Workload):
         self._session = open_session(subgraph, profile_prefix)
         self._outputs = [*subgraph.outputs, *(item.after for item in subgraph.state)]
         self._initial = {x.before: decode(subgraph.tensors[x.before], x.initial) for x in subgraph.state}
-        self._text_inputs = [name for name in subgraph.inputs if subgraph.tensors[name].dtype == STRING]
-        self._text_outputs = [name for name in subgraph.outputs if subgraph.tensors[name].dtype == STRING]
+        # A value with no dtype may be an optional that holds strings.
+        self._text_inputs, self._text_outputs = (
+            [name for name in names if (dtype := subgraph.tensors[name].dtype) is None or dtype == STRING]
+            for names in (subgraph.inputs, subgraph.outputs)
+        )
 
     def run(
         self,
@@ -168,12 +171,14 @@ class _Session(Workload):
         if not self._outputs:  # only dead layers, left by --no-optimize, which onnxruntime refuses to run
             return {}
         if self._text_inputs:
-            inputs = {**inputs, **{name: map_to_text(inputs[name]) for name in self._text_inputs}}
+            texts = (name for name in self._text_inputs if _holds_strings(inputs.get(name)))
+            inputs = {**inputs, **{name: map_to_text(inputs[name]) for name in texts}}
         if self._initial:
             inputs = {**inputs, **(state or self._initial)}
         results = dict(zip(self._outputs, self._compute(inputs), strict=True))
         for name in self._text_outputs:
-            results[name] = map_to_bytes(results[name])
+            if _holds_strings(results[name]):
+                results[name] = map_to_bytes(results[name])
         if self._initial:
             following = {item.before: results.pop(item.after) for item in self._subgraph.state}
             if state is not None:
@@ -203,6 +208,10 @@ class _Session(Workload):
             return twin, twin._session
 
         return profiled(self._subgraph, open_twin, inputs, record, by_origins=self._is_lowered)
+
+
+def _holds_strings(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
 
 
 def _loads(model: bytes) -> bool:
