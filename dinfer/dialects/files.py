@@ -33,13 +33,13 @@ def read_signatures(source: str | os.PathLike[str]) -> Mapping[str, Graph]:
 
     It is read from copies, so its files may then be overwritten.
     """
-    with _reading(source) as (dialect, file):
+    with Copies() as copies, _reading(source, copies) as (dialect, file):
         return {key: replace(graph, file=file.content) for key, graph in dialect.read(file).items()}
 
 
 def read_subgraph(source: str | os.PathLike[str], index: int) -> Graph:
     """A TFLite file's subgraph by its number. Any other model has only the number 0."""
-    with _reading(source) as (dialect, file):
+    with Copies() as copies, _reading(source, copies) as (dialect, file):
         if dialect.name == "tflite":
             from dinfer.dialects.tflite import reader
 
@@ -50,10 +50,10 @@ def read_subgraph(source: str | os.PathLike[str], index: int) -> Graph:
 
 
 @contextlib.contextmanager
-def _reading(source: str | os.PathLike[str]) -> Iterator[tuple[Dialect, ModelFile]]:
+def _reading(source: str | os.PathLike[str], copies: Copies) -> Iterator[tuple[Dialect, ModelFile]]:
     label = os.fspath(source)
     on_hub = label.startswith(hub.SCHEME)
-    path, copies = hub.download(label) if on_hub else Path(label), Copies()
+    path = hub.download(label) if on_hub else Path(label)
 
     def fetch(location: str) -> MappedFile:
         data_files.check_relative(location)

@@ -4,6 +4,7 @@ A mapped page counts as the process's memory from when it is read until it is re
 always safe: it stays in the system's cache, or in its file, and comes back if it is read again.
 """
 
+import copy
 import hashlib
 import mmap
 import os
@@ -35,12 +36,21 @@ class MappedFile:
         self.name = name
         self.size = os.fstat(file.fileno()).st_size
         self.bytes = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b"")
+        self._start = 0
+
+    def part(self, offset: int, size: int, name: str) -> "MappedFile":
+        """It shares this one's mapping, and so takes no further descriptor."""
+        part = copy.copy(self)
+        part.name, part.size, part.bytes = name, size, self.bytes[offset : offset + size]
+        part._start += offset
+        return part
 
     def release(self, offset: int, length: int) -> None:
+        offset += self._start
         start = offset - offset % _HUGE_PAGE_BYTES
-        if isinstance(mapping := self.bytes.obj, mmap.mmap) and start < self.size:
+        if isinstance(mapping := self.bytes.obj, mmap.mmap) and start < len(mapping):
             end = offset + length + -(offset + length) % _HUGE_PAGE_BYTES
-            mapping.madvise(mmap.MADV_DONTNEED, start, min(end, self.size) - start)
+            mapping.madvise(mmap.MADV_DONTNEED, start, min(end, len(mapping)) - start)
 
 
 @dataclass(frozen=True, eq=False)

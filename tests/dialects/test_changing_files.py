@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import dinfer
@@ -15,9 +16,10 @@ from dinfer.dialects import copies
 from dinfer.dialects.files import read_model, read_signatures
 from dinfer.errors import UnavailableError
 from dinfer.loading import pick_graph
+from dinfer.planner.saved import model_sha256
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.trial.stock_litert import run_stock
-from tests.support.models import tflite_file, tflite_graph, tflite_layer
+from tests.support.models import floats, onnx_model, tflite_file, tflite_graph, tflite_layer
 from tests.support.processes import run
 from tests.support.repositories import WIDTH, put, rows, scaler, scaler_with_external_data
 
@@ -82,6 +84,23 @@ def test_a_file_that_changes_during_the_load_is_an_error(tmp_path, monkeypatch, 
     monkeypatch.setattr(shutil, "copyfileobj", interrupted)
     with pytest.raises(UnavailableError, match=f"{changed} changed while it was read"):
         dinfer.load(path)
+
+
+def test_a_file_for_each_tensor_takes_few_descriptors(tmp_path):
+    weights = {f"w{n}": floats(1 + n % 3, 1100, seed=n) for n in range(200)}
+    text = f"(float[1, 1100] x) => (float[] y) {{ y = Concat<axis = 0>(x, {', '.join(weights)}) }}"
+    path, x = tmp_path / "model.onnx", floats(1, 1100)
+    onnx.save(
+        onnx_model(text, 21, **weights), path, save_as_external_data=True, all_tensors_to_one_file=False
+    )
+    hashes = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in tmp_path.iterdir()}
+    in_a_row = "".join([hashes.pop(path.name), *sorted(hashes.values())])
+    before = len(os.listdir("/proc/self/fd"))
+    graph = read_model(path)
+    assert len(os.listdir("/proc/self/fd")) < before + 20
+    assert model_sha256([graph]) == hashlib.sha256(in_a_row.encode()).hexdigest()
+    with dinfer.load(path) as model:
+        np.testing.assert_array_equal(model.run({"x": x})["y"], np.concatenate([x, *weights.values()]))
 
 
 def test_a_full_temporary_folder_is_explained(tmp_path, monkeypatch):
