@@ -27,9 +27,6 @@ FAIL_ON_BOTH = {
     "Lossy expansion": product(SMALL_LOG, "float32 float64", AXES, "expanded expanded_ver18"),
     "Divisor": product("averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"),
 }
-FAIL_ON_REFERENCE = {
-    "Lossy expansion in float16": product(SMALL_LOG, "float16", AXES, "expanded expanded_ver18"),
-}
 FAIL_ON_DEFAULT = {
     "Other generator": product("training_dropout", "- default", "- mask"),
     "Fourier rounding": product("dft", "- axis inverse rfft irfft", "- opset19")
@@ -83,7 +80,7 @@ def run_case(case, path, data_sets, backends):
 
 @pytest.mark.parametrize(
     ("backends", "listed", "fewest"),
-    [(["reference"], FAIL_ON_REFERENCE, 1930), (None, FAIL_ON_DEFAULT, 1900)],
+    [(["reference"], {}, 1930), (None, FAIL_ON_DEFAULT, 1900)],
     ids=["reference", "default"],
 )
 def test_only_the_listed_cases_fail(cases, backends, listed, fewest):
@@ -109,5 +106,5 @@ def test_only_the_listed_cases_fail(cases, backends, listed, fewest):
 
 def test_the_page_gives_every_reason_with_its_count():
     page = (Path(__file__).parents[2] / "docs" / "conformance.md").read_text()
-    for reason, names in (FAIL_ON_BOTH | FAIL_ON_REFERENCE | FAIL_ON_DEFAULT).items():
+    for reason, names in (FAIL_ON_BOTH | FAIL_ON_DEFAULT).items():
         assert f"| {reason} | {len(names)} |" in page

@@ -28,11 +28,13 @@ class OpenVinoBackend(Backend):
         return shaped | _refusals(graph, lambda layer: kind_of(graph, layer, graph.tensors))
 
     def compile(self, subgraph: Graph) -> Workload:
+        # OpenVINO rounds a float16 tensor that it folds, where the format's engine does not.
+        wide = get_dialect(subgraph.dialect).patterns.precision.widened(subgraph)
         try:
             indices = {name for layer in subgraph.layers for name in index_operands(layer)}
             compile_graph = partial(OpenVinoWorkload, threads=self.threads, indices=indices)
             # An index that overflowed is not the request's fault, so the inner check is that for overflow.
-            return with_checked_indices(subgraph, partial(with_checked_overflow, compile_graph=compile_graph))
+            return with_checked_indices(wide, partial(with_checked_overflow, compile_graph=compile_graph))
         except Exception as error:
             # A layer may fail on its sizes or values, where another of its kind was accepted.
             if refusals := _refusals(_with_ranks(subgraph), lambda layer: layer):
