@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dinfer.dialects.tflite.facts import BODY_OPTION, CUSTOM
-from dinfer.dialects.tflite.tables import enum_names, schema, to_fields
+from dinfer.dialects.tflite.tables import enum_names, options_table, schema, to_fields
 from dinfer.errors import listing
 from dinfer.graph import Layer, Quantization, TensorInfo
 from dinfer.network.arguments import Mismatch, require
@@ -19,23 +19,6 @@ def _by_operator(table: Mapping[Any, str]) -> dict[str, Any]:
 
 
 _OPERATORS = set(enum_names(schema.BuiltinOperator).values()) - {"CUSTOM"}
-# Most operators have a table of options that is named after them.
-_TABLES = {
-    name.removesuffix("Options").upper(): name
-    for union in (schema.BuiltinOptions, schema.BuiltinOptions2)
-    for name in enum_names(union).values()
-    if name != "NONE"
-}
-_SHARED_TABLES = _by_operator(
-    {
-        "Conv3DOptions": "CONV_3D_TRANSPOSE",
-        "L2NormOptions": "L2_NORMALIZATION",
-        "Pool2DOptions": "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D",
-        "RandomOptions": "MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM",
-        "ReducerOptions": "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM",
-        "SequenceRNNOptions": "UNIDIRECTIONAL_SEQUENCE_RNN",
-    }
-)
 _ENUMS = _by_operator(
     {
         schema.ActivationFunctionType: "fused_activation_function",
@@ -73,7 +56,7 @@ def with_options(layer: Layer, results: Sequence[TensorInfo]) -> Layer:
     defaults: dict[str, Any] = {}
     if op.startswith(CUSTOM):
         defaults["custom_options"] = b""
-    elif table := _SHARED_TABLES.get(op) or _TABLES.get(op.replace("_", "")):
+    elif table := options_table(op):
         details["options"] = table
         blank = getattr(schema, f"{table}T")()
         defaults = to_fields(_with_empty_vectors(blank))

@@ -124,7 +124,7 @@ def test_a_short_onnx_weight_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("quantization", "expected"),
     [
-        (Quantization((0.0,), (0,)), "not a positive number"),
+        (Quantization((-1.0,), (0,)), "not a positive number"),
         (Quantization((float("nan"),), (0,)), "not a positive number"),
         (Quantization((1.0,), (300,)), "outside the range of int8"),
         (Quantization((1.0,) * 3, (0,) * 3, 0), "3 scales along axis 0"),

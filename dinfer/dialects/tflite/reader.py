@@ -10,7 +10,7 @@ import numpy as np
 from dinfer.dialects.dialect import ModelFile
 from dinfer.dialects.tflite import metadata, tensors
 from dinfer.dialects.tflite.facts import BODY_OPTION, CUSTOM, SCALE_TENSOR_FIELDS
-from dinfer.dialects.tflite.tables import enum_names, items, schema, to_fields, to_plain
+from dinfer.dialects.tflite.tables import enum_names, items, options_table, schema, to_fields, to_plain
 from dinfer.dialects.tflite.validate import validate
 from dinfer.errors import ModelError, UsageError
 from dinfer.graph import Graph, Layer, MappedFile, State, TensorInfo, Weight
@@ -136,6 +136,8 @@ class _Reader:
                 # Converters cannot know what a custom operator returns, and store no shape for it.
                 if layer.op_type.startswith(CUSTOM) and not infos[name].shape and not tables[name].hasRank:
                     infos[name] = replace(infos[name], shape=None)
+        for name, info in infos.items():
+            infos[name] = tensors.without_blank_scale(info, is_constant=name in constants)
         state = tuple(State(name, name, Weight.of(b"")) for name in variables)
         graph = Graph("tflite", _text(table.name), inputs, outputs, (), infos, constants, state)
         graph = graph.with_layers(layers)
@@ -177,10 +179,11 @@ class _Reader:
         )
         details: dict[str, Any] = {"version": code.version}
         attributes: dict[str, Any] = {}
-        options = op.builtinOptions or op.builtinOptions2
-        if options is not None:
-            details["options"] = type(options).__name__.removesuffix("T")
-            attributes = {key: self._option(key, value) for key, value in to_fields(options).items()}
+        for options in filter(None, (op.builtinOptions, op.builtinOptions2)):
+            table = type(options).__name__.removesuffix("T")
+            if table == options_table(op_type):  # LiteRT ignores another operator's
+                details["options"] = table
+                attributes = {key: self._option(key, value) for key, value in to_fields(options).items()}
         if op.largeCustomOptionsOffset > 1:
             large = self._appended(op.largeCustomOptionsOffset, op.largeCustomOptionsSize)
             attributes["custom_options"] = bytes(large.view())

@@ -8,14 +8,47 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-__all__ = ["enum_names", "from_fields", "from_plain", "items", "schema", "to_fields", "to_plain"]
+__all__ = [
+    "enum_names",
+    "from_fields",
+    "from_plain",
+    "items",
+    "options_table",
+    "schema",
+    "to_fields",
+    "to_plain",
+]
 
 _TABLE = "$table"
+# Most operators have a table of options that is named after them.
+_NAMED_OPTIONS = {
+    name.removesuffix("Options").upper(): name
+    for union in (schema.BuiltinOptions, schema.BuiltinOptions2)
+    for name in vars(union)
+    if name.endswith("Options")
+}
+_SHARED_OPTIONS = {
+    op: table
+    for table, ops in {
+        "Conv3DOptions": "CONV_3D_TRANSPOSE",
+        "L2NormOptions": "L2_NORMALIZATION",
+        "Pool2DOptions": "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D",
+        "RandomOptions": "MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM",
+        "ReducerOptions": "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM",
+        "SequenceRNNOptions": "UNIDIRECTIONAL_SEQUENCE_RNN",
+    }.items()
+    for op in ops.split()
+}
 
 
 @cache
 def enum_names(enum: type) -> Mapping[int, str]:
     return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
+
+
+def options_table(op_type: str) -> str | None:
+    """The only table from which LiteRT reads that operator's options."""
+    return _SHARED_OPTIONS.get(op_type) or _NAMED_OPTIONS.get(op_type.replace("_", ""))
 
 
 def items(vector: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -57,6 +58,13 @@ def _read_quantization(table: Any, shape: Shape) -> Quantization | None:
     # Old converters give a bias the axis of its filter.
     axis = None if len(scales) == 1 else 0 if len(shape) == 1 else table.quantizedDimension
     return Quantization(scales, zero_points, axis)
+
+
+def without_blank_scale(info: TensorInfo, is_constant: bool) -> TensorInfo:
+    """To LiteRT, a scale and a zero point of 0 are none at all. Weights that are all zero do have them."""
+    is_weight = is_constant and info.dtype is not None and info.dtype.itemsize <= 2
+    is_blank = info.quantization == Quantization((0.0,), (0,)) and not is_weight
+    return replace(info, quantization=None) if is_blank else info
 
 
 def write_tensor(info: TensorInfo) -> Any:

@@ -14,6 +14,7 @@ from dinfer.graph.check import check_dataflow
 MAX_ELEMENTS = 2**31 - 1
 
 _POSITIVE_OPTIONS = ("stride_", "dilation_", "filter_", "block_size", "num_splits")
+_PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "DEQUANTIZE", "FULLY_CONNECTED", "MUL", "TRANSPOSE_CONV"}
 
 
 def validate(graph: Graph) -> None:
@@ -21,7 +22,7 @@ def validate(graph: Graph) -> None:
     for info in graph.tensors.values():
         if math.prod(tensors.stored_shape(info)) > MAX_ELEMENTS:
             raise ModelError(f"the tensor {info.name!r} has more than {MAX_ELEMENTS} elements")
-        _check_quantization(info)
+        _check_quantization(graph, info)
     for name, weight in graph.constants.items():
         _check_constant(graph.tensors[name], weight)
     for layer in graph.layers:
@@ -29,20 +30,19 @@ def validate(graph: Graph) -> None:
         _check_options(layer)
 
 
-def _check_quantization(info: TensorInfo) -> None:
+def _check_quantization(graph: Graph, info: TensorInfo) -> None:
     quantization, shape = info.quantization, tensors.stored_shape(info)
     if quantization is None or info.dtype is None or info.dtype.kind == "f":
         return
     scales, zero_points, axis = quantization.scales, quantization.zero_points, quantization.axis
+    # Weights that are all zero, in a channel or throughout, can have the scale zero.
+    may_be_zero = axis is not None or (0 in scales and _is_only_a_factor(graph, info.name))
     problem = None
     if len(zero_points) != len(scales):
         problem = f"{len(scales)} scales but {len(zero_points)} zero points"
     elif axis is not None and not (0 <= axis < len(shape) and shape[axis] == len(scales)):
         problem = f"{len(scales)} scales along axis {axis} of the shape {list(shape)}"
-    # A channel whose weights are all zero can have the scale zero.
-    elif not all(
-        math.isfinite(scale) and (scale > 0 or (scale == 0 and axis is not None)) for scale in scales
-    ):
+    elif not all(math.isfinite(scale) and (scale > 0 or (scale == 0 and may_be_zero)) for scale in scales):
         problem = "a scale that is not a positive number"
     elif info.dtype.kind in "iu":
         limits = np.iinfo(info.dtype)
@@ -50,6 +50,12 @@ def _check_quantization(info: TensorInfo) -> None:
             problem = f"a zero point outside the range of {info.dtype}"
     if problem:
         raise ModelError(f"the tensor {info.name!r} has {problem}")
+
+
+def _is_only_a_factor(graph: Graph, name: str) -> bool:
+    return name in graph.constants and all(
+        layer.op_type in _PRODUCTS for layer in graph.consumers.get(name, ())
+    )
 
 
 def _check_constant(info: TensorInfo, weight: Weight) -> None:
