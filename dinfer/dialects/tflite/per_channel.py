@@ -31,7 +31,7 @@ def misplaced_scales(tensors: Mapping[str, TensorInfo], layer: Layer) -> str | N
         or ":" in layer.op_type
     ):
         return None
-    infos = [tensors[name] for name in (*layer.reads, *layer.writes)]
+    infos = [tensors[name] for name in (*layer.inputs, *layer.outputs) if name in tensors]
     # Nothing reads the scales of a bias, which is wider, or of floats.
     quantized = {
         x.name: x.quantization for x in infos if x.quantization and x.dtype and x.dtype.itemsize <= 2
