@@ -131,6 +131,18 @@ def test_a_product_by_int8_values_that_are_not_constant_does_not_saturate(tmp_pa
     np.testing.assert_array_equal(y, np.full((8, 8), 8 * 255 * 127))
 
 
+@pytest.mark.parametrize("factor", ["b", "stored"])
+def test_a_product_in_a_branch_does_not_saturate(tmp_path, factor):
+    text = f"""(bool c, uint8[8, 8] a, int8[8, 8] b) => (int32[8, 8] y) {{
+        y = If(c) <then_branch = yes () => (int32[8, 8] p) {{ p = MatMulInteger(a, {factor}) }},
+                   else_branch = no () => (int32[8, 8] q) {{ q = Cast<to = 6>(a) }}>
+    }}"""
+    most = np.full((8, 8), 127, np.int8)
+    with dinfer.load(onnx_file(tmp_path, text, stored=most), backends="onnxruntime") as model:
+        y = model.run({"c": True, "a": np.full((8, 8), 255, np.uint8), "b": most})["y"]
+    np.testing.assert_array_equal(y, np.full((8, 8), 8 * 255 * 127))
+
+
 def test_a_crop_whose_size_is_free_is_right_when_the_size_stays(tmp_path):
     text = """(float[1, 1, n] x) => (float[1, 1, 3] y) {
         y = Resize<mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize">(x, roi, "", sizes)

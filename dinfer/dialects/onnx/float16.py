@@ -5,20 +5,17 @@ between them, so a float16 model may rely on values far outside float16's range.
 Where they depend on what its optimizer removes first, a value is taken to stay in float32.
 """
 
-import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from dinfer.dialects.constants import plain_integers
 from dinfer.dialects.onnx import facts, opsets
-from dinfer.dialects.onnx.shapes import infer
+from dinfer.dialects.onnx.bodies import with_rewritten_bodies
 from dinfer.dialects.onnx.writer import split_op
 from dinfer.dialects.patterns import IN_FLOAT32
-from dinfer.errors import ModelError
 from dinfer.graph import Graph, Layer, TensorInfo
 from dinfer.graph.names import UniqueNames, names_in
 from dinfer.graph.order import post_order
@@ -232,22 +229,9 @@ def widened(graph: Graph) -> Graph:
 
 
 def _with_widened_bodies(graph: Graph, layer: Layer) -> Layer:
-    def widen(body: Any) -> Any:
-        if not isinstance(body, Graph):
-            return body
-        own = {*body.inputs, *body.constants, *body.producers}
-        captured = {name: graph.tensors[name] for name in layer.captures if name not in own}
-        tensors = {**body.tensors, **captured}
+    def may_have_halves(body: Graph) -> bool:
         inside = (inner for outer in body.layers for inner in outer.walk())
-        if _has_halves(tensors) or any(x.attributes.get("to") == TensorProto.FLOAT16 for x in inside):
-            details = {key: value for key, value in graph.details.items() if key != IN_FLOAT32}
-            # A body's tensors have no types until it is inferred as a model of its own.
-            alone = replace(body, inputs=(*body.inputs, *captured), tensors=tensors, details=details)
-            with contextlib.suppress(ModelError):  # its inputs need not have types either
-                alone = widened(infer(alone))
-                return replace(body, layers=alone.layers, tensors=alone.tensors)
-        return body
+        return _has_halves(body.tensors) or any(x.attributes.get("to") == TensorProto.FLOAT16 for x in inside)
 
-    if not layer.bodies:
-        return layer
-    return replace(layer, attributes={key: widen(value) for key, value in layer.attributes.items()})
+    details = {key: value for key, value in graph.details.items() if key != IN_FLOAT32}
+    return with_rewritten_bodies(graph, layer, may_have_halves, widened, details)

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from dinfer.backend import Graph, Layer, TensorInfo, constant_value
+from dinfer.dialects.onnx.bodies import with_rewritten_bodies
 from dinfer.passes.editor import Editor, sweep
 from dinfer_workers.backends.onnxruntime_saturation import kernels_saturate
 
@@ -58,7 +59,15 @@ def with_unsigned_activations(graph: Graph) -> Graph:
 
 
 def with_unsigned_factors(graph: Graph) -> Graph:
-    """On AVX2 a product of uint8 and int8 saturates, and the option against that converts only constants."""
+    """On AVX2 a product of uint8 and int8 saturates, and the option against that converts only constants.
+
+    In a body, it converts not even the constants that the body captures.
+    """
+    layers = tuple(
+        with_rewritten_bodies(graph, layer, _may_saturate, with_unsigned_factors, graph.details)
+        for layer in graph.layers
+    )
+    graph = graph if layers == graph.layers else replace(graph, layers=layers)
     places = dict(filter(None, (_signed_factor(graph, layer) for layer in graph.layers)))
     if not places or not kernels_saturate():
         return graph
@@ -77,6 +86,13 @@ def with_unsigned_factors(graph: Graph) -> Graph:
         editor.substitute(layer, *((new, [layer]) for new in (*layers, replace(layer, inputs=tuple(inputs)))))
 
     return sweep(graph, rewrite)
+
+
+def _may_saturate(body: Graph) -> bool:
+    inside = (inner for outer in body.layers for inner in outer.walk())
+    return (
+        any(layer.op_type in _FACTORS or layer.op == _DEQUANTIZE for layer in inside) and kernels_saturate()
+    )
 
 
 def _signed_factor(graph: Graph, layer: Layer) -> tuple[str, tuple[int, int]] | None:
