@@ -42,7 +42,11 @@ def worker(
             control_token(token_file), configured_token(), host, "a worker", "--token-file"
         )
         settings = WorkerSettings(
-            threads or available_cores(), hang_timeout, allow_fault_injection, read_tls(worker_tls)
+            threads or available_cores(),
+            hang_timeout,
+            allow_fault_injection,
+            read_tls(worker_tls),
+            standalone=True,
         )
         start = pkgutil.resolve_name("dinfer_workers.worker:Worker")
         with contextlib.ExitStack() as cleanup:

@@ -19,6 +19,8 @@ class WorkerSettings:
     allow_fault_injection: bool = False
     tls: Tls | None = None
     """It is always mutual."""
+    standalone: bool = False
+    """Whether it outlives the servers that use it, and so must notice by itself that one is gone."""
 
     def __post_init__(self) -> None:
         if not self.hang_seconds > 0:

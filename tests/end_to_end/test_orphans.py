@@ -22,7 +22,8 @@ ABS = "(float[2] x) => (float[2] y) { y = Abs(x) }"
 
 
 def start_worker(port=0):
-    choice, patient = parse_choices("board=reference")[0], settings.WorkerSettings(hang_seconds=math.inf)
+    choice = parse_choices("board=reference")[0]
+    patient = settings.WorkerSettings(hang_seconds=math.inf, standalone=True)
     return contextlib.closing(Worker(choice, "127.0.0.1", port, user_token(), patient))
 
 

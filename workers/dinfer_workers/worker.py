@@ -37,7 +37,8 @@ class Worker:
         rpc.add_service(self._server, rpc.WORKLOAD_SERVICE, service, raw=["Put"])
         self._mesh.start(self._host)
         self._tasks.spawn(watch(self._host, self._settings.hang_seconds))
-        self._tasks.spawn(service.orphans.sweep())
+        if self._settings.standalone:
+            self._tasks.spawn(service.orphans.sweep())
         await self._server.start()
         return address
 

@@ -28,7 +28,7 @@ class DescribeRequest(_message.Message):
     PLANS_IN_USE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def plans_in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A worker unloads a plan that no caller has named here for five minutes."""
+        """A standalone worker unloads a plan that no caller has named here for five minutes."""
 
     def __init__(
         self,
