@@ -134,3 +134,26 @@ def test_the_engine_has_every_kernel_that_it_is_said_to():
             found[name] = min(found.get(name, 99), kernel.version_range[0])
     assert KERNELS.keys() <= found.keys()
     assert all(since in (1, found[name]) for name, since in KERNELS.items())
+
+
+@pytest.mark.parametrize("condition", ["yes", "positive"])
+@pytest.mark.parametrize("branch", ["u = Neg(b)", "u = Identity(b)", "w = Sqrt(b) u = Mul(w, x)"])
+def test_a_branch_reads_what_is_held_in_float32(tmp_path, condition, branch):
+    """The engine rounds on the way in and out, unless the condition is constant and it inlines the branch."""
+    layers = f"""m = ReduceMax<keepdims = 0>(x) positive = Greater(m, zero) a = Neg(x) b = Mul(a, a)
+        c = If<then_branch = t () => (float16[] u) {{ {branch} }},
+            else_branch = e () => (float16[] v) {{ v = Abs(b) }}>({condition})
+        d = Div(c, x) y = Neg(d)"""
+    path = onnx_case(tmp_path, "float16[N, 2] x", layers, "float16[] y", yes=np.array(True), **CONSTANTS)
+    for settings in WAYS.values():
+        assert_as_the_engine(path, **settings)
+
+
+def test_a_branch_is_inlined_within_another(tmp_path):
+    inner = """If<then_branch = p () => (float16[] r) { r = Sqrt(b) },
+        else_branch = q () => (float16[] s) { s = Abs(b) }>"""
+    layers = f"""b = Mul(x, x) c = If<then_branch = t () => (float16[] u) {{ u = {inner}(yes) }},
+        else_branch = e () => (float16[] v) {{ v = Neg(x) }}>(yes) y = Neg(c)"""
+    path = onnx_case(tmp_path, "float16[N, 2] x", layers, "float16[] y", yes=np.array(True))
+    for settings in WAYS.values():
+        assert_as_the_engine(path, **settings)

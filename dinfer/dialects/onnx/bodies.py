@@ -30,7 +30,7 @@ def with_rewritten_bodies(
             # A body's tensors have no types until it is inferred, and its inputs need not have any either.
             with contextlib.suppress(ModelError):
                 alone = rewrite(infer(alone))
-                return replace(body, layers=alone.layers, tensors=alone.tensors, constants=alone.constants)
+                return replace(alone, inputs=body.inputs, details=body.details)
         return body
 
     if not layer.bodies:

@@ -57,6 +57,17 @@ def _has_halves(tensors: Mapping[str, TensorInfo]) -> bool:
     return any(map(_is_half, tensors.values()))
 
 
+def _is_bound_to_its_types(graph: Graph, layer: Layer) -> bool:
+    """Other operands alone would not make it a float32 layer, or nothing is known of it."""
+    return (
+        bool(layer.bodies)
+        or layer.op_type in ("BitCast", *_CASTS)
+        or split_op(layer)[0] not in ("", "com.microsoft")
+        or not {"dtype", "output_dtype"}.isdisjoint(layer.attributes)
+        or any(graph.tensors[name].dtype is None for name in layer.reads + layer.writes)
+    )
+
+
 class _Choice:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -110,21 +121,17 @@ class _Choice:
         is_constant = layer.op_type != "DequantizeLinear" and self._constants.issuperset(layer.reads)
         return is_constant and self._has_kernel(layer)
 
+    def _is_inlined(self, layer: Layer) -> bool:
+        is_decided = layer.op_type == "If" and layer.inputs[0] in self._constants
+        return is_decided and bool(self._halves(layer.reads + layer.writes))
+
     def _has_kernel(self, layer: Layer) -> bool:
+        if self._is_inlined(layer):
+            return False
         since = KERNELS.get(layer.op_type)
         if since is not None and opsets.version(self._graph) >= since:
             return True
-        return self._is_bound_to_its_types(layer) or not self._halves(layer.reads)
-
-    def _is_bound_to_its_types(self, layer: Layer) -> bool:
-        """Other operands alone would not make it a float32 layer, or nothing is known of it."""
-        return (
-            bool(layer.bodies)
-            or layer.op_type in ("BitCast", *_CASTS)
-            or split_op(layer)[0] not in ("", "com.microsoft")
-            or not {"dtype", "output_dtype"}.isdisjoint(layer.attributes)
-            or any(self._graph.tensors[name].dtype is None for name in layer.reads + layer.writes)
-        )
+        return _is_bound_to_its_types(self._graph, layer) or not self._halves(layer.reads)
 
     def _runs_in_float32(self, layer: Layer) -> bool:
         if not self._halves(layer.reads + layer.writes):
@@ -163,7 +170,7 @@ class _Choice:
     def _is_isolated(self, layer: Layer) -> bool:
         """A layer that has a float16 kernel goes without it if none of its neighbours has one."""
         graph, results = self._graph, self._halves(layer.writes)
-        if self._is_bound_to_its_types(layer) or not results or not graph.results.isdisjoint(layer.writes):
+        if _is_bound_to_its_types(graph, layer) or not results or not graph.results.isdisjoint(layer.writes):
             return False
         sources = {name: source for name in layer.reads if (source := self._source(name))}
         # Rows of a table are the same in either type, and the table may be large.
@@ -190,12 +197,18 @@ def widened(graph: Graph) -> Graph:
 
     Every tensor that is left keeps its type, so whatever reads a float16 one gets it rounded.
     """
-    chosen = float32_layers(graph)
-    if not chosen and not any(layer.bodies for layer in graph.layers):
+    if not float32_layers(graph) and not any(layer.bodies for layer in graph.layers):
         return graph
-    names, tensors = UniqueNames(names_in(graph)), dict(graph.tensors)
-    singles: dict[str, str] = {}
-    unchanged = (layer for layer in graph.layers if layer.name not in chosen)
+    return _widened(graph, UniqueNames(names_in(graph)))
+
+
+def _widened(graph: Graph, names: UniqueNames, outer: Mapping[str, str] | None = None) -> Graph:
+    """`outer` is for an inlined branch, which reads and gives float32: the singles of what it captures."""
+    chosen, tensors, singles = float32_layers(graph), dict(graph.tensors), dict(outer or {})
+    if outer is not None:
+        chosen |= {x.name for x in graph.layers if x.op_type == "If" or not _is_bound_to_its_types(graph, x)}
+        tensors |= {new: replace(tensors[name], name=new, dtype=_SINGLE) for name, new in outer.items()}
+    unchanged = (layer for layer in graph.layers if layer.name not in chosen or layer.bodies)
     rounded = graph.results.union(*(layer.reads for layer in unchanged))
 
     def is_half(name: str) -> bool:
@@ -209,29 +222,49 @@ def widened(graph: Graph) -> Graph:
     def cast(source: str, result: str, to: int) -> Layer:
         return Layer(names.claim(f"{result}/conversion"), "onnx.Cast", (source,), (result,), {"to": to})
 
-    def rewritten(layer: Layer) -> Iterator[Layer]:
-        if layer.name not in chosen:
-            yield _with_widened_bodies(graph, layer)
-            return
-        for name in layer.reads:
+    def to_singles(wanted: Sequence[str]) -> Iterator[Layer]:
+        for name in wanted:
             if is_half(name) and name not in singles:
                 yield cast(name, single(name), TensorProto.FLOAT)
+
+    def rewritten(layer: Layer) -> Iterator[Layer]:
+        if layer.name not in chosen:
+            yield _with_widened_bodies(graph, layer, names, None)
+            return
+        yield from to_singles(layer.reads)
         inputs = tuple(singles.get(name, name) for name in layer.inputs)
         outputs = tuple(single(name) if is_half(name) else name for name in layer.outputs)
-        to = {"to": TensorProto.FLOAT} if layer.attributes.get("to") == TensorProto.FLOAT16 else {}
-        yield replace(layer, inputs=inputs, outputs=outputs, attributes={**layer.attributes, **to})
+        attributes = _with_widened_bodies(graph, layer, names, singles).attributes
+        to = {"to": TensorProto.FLOAT} if attributes.get("to") == TensorProto.FLOAT16 else {}
+        captures = (*layer.captures, *(singles[name] for name in layer.captures if name in singles))
+        yield replace(
+            layer, inputs=inputs, outputs=outputs, captures=captures, attributes={**attributes, **to}
+        )
         for name in layer.writes:
             if is_half(name) and name in rounded:
                 yield cast(singles[name], name, TensorProto.FLOAT16)
 
-    layers = tuple(new for layer in graph.layers for new in rewritten(layer))
-    return replace(graph, layers=layers, tensors=tensors, details={**graph.details, IN_FLOAT32: ()})
+    layers, outputs = [new for layer in graph.layers for new in rewritten(layer)], graph.outputs
+    if outer is not None:
+        layers += to_singles(outputs)
+        outputs = tuple(singles.get(name, name) for name in outputs)
+    details = {**graph.details, IN_FLOAT32: ()}
+    return replace(graph, layers=tuple(layers), outputs=outputs, tensors=tensors, details=details)
 
 
-def _with_widened_bodies(graph: Graph, layer: Layer) -> Layer:
-    def may_have_halves(body: Graph) -> bool:
+def _with_widened_bodies(
+    graph: Graph, layer: Layer, names: UniqueNames, singles: Mapping[str, str] | None
+) -> Layer:
+    """A body sees the names around it, so its new ones come from the same `names`."""
+
+    def applies(body: Graph) -> bool:
         inside = (inner for outer in body.layers for inner in outer.walk())
-        return _has_halves(body.tensors) or any(x.attributes.get("to") == TensorProto.FLOAT16 for x in inside)
+        casts = (x.attributes.get("to") == TensorProto.FLOAT16 for x in inside)
+        return singles is not None or _has_halves(body.tensors) or any(casts)
+
+    def widen(body: Graph) -> Graph:
+        outer = None if singles is None else {name: singles[name] for name in body.inputs if name in singles}
+        return _widened(body, names, outer)
 
     details = {key: value for key, value in graph.details.items() if key != IN_FLOAT32}
-    return with_rewritten_bodies(graph, layer, may_have_halves, widened, details)
+    return with_rewritten_bodies(graph, layer, applies, widen, details)
