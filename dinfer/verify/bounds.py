@@ -41,12 +41,11 @@ class Bounds:
         is_smooth = found.epsilon and not _rounds_to_integers(graph)
         return self._piled_up(found) if is_plain or is_smooth else None
 
-    def for_cut(self, graph: Graph, found: Difference) -> Tolerance:
+    def for_cut(self, found: Difference) -> Tolerance:
         """For the same backends, cut and uncut. A cut can break a fusion, which changes float rounding."""
         if self.output_share_of_peak is not None:
             return _of_share(self.output_share_of_peak, None)
-        is_dynamic = any(Trait.OPENS_INTEGER_GROUP in traits for traits in _traits(graph))
-        return DYNAMICALLY_QUANTIZED if is_dynamic else self._piled_up(found)
+        return self._piled_up(found)
 
     def _piled_up(self, found: Difference) -> Tolerance:
         return _of_share(_PILED_UP * Tolerance(self.share_of_peak).share_for(found), self.steps)

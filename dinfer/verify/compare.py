@@ -53,7 +53,7 @@ def compare(
             reason = f"{tested.backends[0]} has no layer in the plan"
             outputs = [TensorResult(tensor.name, None, None, reason) for tensor in outputs]
         if uncut is not None and len(uncut.plan.stages) < len(actual.plan.stages):
-            cut = _compare_outputs(actual, uncut, lambda found: bounds.for_cut(whole, found))
+            cut = _compare_outputs(actual, uncut, bounds.for_cut)
     stages = len(actual.plan.stages) if actual else None
     return Report(tested.backends, trusted.backends, layers, outputs, cut, stages, failure, first)
 

@@ -1,13 +1,17 @@
 """In a quantized model, no cut goes through a pattern that the engine fuses."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import dinfer
+from dinfer.graph import BOUNDARY_INPUTS
 from tests.passes.cases import int64, onnx_case
 from tests.support.command import command
 from tests.support.engines import assert_identical, own_engine
 from tests.support.models import floats
+from tests.verify.planted import planted, verify
 
 WIDTH, BLOCKS = 64, 3
 BLOCK = """
@@ -43,3 +47,17 @@ def test_memory_may_force_a_cut_that_is_not_exact(tmp_path):
     path = onnx_case(tmp_path, "float[1] x", layers, "uint8[] y", **constants)
     for flags, stages in (("--stages 2", 1), (f"--worker-memory {6 * 4 * size}", 2)):
         assert len(command(f"plan {path} {flags} --tune-seconds 0 --json").json["stages"]) == stages
+
+
+def test_verify_allows_a_cut_no_more_than_rounding(tmp_path):
+    def spoil(graph, layer):
+        is_cut = graph.details[BOUNDARY_INPUTS] and layer.op_type == "Mul"
+        return is_cut and replace(layer, op="onnx.Div")  # which is 1% off
+
+    layers = """q, scale, zero = DynamicQuantizeLinear(x) d = DequantizeLinear(q, scale, zero)
+        a = Sin(d) y = Mul(a, gain)"""
+    path = onnx_case(tmp_path, "float[8] x", layers, gain=np.float32(1.005))
+    arguments = path, "-c", "onnxruntime", "--against", "onnxruntime", "--stages", 9
+    assert verify(*arguments)["passed"]
+    with planted("onnxruntime", spoil):
+        assert "changes when the model is cut" in verify(*arguments)["problem"]
