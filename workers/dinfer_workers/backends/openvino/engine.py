@@ -15,7 +15,7 @@ from dinfer.errors import brief
 from dinfer.graph.scratch import scratch_folder
 from dinfer_workers.backends.openvino.library import ov
 from dinfer_workers.backends.openvino.repairs import repair
-from dinfer_workers.backends.shedding import is_large, weight_bytes
+from dinfer_workers.backends.shedding import weight_bytes
 
 _LARGE_WEIGHT_BYTES = 1 << 20
 _SETTINGS = {
@@ -64,9 +64,8 @@ def convert(graph: Graph, with_weights: bool = True) -> Any:
     if (len(model.inputs), len(model.outputs)) != (len(written.inputs), len(written.outputs)):
         raise BackendError("OpenVINO reads it with other inputs or outputs than it has")
     parameters = model.get_parameters()[len(written.inputs) - len(large) :]
-    is_shared = is_large(graph)  # or else copied, so that the model's file may change
     for name, parameter in zip(large, parameters, strict=True) if with_weights else ():
-        constant = ov.op.Constant(np.asarray(_Lent(constant_value(graph, name))), shared_memory=is_shared)
+        constant = ov.op.Constant(np.asarray(_Lent(constant_value(graph, name))), shared_memory=True)
         parameter.output(0).replace(constant.output(0))
         model.remove_parameter(parameter)
     repair(model)
