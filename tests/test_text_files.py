@@ -56,7 +56,9 @@ KINDS = [
     Kind("x.json", f'["{WORD}"]', strings),
     Kind("labels.txt", f"tea\r\n{WORD}\r\n", lambda path: read_labels(path).names[1]),
     Kind("classes.txt", WORD, lambda path: configuration(path).policy["labels"]["y"].names[0]),
-    Kind("config.pbtxt", f"# {WORD}\nmax_batch_size: 3", lambda p: configuration(p).policy["max_batch"], 3),
+    Kind(
+        "config.pbtxt", f"# {WORD}\nmax_batch_size: 3", lambda p: configuration(p).listing.max_batch_size, 3
+    ),
     Kind("dinfer.yaml", f"# {WORD}\nmax_batch: 3", lambda path: configuration(path).policy["max_batch"], 3),
     Kind("plan.json", json.dumps(json.loads(PLAN.to_json()), ensure_ascii=False), read_plan, PLAN),
     Kind("report.json", json.dumps(REPORT, ensure_ascii=False), lambda p: gather([str(p)]).settings.model),

@@ -8,6 +8,11 @@ from dinfer.dialects.files import read_model
 from tests.backends.reference.onnx.models import judge, single
 from tests.support.engines import assert_close
 
+# On AVX2 onnxruntime's sums saturate unless the int8 factor is a constant, so the judge is given it as one.
+BYTE_PRODUCTS = {"MatMulInteger", "QLinearConv", "QLinearMatMul"} | {
+    f"com.microsoft:{op}" for op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+}
+
 
 @pytest.fixture
 def save(tmp_path):
@@ -47,8 +52,11 @@ def check_op(run, save):
 
     def check_op(op, operands, *arguments, steps=0, **options):
         model, feeds = single(op, operands, *arguments, **options)
+        judged, its_feeds = model, feeds
+        if op in BYTE_PRODUCTS:
+            judged, its_feeds = single(op, operands, *arguments, **{**options, "variables": 1})
         try:
-            for got, want in zip(run(model, feeds), judge(save(model), feeds), strict=True):
+            for got, want in zip(run(model, feeds), judge(save(judged), its_feeds), strict=True):
                 if steps:
                     assert (got.dtype, got.shape) == (want.dtype, want.shape)
                     assert abs(got.astype(int) - want).max() <= steps
