@@ -55,7 +55,7 @@ operators: install
 pins: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra openvino --extra otel \
 		--no-header --no-annotate --output-file requirements.txt pyproject.toml
-	printf '%s\n' aiohttp hdrhistogram hpack huggingface-hub pillow ray | $(BIN)/uv pip compile --quiet --python-platform linux \
+	printf '%s\n' hdrhistogram huggingface-hub pillow ray | $(BIN)/uv pip compile --quiet --python-platform linux \
 		--python-version 3.11 --extra tosa --excludes /dev/stdin --no-header --no-annotate \
 		--output-file requirements-tosa.txt pyproject.toml
 	printf '%s\n' ai-edge-litert onnxruntime 'ray[serve]' 'tritonclient[grpc]' | $(PIN_PEER) - \

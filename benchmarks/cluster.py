@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from dinfer.runtime.router import Router
 from measuring import Row, medians_ms, report
 
 import dinfer
-from dinfer.runtime.router import Router
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

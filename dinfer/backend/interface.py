@@ -86,6 +86,8 @@ class Backend(ABC):
     """The options that can load code or write files. A worker takes them only from whoever starts it."""
     concurrency: ClassVar[int] = 1
     """How many runs one worker may have under way at once."""
+    models_take_turns: ClassVar[bool] = True
+    """If False, as for an engine on the CPU, `concurrency` applies to each model by itself."""
     resources: ClassVar[Mapping[str, float]] = {}
     """The Ray resources that each of its workers asks for, such as `{"GPU": 1}`."""
     environment: ClassVar[str] = ""

@@ -15,13 +15,9 @@ from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import Error
 from dinfer.graph import Graph
 from dinfer.planner.predict import Link, Timed
-from dinfer.runtime.driver import Job
-from dinfer.runtime.profiling import run_job
 from dinfer.runtime.retry import with_retries
-from dinfer.runtime.tracing import size_of
 from dinfer.runtime.wiring import wire_alone
 from dinfer.tuning.bench import Ran, Tensors, Trial
-from dinfer.wire.loop import run_on_loop
 
 # Until trials have shown better, and for the size of tensors if none has been large enough to tell.
 _ON_ONE_HOST = Link(1.5e-4, 1 / 4e9)
@@ -53,17 +49,24 @@ class WorkerBench:
         worker, remote = self._worker(backend, site), self._remote
         wiring, spec = wire_alone(subgraph, "(tuning)")
 
+        routed = remote.route_alone(wiring, worker.info.id)
+
         def run(inputs: Tensors) -> Ran:
-            job, start = Job(wiring, inputs, subgraph.outputs), time.perf_counter()
-            results = run_job(remote.driver, job, [(worker.info.id,)], None, lend_thread=False)
-            trip = time.perf_counter() - start - (seconds := job.compute_ns / 1e9)
-            self._trips.append((sum(map(size_of, (*inputs.values(), *results.values()))), trip))
-            return Ran({name: array.copy() for name, array in results.items()}, seconds or trip)
+            start, computed = time.perf_counter(), []
+            results = remote.executor.run(
+                routed,
+                dict(inputs),
+                subgraph.outputs,
+                retry="never",
+                report=lambda ns, _: computed.append(ns),
+            )
+            trip = time.perf_counter() - start - (seconds := computed[0] / 1e9)
+            self._trips.append((sum(array.nbytes for array in (*inputs.values(), *results.values())), trip))
+            return Ran(results, seconds or trip)
 
         try:
             worker.load(spec, threads)
-            if worker.info.id not in remote.mesh.links:
-                run_on_loop(remote.mesh.dial(worker.address))
+            remote.link(worker.info.id, worker.address)
             yield Trial(run, lambda: worker.describe().cpu_seconds)
         finally:
             with contextlib.suppress(Error):

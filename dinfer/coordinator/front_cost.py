@@ -2,18 +2,16 @@
 
 import statistics
 import time
-from typing import Any
+from functools import partial
 
-import grpc
 import numpy as np
 
+from dinfer import _core
 from dinfer.client import messages
-from dinfer.gateway.forms import read_submission
-from dinfer.gateway.reply import Reply
 from dinfer.planner.predict import Timed
-from dinfer.wire import http2, rpc
+from dinfer.wire import rpc
+from dinfer.wire.address import listen
 from dinfer.wire.generated.inference_pb2 import ModelInferResponse
-from dinfer.wire.loop import run_on_loop
 
 _CALLS = 16
 _MOST_BYTES = 4 << 20  # beyond this the cost is taken to grow with the size
@@ -24,17 +22,17 @@ def measure_front(request_bytes: int, answer_bytes: int) -> Timed:
     scale = max((request_bytes + answer_bytes) / _MOST_BYTES, 1)
     request, answer = (np.zeros(int(size / scale), np.uint8) for size in (request_bytes, answer_bytes))
 
-    async def respond(data: bytes, _context: Any) -> bytes:
-        read_submission(data)
-        return Reply(ModelInferResponse(), b"", "", [answer.data]).serialized()
+    reply = ModelInferResponse(raw_output_contents=[answer.tobytes()]).SerializeToString()
 
-    async def start() -> tuple[http2.Server, str]:
-        server = http2.Server(2 * _MOST_BYTES)
-        handlers: dict[str, Any] = {"Ask": grpc.unary_unary_rpc_method_handler(respond)}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("front", handlers)])
-        return server, await server.start("127.0.0.1", 0)
+    def respond(call: _core.Call) -> None:
+        def answer_it(_request: object) -> None:
+            call.write(reply)
+            call.finish(None)
 
-    server, address = run_on_loop(start())
+        call.read().add_done_callback(answer_it)
+
+    server = _core.Server(None, None, 2 * _MOST_BYTES, 10)
+    address = listen("127.0.0.1", 0, partial(server.serve_clients, tls=None, on_call=respond, gateway=None))
     times: list[float] = []
     try:
         with rpc.calling(address), rpc.worker_channel(address, None) as channel:
@@ -48,5 +46,5 @@ def measure_front(request_bytes: int, answer_bytes: int) -> Timed:
                 times.append(time.perf_counter() - begun)
             busy = (time.process_time() - cpu) / sum(times)
     finally:
-        run_on_loop(server.stop(0))
+        server.stop(0).result()
     return Timed(scale * statistics.median(times), busy)

@@ -14,7 +14,7 @@ import time
 
 import psutil
 
-from dinfer.transport.shared_memory import remove_abandoned
+from dinfer._core import remove_abandoned_memory
 
 # dinfer keeps no tensor in Ray's object store. This is about the least that Ray accepts.
 _OBJECT_STORE_BYTES = 80 << 20
@@ -44,7 +44,7 @@ def main(folder: str, cores: str) -> None:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _end_descendants()
-        remove_abandoned()
+        remove_abandoned_memory()
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # Ray's own exit hook would wait for the processes that are now gone
 

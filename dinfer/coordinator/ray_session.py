@@ -9,9 +9,9 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from dinfer._core import remove_abandoned_memory
 from dinfer.coordinator.embedded_ray import embedded_ray, import_ray
 from dinfer.errors import UnavailableError, UsageError, brief
-from dinfer.transport.shared_memory import remove_abandoned
 from dinfer.wire.address import split_address
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def ray_session(address: str | None = None) -> Iterator[bool]:
             _session.users -= 1
             if not _session.users:
                 _session.cleanup.close()
-            remove_abandoned()
+            remove_abandoned_memory()
 
 
 def ray_address(given: str | None) -> str | None:

@@ -16,11 +16,11 @@ from dinfer.graph import Graph
 from dinfer.runtime import settings
 from dinfer.runtime.encoding import encode_partition
 from dinfer.runtime.wiring import PartitionSpec
-from dinfer.transport.streams import split
 from dinfer.wire import rpc
 from dinfer.wire.address import split_address
 from dinfer.wire.arrays import parse_dtype
 from dinfer.wire.generated import workload_pb2 as pb
+from dinfer.wire.generated.link_pb2 import Frame
 from dinfer.wire.graphs import GraphEncoder
 from dinfer.wire.tls import Tls
 from dinfer.wire.version import PROTOCOL_VERSION, check_versions
@@ -68,8 +68,8 @@ class WorkerClient:
         """Holds a link open, which gRPC ends if the worker dies, freezes or is cut off."""
         ended = threading.Event()
 
-        def frames() -> Iterator[pb.Frame]:
-            yield pb.Frame(peer_id=f"coordinator {secrets.token_hex(8)}")
+        def frames() -> Iterator[Frame]:
+            yield Frame(hello=f"coordinator {secrets.token_hex(8)}")
             while not ended.wait(settings.RENEWAL_SECONDS) and self.is_still_there():
                 pass
 
@@ -99,7 +99,8 @@ class WorkerClient:
             yield pb.LoadRequest(partition=partition, protocol_version=PROTOCOL_VERSION)
             for digest in missing.get():
                 for piece in encoder.weights[digest].pieces():
-                    yield from (pb.LoadRequest(weight_chunk=bytes(part)) for part in split(piece))
+                    for start in range(0, len(piece), rpc.CHUNK_BYTES):
+                        yield pb.LoadRequest(weight_chunk=bytes(piece[start : start + rpc.CHUNK_BYTES]))
 
         try:
             with self._calling():

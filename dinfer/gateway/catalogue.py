@@ -49,11 +49,6 @@ class Policy:
                 f"The sequence timeout must be a finite time over 0, not {self.sequence_timeout}."
             )
 
-    def timeouts(self, asked: float) -> tuple[float, float]:
-        """Of the whole request and of its wait in the queue, given its own `timeout`. 0 is none."""
-        limits = self.default_timeout, asked if self.timeout_limits == "queue" else 0
-        return asked if self.timeout_limits == "request" else 0, min(filter(None, limits), default=0)
-
 
 @dataclass(frozen=True)
 class Offer:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dinfer.errors import BackendError
-from dinfer.graph import Array, Shape, TensorInfo, format_shape
+from dinfer.graph import Shape, TensorInfo
 from dinfer.runtime.signature import Signature
 
 Sizes = tuple[int | None, ...]
@@ -23,17 +22,9 @@ class TensorSpec(NamedTuple):
         """For an input that has been checked against `info`."""
         if self.reshape is None or self.info.shape is None:
             return given
-        return _filled(self.reshape, given, self.info.shape)
-
-    def for_clients(self, output: Array) -> Array:
-        if self.reshape is None or self.info.shape is None:
-            return output
-        if not TensorInfo(self.tensor, shape=self.reshape).admits(output.shape):
-            raise BackendError(
-                f"The output {self.info.name!r} has the shape {format_shape(output.shape)}; "
-                f"its configuration expects {format_shape(self.reshape)}."
-            )
-        return output.reshape(_filled(self.info.shape, output.shape, self.reshape))
+        sizes = zip(given, self.info.shape, strict=True)
+        free = (size for size, dim in sizes if not isinstance(dim, int))
+        return tuple(next(free) if dim is None else dim for dim in self.reshape)
 
 
 @dataclass(frozen=True)
@@ -48,13 +39,3 @@ class Contract:
     def signature(self, own: Signature) -> Signature:
         sides = self.inputs, self.outputs
         return own.seen_as(*({spec.tensor: spec.info for spec in side.values()} for side in sides))
-
-    def for_model(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        pairs = ((self.inputs[name], array) for name, array in inputs.items())
-        return {spec.tensor: array.reshape(spec.model_shape(array.shape)) for spec, array in pairs}
-
-
-def _filled(target: tuple[object, ...], shape: Shape, source: tuple[object, ...]) -> Shape:
-    """`target` with the sizes that `shape` has where `source` is free."""
-    free = (size for size, dim in zip(shape, source, strict=True) if not isinstance(dim, int))
-    return tuple(dim if isinstance(dim, int) else next(free) for dim in target)

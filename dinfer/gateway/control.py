@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dinfer import _core
 from dinfer.errors import Error, ForbiddenError, NotFoundError, UnavailableError
 from dinfer.gateway.catalogue import Absence, Offer
-from dinfer.gateway.dispatch import Dispatcher
 from dinfer.gateway.models import Models, Served
-from dinfer.gateway.scheduler import Scheduler
+from dinfer.gateway.routing import Routing
 from dinfer.gateway.statistics import Statistics
-from dinfer.runtime.mesh import Mesh
+from dinfer.runtime.peers import ask
 from dinfer.runtime.signature import Signature
 from dinfer.wire.generated import control_pb2 as pb
 from dinfer.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
@@ -42,65 +42,57 @@ class ControlService:
     def __init__(
         self,
         models: Models,
-        dispatcher: Dispatcher,
-        scheduler: Scheduler,
-        mesh: Mesh,
-        unserved: Mapping[str, int],
+        routing: Routing,
+        core: _core.Gateway,
+        mesh: _core.Mesh,
         allow_fault_injection: bool,
     ) -> None:
-        self._models, self._dispatcher, self._scheduler = models, dispatcher, scheduler
-        self._mesh, self._unserved = mesh, unserved
+        self._models, self._routing, self._core, self._mesh = models, routing, core, mesh
         self._allow_fault_injection = allow_fault_injection
         self._last_heard: dict[str, WorkerInfo] = {}
         self._standing_faults: list[FaultsRequest] = []
 
     async def meet(self, address: str) -> None:
         """Notes who a new worker is, in case it dies, and gives it the faults that its predecessor had."""
-        info = await self._mesh.call(address, "Describe")
+        info = await ask(self._mesh, address, "Describe")
         if info.id not in self._last_heard:
             for request in self._standing_faults:
                 if request.backend in ("", info.backend):
-                    await self._mesh.call(address, "Faults", request)
-        known = self._dispatcher.table.workers
+                    await ask(self._mesh, address, "Faults", request)
+        known = self._routing.table.workers
         self._last_heard = {key: last for key, last in self._last_heard.items() if key in known} | {
             info.id: info
         }
 
     async def status(self, _request: pb.StatusRequest, _context: Any) -> pb.StatusReply:
-        dispatcher, table = self._dispatcher, self._dispatcher.table
+        table = self._routing.table
         reply = pb.StatusReply(routing_version=table.version, replacements=table.replacements)
         reply.workers.extend(await asyncio.gather(*(self._worker(*entry) for entry in table.workers.items())))
         reply.models.extend(map(self._model, self._models))
         for name, version, reason in self._models.absences:
             reply.models.add(name=name, version=version, problem=reason)
-        gateway, admission = reply.gateway, self._scheduler.admission
-        gateway.pid, gateway.live_handles = os.getpid(), self._mesh.store.live()
-        gateway.requests_in_flight, gateway.refused = admission.requests, admission.refused
-        gateway.retries = dispatcher.retries
+        gateway = reply.gateway
+        gateway.pid, gateway.live_handles = os.getpid(), self._mesh.live_handles
+        gateway.requests_in_flight, gateway.refused = self._core.admission()
+        gateway.retries = self._routing.executor.retries
         return reply
 
     async def reading(self) -> Reading:
-        status, in_flight = await self.status(pb.StatusRequest(), None), self._scheduler.admission.in_flight
+        status = await self.status(pb.StatusRequest(), None)
         models = [
-            ModelReading(
-                entry,
-                each.offer,
-                each.signature,
-                each.statistics.copy(),
-                in_flight[each.offer.plan_id],
-            )
+            ModelReading(entry, each.offer, each.signature, each.statistics, each.routed.requests)
             for entry, each in zip(status.models, self._models, strict=False)  # the absent come last
         ]
         failed_loads = [absence for absence in self._models.absences if absence.failed]
-        return Reading(status, models, failed_loads, dict(self._unserved))
+        return Reading(status, models, failed_loads, self._core.unserved())
 
     async def faults(self, request: FaultsRequest, _context: Any) -> FaultsReply:
         if not self._allow_fault_injection:
             raise ForbiddenError("This server was not started with --allow-fault-injection.")
         addresses = [
-            self._dispatcher.table.workers[key]
+            self._routing.table.workers[key]
             for key, info in self._last_heard.items()
-            if key in self._dispatcher.table.workers
+            if key in self._routing.table.workers
             and request.worker_id in ("", key)
             and request.backend in ("", info.backend)
         ]
@@ -113,31 +105,32 @@ class ControlService:
         reply = FaultsReply()
         for address in addresses:
             with contextlib.suppress(UnavailableError):
-                reply.MergeFrom(await self._mesh.call(address, "Faults", request))
+                reply.MergeFrom(await ask(self._mesh, address, "Faults", request))
         if request.WhichOneof("change") not in (None, "reset") and not request.worker_id:
             self._standing_faults.append(request)
         return reply
 
     def _model(self, served: Served) -> pb.StatusReply.Model:
-        model, offer = served.wiring, served.offer
-        stages = zip(model.stage_backends, self._dispatcher.table.routes(model).replicas, strict=True)
+        model, offer, statistics = served.wiring, served.offer, served.statistics
+        is_ready, problem = self._models.readiness(served)
+        stages = zip(model.stage_backends, self._routing.table.plans[model.plan_id].replicas, strict=True)
         return pb.StatusReply.Model(
             name=model.name,
             version=model.version,
             loaded=True,
-            ready=self._dispatcher.is_ready(model),
-            problem=self._dispatcher.problem_with(model),
+            ready=is_ready,
+            problem=problem,
             stages=[pb.StatusReply.Stage(backend=backend, workers=workers) for backend, workers in stages],
             max_batch=(offer.batching and offer.policy.max_batch) or 0,
             notes=offer.notes,
-            sequences=self._scheduler.sequences.by_plan[model.plan_id],
-            succeeded=served.statistics.successes,
-            failed=served.statistics.failures.total(),
+            sequences=served.routed.sequences,
+            succeeded=statistics.successes,
+            failed=statistics.failure_count,
         )
 
     async def _worker(self, worker_id: str, address: str) -> pb.StatusReply.Worker:
         info, reachable = self._last_heard.get(worker_id, WorkerInfo(id=worker_id)), False
         if worker_id in self._mesh.links:
             with contextlib.suppress(Error):
-                info, reachable = await self._mesh.call(address, "Describe", seconds=_ANSWER_SECONDS), True
+                info, reachable = await ask(self._mesh, address, "Describe", seconds=_ANSWER_SECONDS), True
         return pb.StatusReply.Worker(address=address, reachable=reachable, info=info)

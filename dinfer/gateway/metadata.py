@@ -88,7 +88,7 @@ def model_config(served: Served) -> pb.ModelConfig:
         config.output.add(**fields, label_filename=labels.file_name if labels else "")
     if model.stateful:
         config.sequence_batching.max_sequence_idle_microseconds = round(policy.sequence_timeout * 1e6)
-    elif served.batcher:
+    elif served.queues:
         batching = config.dynamic_batching
         batching.max_queue_delay_microseconds = round(policy.batch_delay * 1e6)
         batching.preferred_batch_size.extend(policy.preferred_batches)

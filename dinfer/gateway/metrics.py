@@ -5,14 +5,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from aiohttp import web
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dinfer._core import LATENCY_BOUNDS_NS
 from dinfer.gateway.control import ControlService, Reading
-from dinfer.gateway.http import Route
-from dinfer.gateway.statistics import LATENCY_BOUNDS_NS
+from dinfer.gateway.http import Request, Response, Route
 from dinfer.gateway.triton_metrics import triton_families, with_triton_names
 from dinfer.wire.generated.control_pb2 import StatusReply
 
@@ -42,9 +41,9 @@ _PARTITION_TOTALS = {
 
 
 def metrics_route(control: ControlService) -> Route:
-    async def scrape(_request: web.Request) -> web.Response:
+    async def scrape(_request: Request) -> Response:
         text = await asyncio.to_thread(_exposition, await control.reading())
-        return web.Response(body=text, headers={"Content-Type": _CONTENT_TYPE})
+        return Response(text, _CONTENT_TYPE)
 
     return Route("GET", "/metrics", "Metrics", scrape)
 

@@ -3,80 +3,76 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dinfer.errors import ModelError, NotFoundError, UnavailableError, listing
-from dinfer.gateway.batching import Batcher
+from dinfer import _core
 from dinfer.gateway.catalogue import Absence, Catalogue, Offer
-from dinfer.gateway.dispatch import Dispatcher
+from dinfer.gateway.ports import ports_of
+from dinfer.gateway.routing import Routing
 from dinfer.gateway.statistics import Statistics
 from dinfer.runtime.signature import Signature
 from dinfer.runtime.wiring import Wiring
-
-_UNKNOWN = "Request for unknown model:"  # Triton's clients look for these words
 
 
 @dataclass(frozen=True, slots=True)
 class Served:
     wiring: Wiring
     offer: Offer
-    statistics: Statistics
-    batcher: Batcher | None
     signature: Signature
     """As clients see it."""
+    queues: bool
+    """Whether its requests wait at the gateway, to be batched or for a queue's timeout."""
+    routed: _core.Plan
+    core: _core.Model
+
+    @property
+    def statistics(self) -> Statistics:
+        return Statistics(**self.core.statistics())
 
 
 class Models:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, core: _core.Gateway, routing: Routing) -> None:
         self.loaded = False
         """Whether the coordinator has been through its repository once."""
         self.absences: Sequence[Absence] = ()
-        self._dispatcher = dispatcher
-        self._versions: Mapping[str, Mapping[str, Served]] = {}  # the newest first
+        self._core, self._routing = core, routing
+        self._served: Mapping[str, Served] = {}  # by plan id, in the order of names and the newest first
 
     def __iter__(self) -> Iterator[Served]:
-        return (served for versions in self._versions.values() for served in versions.values())
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._versions
+        return iter(self._served.values())
 
     def update(self, catalogue: Catalogue) -> None:
-        known = {served.offer.plan_id: served for served in self}
+        by_version = {(served.wiring.name, served.wiring.version): served.core for served in self}
         offered = [
-            served if (served := known.get(offer.plan_id)) and served.offer == offer else self._serve(offer)
-            for offer in catalogue.offers
+            known
+            if (known := self._served.get(o.plan_id)) and known.offer == o
+            else self._serve(o, by_version)
+            for o in catalogue.offers
         ]
-        versions: dict[str, dict[str, Served]] = {}
-        for served in sorted(offered, key=lambda each: (each.wiring.name, -int(each.wiring.version))):
-            versions.setdefault(served.wiring.name, {})[served.wiring.version] = served
-        self._versions, self.absences, self.loaded = versions, catalogue.absences, True
-
-    def versions(self, name: str) -> Mapping[str, Served]:
-        if name in self._versions:
-            return self._versions[name]
-        if not self.loaded:
-            raise UnavailableError("The server is still loading its models.")
-        if absence := next((each for each in self.absences if each.name == name), None):
-            reason = absence.reason if absence.failed else "a client has unloaded it."
-            raise ModelError(f"{name!r} is not loaded: {reason}")
-        raise NotFoundError(
-            f"{_UNKNOWN} there is no model {name[:200]!r}; this server has {listing(self._versions)}."
-        )
+        offered.sort(key=lambda each: (each.wiring.name, -int(each.wiring.version)))
+        reasons = {
+            each.name: each.reason if each.failed else "a client has unloaded it."
+            for each in reversed(catalogue.absences)
+        }
+        self._core.offer([served.core for served in offered], reasons)
+        self._served = {served.offer.plan_id: served for served in offered}
+        self.absences, self.loaded = catalogue.absences, True
 
     def find(self, name: str, version: str) -> Served:
         """With no version, the newest."""
-        versions = self.versions(name)
-        if not version:
-            return next(iter(versions.values()))
-        if version not in versions:
-            raise NotFoundError(
-                f"{_UNKNOWN} {name!r} has no version {version[:40]!r}; it has {', '.join(versions)}."
-            )
-        return versions[version]
+        return self._served[self._core.find(name, version)]
 
-    def _serve(self, offer: Offer) -> Served:
-        wiring = self._dispatcher.table.plans[offer.plan_id].wiring
-        replaced = self._versions.get(wiring.name, {}).get(wiring.version)
-        statistics = replaced.statistics if replaced else Statistics()  # or counters would run backwards
+    def versions(self, name: str) -> list[Served]:
+        """The newest first."""
+        self.find(name, "")
+        return [served for served in self if served.wiring.name == name]
+
+    def readiness(self, served: Served) -> tuple[bool, str]:
+        """With why it takes no requests, unless that is only a worker's replacement."""
+        return self._routing.executor.readiness(served.routed)
+
+    def _serve(self, offer: Offer, by_version: Mapping[tuple[str, str], _core.Model]) -> Served:
+        wiring, routed = self._routing.table.plans[offer.plan_id].wiring, self._routing.plans[offer.plan_id]
         queues = offer.batching or (offer.policy.limits_queue and not wiring.stateful)
-        batcher = Batcher(offer, self._dispatcher, statistics) if queues else None
         signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
-        return Served(wiring, offer, statistics, batcher, signature)
+        replaced = by_version.get((wiring.name, wiring.version))  # or its counters would run backwards
+        core = self._core.model(routed, offer, ports_of(signature, offer), wiring.stateful, queues, replaced)
+        return Served(wiring, offer, signature, queues, routed, core)

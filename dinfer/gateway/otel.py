@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
@@ -22,7 +22,7 @@ from dinfer.telemetry.spans import Span
 
 logger = logging.getLogger(__name__)
 
-_MOST_SPANS = 512  # of one request, since they are made on the event loop
+_MOST_SPANS = 512  # of one request
 _FLUSH_SECONDS = 1.5
 
 
@@ -44,18 +44,13 @@ class Tracer:
         self._propagator = TraceContextTextMapPropagator()
         self._address_of = address_of
 
-    def begin(self, headers: Iterable[tuple[str, Any]]) -> trace.Span:
+    def begin(self, context: Sequence[str], start_ns: int) -> trace.Span:
         """The request's own span. It records nothing unless the sampler picks it."""
-        carrier = {key.lower(): value for key, value in headers if key.lower() in self._propagator.fields}
-        parent = self._propagator.extract(carrier, Context())
-        return self._tracer.start_span("infer", parent, trace.SpanKind.SERVER)
+        carrier = dict(zip(("traceparent", "tracestate"), context, strict=True))
+        parent = self._propagator.extract({key: value for key, value in carrier.items() if value}, Context())
+        return self._tracer.start_span("infer", parent, trace.SpanKind.SERVER, start_time=start_ns)
 
-    def traceparent(self, span: trace.Span) -> str:
-        carrier: dict[str, str] = {}
-        self._propagator.inject(carrier, trace.set_span_in_context(span, Context()))
-        return carrier["traceparent"]
-
-    def end(self, span: trace.Span, fields: Mapping[str, Any], hops: Sequence[Span]) -> None:
+    def end(self, span: trace.Span, fields: Mapping[str, Any], hops: Sequence[Span], end_ns: int) -> None:
         """`fields` are those of the request's line in the log."""
         if span.is_recording():
             if "version" in fields:  # or the model's name is only the client's word
@@ -64,7 +59,7 @@ class Tracer:
             if fields["status"] != "OK":
                 span.set_status(trace.StatusCode.ERROR, fields.get("error"))
             self._add_hops(trace.set_span_in_context(span, Context()), hops)
-        span.end()
+        span.end(end_ns)
 
     def close(self) -> None:
         """A collector that is away must not hold the server up."""

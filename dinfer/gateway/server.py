@@ -11,32 +11,27 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
+from dinfer import _core
 from dinfer.errors import Error
-from dinfer.gateway.access import Access
-from dinfer.gateway.admission import Admission
 from dinfer.gateway.catalogue import Catalogue
 from dinfer.gateway.control import ControlService
-from dinfer.gateway.dispatch import Dispatcher
-from dinfer.gateway.http import HttpPort, Route
-from dinfer.gateway.inference import Inference
+from dinfer.gateway.http import Routes
 from dinfer.gateway.metrics import metrics_route
 from dinfer.gateway.models import Models
 from dinfer.gateway.outbox import Command, Outbox
 from dinfer.gateway.page import page_routes
-from dinfer.gateway.regions import Regions
-from dinfer.gateway.request_log import RequestLog
+from dinfer.gateway.request_log import Ended, RequestLog
 from dinfer.gateway.rest import Rest
-from dinfer.gateway.scheduler import Scheduler
-from dinfer.gateway.sequences import Sequences
+from dinfer.gateway.routing import Routing
 from dinfer.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
 from dinfer.gateway.table import RoutingTable, Traffic
 from dinfer.gateway.trials import Trials
-from dinfer.runtime.driver import Driver
-from dinfer.runtime.mesh import Mesh
+from dinfer.planner.machine import available_cores
+from dinfer.runtime.peers import ask
 from dinfer.runtime.settings import DRAIN_SECONDS, RENEWAL_SECONDS
-from dinfer.wire import http2, rpc
-from dinfer.wire.address import UsualPort, check_port_is_free
+from dinfer.wire import handlers, rpc
+from dinfer.wire.address import UsualPort, check_port_is_free, listen
 from dinfer.wire.allocator import keep_freed_memory
 from dinfer.wire.generated.workload_pb2 import DescribeRequest
 from dinfer.wire.loop import Tasks, run_on_loop
@@ -90,10 +85,10 @@ class Gateway:
         self._catalogue = catalogue
 
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
-        run_on_loop(self._server.trials(plan_id, shapes).warm())
+        Trials(self._server.routing, plan_id, shapes).warm()
 
     def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
-        return run_on_loop(self._server.trials(plan_id, shapes).batching_problem())
+        return Trials(self._server.routing, plan_id, shapes).batching_problem()
 
     def drained(self, plan_ids: Sequence[str]) -> list[str]:
         """Those that have no request and no sequence left."""
@@ -121,51 +116,38 @@ class _Server:
         self._outbox = outbox
         self._was_ready: bool | None = None
 
-    def trials(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> Trials:
-        return Trials(self._dispatcher, self._dispatcher.table.plans[plan_id].wiring, shapes)
-
     async def drained(self, plan_ids: Sequence[str]) -> list[str]:
-        return list(filter(self._scheduler.is_idle, plan_ids))
+        busy = {key for key, plan in self.routing.plans.items() if plan.requests or plan.sequences}
+        return [plan_id for plan_id in plan_ids if plan_id not in busy]
 
     async def traffic(self) -> dict[str, Traffic]:
-        sequences, requests = self._scheduler.sequences, self._scheduler.admission.in_flight
+        hosts_in_use, with_state = self.routing.executor.hosts_in_use, self._core.sequence_hosts()
         return {
-            plan_id: Traffic(
-                requests[plan_id],
-                self._dispatcher.workers_in_use(plan_id).union(
-                    sequences.by_host if sequences.by_plan[plan_id] else ()
-                ),
-            )
-            for plan_id in self._dispatcher.table.plans
+            plan_id: Traffic(plan.requests, {*hosts_in_use(plan), *(with_state if plan.sequences else ())})
+            for plan_id, plan in self.routing.plans.items()
         }
 
     async def start(self, settings: GatewaySettings, worker_token: str) -> Addresses:
-        self._tasks = Tasks()
-        mesh = self._mesh = Mesh(worker_token, settings.worker_tls)
-        driver = self._driver = Driver(mesh.id, mesh.links)
-        dispatcher = self._dispatcher = Dispatcher(driver, mesh.links)
-        models = self._models = Models(dispatcher)
-        admission = Admission(settings.max_queue, settings.max_queue_bytes)
-        scheduler = self._scheduler = Scheduler(dispatcher, admission, Sequences(dispatcher, driver, models))
-        regions = Regions(settings.allow_client_shm)
+        _core.start_threads(available_cores())
+        self._tasks, self._settings = Tasks(), settings
+        mesh = self._mesh = _core.Mesh(worker_token, settings.worker_tls)
+        self.routing = Routing(_core.Executor(mesh.id, mesh.links, served=True))
+        core = self._core = _core.Gateway(self.routing.executor, settings)
+        models = self._models = Models(core, self.routing)
         self._log = RequestLog(settings.log_requests, self._tracer(settings))
-        inference = Inference(models, scheduler, regions, self._log, settings.max_request_bytes)
         coordinator = self._outbox if settings.allow_model_control else None
-        self._service = InferenceService(models, dispatcher, inference, regions, coordinator)
-        self._control = ControlService(
-            models, dispatcher, scheduler, mesh, inference.unserved, settings.allow_fault_injection
-        )
-        mesh.start(driver, dispatcher.routes_changed)
+        self._service = InferenceService(models, core, settings.allow_client_shm, coordinator)
+        self._control = ControlService(models, self.routing, core, mesh, settings.allow_fault_injection)
+        mesh.start()
 
+        access, limit = settings.access, settings.max_request_bytes + ENVELOPE_BYTES
+        self._ports = _core.Server(access.token, access.control_token, limit, handlers.PATIENCE_SECONDS)
         metrics = metrics_route(self._control)
-        rest = Rest(self._service, inference, settings.max_request_bytes + ENVELOPE_BYTES)
-        self._http_ports: list[HttpPort] = []
+        routes = [*Rest(self._service).routes(), *page_routes(self._control), metrics]
         addresses = Addresses(
-            await self._start_grpc(settings),
-            await self._start_http(
-                settings, settings.http_port, [*rest.routes(), *page_routes(self._control), metrics]
-            ),
-            await self._start_http(settings, settings.metrics_port, [metrics]),
+            await self._start_grpc(),
+            self._start_http(settings.http_port, Routes(routes)),
+            self._start_http(settings.metrics_port, Routes([metrics])),
         )
         self._tasks.spawn(self._keep_watch())
         self._tasks.spawn(self._renew_plans())
@@ -176,29 +158,27 @@ class _Server:
             return None
         from dinfer.gateway.otel import Tracer
 
-        return Tracer(settings.trace_variables, lambda worker: self._dispatcher.table.workers.get(worker))
+        return Tracer(settings.trace_variables, lambda worker: self.routing.table.workers.get(worker))
 
-    async def _start_http(
-        self, settings: GatewaySettings, port: int | None, routes: list[Route]
-    ) -> str | None:
+    def _start_http(self, port: int | None, routes: Routes) -> str | None:
         if port is None:
             return None
+        host, tls = self._settings.host, self._settings.tls
         if isinstance(port, UsualPort):
             try:
-                check_port_is_free(settings.host, port)
+                check_port_is_free(host, port)
             except Error:
                 logger.warning("Port %d is not free, so another is used in its place.", port)
                 port = 0
-        self._http_ports.append(HttpPort(settings, routes))
-        return await self._http_ports[-1].start(port)
+        return listen(
+            host, port, lambda at: self._ports.serve_http(at, tls, routes, self._core, routes.table)
+        )
 
-    async def _start_grpc(self, settings: GatewaySettings) -> str:
-        server = self._server = http2.Server(settings.max_request_bytes + ENVELOPE_BYTES)
-        if settings.access != Access():
-            rpc.add_guard(server, settings.access.refusal)
-        rpc.add_service(server, rpc.INFERENCE_SERVICE, self._service, raw=["ModelInfer", "ModelStreamInfer"])
-        rpc.add_unimplemented(server, rpc.INFERENCE_SERVICE, UNIMPLEMENTED)
-        rpc.add_service(server, rpc.CONTROL_SERVICE, self._control)
+    async def _start_grpc(self) -> str:
+        server = handlers.Handlers()
+        server.add_service(rpc.INFERENCE_SERVICE, self._service)
+        server.add_unimplemented(rpc.INFERENCE_SERVICE, UNIMPLEMENTED)
+        server.add_service(rpc.CONTROL_SERVICE, self._control)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         for module in (health_pb2, reflection_pb2):
@@ -208,35 +188,36 @@ class _Server:
             reflection.aio.ReflectionServicer(services, POOL), server
         )
         await self._update_health()
-        return await server.start(settings.host, settings.grpc_port, settings.tls)
+        host, port, tls = self._settings.host, self._settings.grpc_port, self._settings.tls
+        return listen(host, port, lambda at: self._ports.serve_clients(at, tls, server, self._core))
 
     async def publish(self, table: RoutingTable) -> None:
-        old = self._dispatcher.table
-        self._dispatcher.update(table)
-        self._scheduler.admission.keep_only(table.plans)
+        old = self.routing.table
+        self.routing.update(table)
         for address in set(old.workers.values()) - set(table.workers.values()):
-            await self._mesh.forget(address)
+            await asyncio.wrap_future(self._mesh.forget(address))
         new_plans = [routes for plan_id, routes in table.plans.items() if plan_id not in old.plans]
         needed = {worker for routes in new_plans for workers in routes.replicas for worker in workers}
         links = (self._link(table.workers[worker]) for worker in needed if worker not in self._mesh.links)
         failures = [error for error in await asyncio.gather(*links, return_exceptions=True) if error]
-        for worker in table.workers.keys() - old.workers.keys() - self._mesh.links.keys():
-            self._tasks.spawn(self._link_when_possible(worker))
-        if failures and not all(self._driver.router.can_route(routes.replicas) for routes in new_plans):
+        for worker in table.workers.keys() - old.workers.keys():
+            if worker not in self._mesh.links:
+                self._tasks.spawn(self._link_when_possible(worker))
+        stages = (workers for routes in new_plans for workers in routes.replicas)
+        if failures and not all(any(worker in self._mesh.links for worker in stage) for stage in stages):
             raise failures[0]
         await self._update_health()
 
     async def offer(self, catalogue: Catalogue) -> None:
         self._models.update(catalogue)
-        self._scheduler.sequences.expire()
         await self._update_health()
 
     async def _link(self, address: str) -> None:
         await self._control.meet(address)
-        await self._mesh.dial(address)
+        await asyncio.wrap_future(self._mesh.dial(address))
 
     async def _link_when_possible(self, worker: str) -> None:
-        while address := self._dispatcher.table.workers.get(worker):
+        while address := self.routing.table.workers.get(worker):
             with contextlib.suppress(Error):
                 return await self._link(address)
             await asyncio.sleep(_PERIOD_SECONDS)
@@ -245,18 +226,26 @@ class _Server:
     async def _keep_watch(self) -> None:
         while True:
             await asyncio.sleep(_PERIOD_SECONDS)
-            self._driver.ping()
-            self._log.tick()
-            self._scheduler.sequences.expire()
+            self._write_log()
             await self._update_health()
+
+    def _write_log(self, closing: bool = False) -> None:
+        ended, left_out = self._core.take_ended()
+        for fields in ended:
+            self._log.record(Ended(*fields))
+        if left_out:
+            logger.warning(
+                "%d requests are missing here: they ended faster than they were written.", left_out
+            )
+        self._log.tick(closing)
 
     async def _renew_plans(self) -> None:
         """Workers must keep them while the deployment has no coordinator."""
         while True:
             await asyncio.sleep(RENEWAL_SECONDS)
-            table = self._dispatcher.table
+            table = self.routing.table
             request = DescribeRequest(plans_in_use=table.plans)
-            calls = (self._mesh.call(address, "Describe", request) for address in table.workers.values())
+            calls = (ask(self._mesh, address, "Describe", request) for address in table.workers.values())
             await asyncio.gather(*calls, return_exceptions=True)
 
     async def _update_health(self) -> None:
@@ -268,10 +257,9 @@ class _Server:
 
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
-        self._service.streams.stop()
-        await asyncio.gather(self._server.stop(DRAIN_SECONDS), *(port.stop() for port in self._http_ports))
+        await asyncio.wrap_future(self._ports.stop(DRAIN_SECONDS))
         await self._tasks.cancel()
-        await self._mesh.close()
-        self._log.tick(closing=True)
+        self._mesh.close()
+        self._write_log(closing=True)
         if self._log.tracer:
             await asyncio.to_thread(self._log.tracer.close)

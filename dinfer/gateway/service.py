@@ -1,20 +1,14 @@
-"""The Open Inference Protocol's calls, with Triton's extensions. The REST routes call these too."""
+"""The Open Inference Protocol's calls but for inferences, with Triton's extensions. REST calls these too."""
 
-import time
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from dinfer import _core
 from dinfer.errors import Error, ForbiddenError, UnimplementedError, listing
 from dinfer.gateway.catalogue import Absence
-from dinfer.gateway.dispatch import Dispatcher
-from dinfer.gateway.forms import read_submission
-from dinfer.gateway.inference import Inference
 from dinfer.gateway.metadata import model_config, model_metadata
 from dinfer.gateway.models import Models
 from dinfer.gateway.outbox import Outbox
-from dinfer.gateway.regions import Regions, Status
-from dinfer.gateway.streaming import Streams
 from dinfer.wire.generated import inference_pb2 as pb
 
 _EXTENSIONS = (
@@ -34,20 +28,13 @@ UNIMPLEMENTED = {
 
 class InferenceService:
     def __init__(
-        self,
-        models: Models,
-        dispatcher: Dispatcher,
-        inference: Inference,
-        regions: Regions,
-        coordinator: Outbox | None,
+        self, models: Models, core: _core.Gateway, allow_client_shm: bool, coordinator: Outbox | None
     ) -> None:
         """Without `coordinator`, clients may not load or unload models."""
-        self.streams = Streams()
-        self._models, self._dispatcher, self._inference = models, dispatcher, inference
-        self._regions, self._coordinator = regions, coordinator
+        self._models, self._core, self._coordinator = models, core, coordinator
         extensions = [*_EXTENSIONS]
         extensions += ["model_repository"] if coordinator else []
-        extensions += ["system_shared_memory"] if regions.allowed else []
+        extensions += ["system_shared_memory"] if allow_client_shm else []
         self._about = pb.ServerMetadataResponse(
             name="dinfer", version=version("dinfer"), extensions=sorted(extensions)
         )
@@ -55,7 +42,7 @@ class InferenceService:
     @property
     def ready(self) -> bool:
         """One model in trouble does not take the others out of service. With none, it is ready for some."""
-        states = [self._dispatcher.is_ready(served.wiring) for served in self._models]
+        states = [self._models.readiness(served)[0] for served in self._models]
         return self._models.loaded and (any(states) or not states)
 
     async def server_live(self, _request: pb.ServerLiveRequest, _context: Any) -> pb.ServerLiveResponse:
@@ -70,7 +57,7 @@ class InferenceService:
             served = self._models.find(request.name, request.version)
         except Error:
             return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=self._dispatcher.is_ready(served.wiring))
+        return pb.ModelReadyResponse(ready=self._models.readiness(served)[0])
 
     async def server_metadata(
         self, _request: pb.ServerMetadataRequest, _context: Any
@@ -81,29 +68,18 @@ class InferenceService:
         self, request: pb.ModelMetadataRequest, _context: Any
     ) -> pb.ModelMetadataResponse:
         served = self._models.find(request.name, request.version)
-        versions = (
-            [request.version] if request.version else reversed(list(self._models.versions(request.name)))
-        )
+        offered = [served] if request.version else reversed(self._models.versions(request.name))
+        versions = [each.wiring.version for each in offered]
         return model_metadata(served, versions)
 
     async def model_config(self, request: pb.ModelConfigRequest, _context: Any) -> pb.ModelConfigResponse:
         served = self._models.find(request.name, request.version)
         return pb.ModelConfigResponse(config=model_config(served))
 
-    async def model_infer(self, data: bytes, context: Any) -> bytes:
-        reply = await self._inference.infer(
-            read_submission(data), _deadline(context), context.invocation_metadata
-        )
-        return reply.serialized()
-
-    async def model_stream_infer(self, _requests: Any, context: Any) -> None:
-        deadline, headers = _deadline(context), context.invocation_metadata
-        await self.streams.serve(context, partial(self._inference.infer, deadline=deadline, headers=headers))
-
     async def model_statistics(
         self, request: pb.ModelStatisticsRequest, _context: Any
     ) -> pb.ModelStatisticsResponse:
-        chosen = list(self._models.versions(request.name).values() if request.name else self._models)
+        chosen = list(self._models.versions(request.name) if request.name else self._models)
         if request.name and request.version:
             chosen = [self._models.find(request.name, request.version)]
         return pb.ModelStatisticsResponse(
@@ -114,11 +90,10 @@ class InferenceService:
         self, request: pb.RepositoryIndexRequest, _context: Any
     ) -> pb.RepositoryIndexResponse:
         entries = list(self._models.absences)
-        for model in (served.wiring for served in self._models):
-            problem = self._dispatcher.problem_with(model) or "A worker is being replaced."
-            entries.append(
-                Absence(model.name, model.version, "" if self._dispatcher.is_ready(model) else problem)
-            )
+        for served in self._models:
+            is_ready, problem = self._models.readiness(served)
+            reason = "" if is_ready else problem or "A worker is being replaced."
+            entries.append(Absence(served.wiring.name, served.wiring.version, reason))
         response = pb.RepositoryIndexResponse()
         for name, number, reason in sorted(entries, key=lambda entry: (entry.name, int(entry.version or 0))):
             if not reason or not request.ready:
@@ -148,22 +123,23 @@ class InferenceService:
     async def system_shared_memory_status(
         self, request: pb.SystemSharedMemoryStatusRequest, _context: Any
     ) -> pb.SystemSharedMemoryStatusResponse:
-        return pb.SystemSharedMemoryStatusResponse(
-            regions={region.name: region for region in self._regions.status(request.name)}
-        )
+        response = pb.SystemSharedMemoryStatusResponse()
+        for name, key, offset, byte_size in self._core.regions(request.name):
+            response.regions[name].CopyFrom(
+                response.RegionStatus(name=name, key=key, offset=offset, byte_size=byte_size)
+            )
+        return response
 
     async def system_shared_memory_register(
         self, request: pb.SystemSharedMemoryRegisterRequest, _context: Any
     ) -> pb.SystemSharedMemoryRegisterResponse:
-        self._regions.register(
-            Status(name=request.name, key=request.key, offset=request.offset, byte_size=request.byte_size)
-        )
+        self._core.register_region(request.name, request.key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     async def system_shared_memory_unregister(
         self, request: pb.SystemSharedMemoryUnregisterRequest, _context: Any
     ) -> pb.SystemSharedMemoryUnregisterResponse:
-        self._regions.unregister(request.name)
+        self._core.unregister_region(request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     async def cuda_shared_memory_unregister(
@@ -177,8 +153,3 @@ class InferenceService:
                 "Loading and unloading are off; start the server with --allow-model-control."
             )
         return self._coordinator
-
-
-def _deadline(context: Any) -> float | None:
-    seconds_left = context.time_remaining()
-    return None if seconds_left is None else time.monotonic() + seconds_left

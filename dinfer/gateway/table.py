@@ -1,10 +1,8 @@
 """The routes that the coordinator publishes to a gateway."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dinfer.errors import NotFoundError
-from dinfer.runtime.router import Replicas
 from dinfer.runtime.wiring import Wiring
 from dinfer.wire.address import is_loopback, split_address
 
@@ -12,7 +10,8 @@ from dinfer.wire.address import is_loopback, split_address
 @dataclass(frozen=True)
 class Routes:
     wiring: Wiring
-    replicas: Replicas
+    replicas: Sequence[Sequence[str]]
+    """For each stage, the ids of the workers that have its partitions."""
     problem: str = ""
     """Set if a stage has no worker that could load it."""
     testament: object = None
@@ -37,12 +36,6 @@ class RoutingTable:
     def is_for_a_cluster(self) -> bool:
         """Whether other machines can reach its workers."""
         return not all(map(is_loopback, self.machines.values()))
-
-    def routes(self, model: Wiring) -> Routes:
-        try:
-            return self.plans[model.plan_id]
-        except KeyError:
-            raise NotFoundError(f"Version {model.version} of {model.name!r} has been unloaded.") from None
 
 
 @dataclass(frozen=True)

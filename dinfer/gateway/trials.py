@@ -1,55 +1,49 @@
 """Runs on made-up inputs, before a model takes requests: to warm it, and to try a batch on it."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from dinfer.errors import BackendError, Error, InputError, LimitError, TransientError, UnavailableError
-from dinfer.gateway.batching import rows_of
-from dinfer.gateway.dispatch import Dispatcher
+from dinfer.gateway.routing import Routing
 from dinfer.graph import STRING, Array, Shape, TensorInfo
 from dinfer.graph.strings import string_array
-from dinfer.runtime.driver import Job
-from dinfer.runtime.retry import MAX_ATTEMPTS, backoff_seconds
-from dinfer.runtime.wiring import Wiring
 
 Tensors = Mapping[str, Array]
 
 # For a free dimension with no typical size. The first that the model takes is used.
 _FREE_SIZES = (16, 128, 224, 1)
-_LOST_WORKERS = 2
 # An engine may report inputs that do not suit it as any of these.
 _REFUSALS = (InputError, BackendError, LimitError)
 
 
 class Trials:
-    def __init__(self, dispatcher: Dispatcher, model: Wiring, shapes: Mapping[str, Sequence[int]]) -> None:
-        self._dispatcher, self._model = dispatcher, model
+    def __init__(self, routing: Routing, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._executor, self._routed = routing.executor, routing.plans[plan_id]
+        self._routes = routing.table.plans[plan_id]
+        self._model = model = self._routes.wiring
         self._inputs = [info for info in model.signature.inputs if not info.optional]
         self._typical = {model.signature.input(name).name: tuple(shape) for name, shape in shapes.items()}
 
-    async def warm(self) -> None:
+    def warm(self) -> None:
         """Runs every replica once. It raises if a backend fails, but the model may refuse the inputs."""
-        if (found := await self._find_shapes(self._typical, InputError)) is not None:
-            replicas = self._dispatcher.table.routes(self._model).replicas
-            for turn in range(max(map(len, replicas), default=0)):
-                await self._run(self._made_up(found), turn)
+        if (found := self._find_shapes(self._typical, InputError)) is not None:
+            for turn in range(max(map(len, self._routes.replicas), default=0)):
+                self._run(self._made_up(found), turn)
 
-    async def batching_problem(self) -> str:
+    def batching_problem(self) -> str:
         """Why joining would only waste runs. Whether it changes answers is for the dialect to say."""
         typical = {name: (1, *shape[1:]) for name, shape in self._typical.items()}
-        if (shapes := await self._find_shapes(typical, *_REFUSALS)) is None:
+        if (shapes := self._find_shapes(typical, *_REFUSALS)) is None:
             return ""
         try:
-            outputs = await self._run(
-                {n: np.concatenate([row, row]) for n, row in self._made_up(shapes).items()}
-            )
+            outputs = self._run({n: np.concatenate([row, row]) for n, row in self._made_up(shapes).items()})
         except _REFUSALS as error:
             return f"a batch of 2 fails: {error}"
-        return "" if rows_of(outputs) == 2 else "its outputs do not have one row for each row of the inputs"
+        has_rows = all(array.shape[:1] == (2,) for array in outputs.values())
+        return "" if has_rows else "its outputs do not have one row for each row of the inputs"
 
-    async def _find_shapes(
+    def _find_shapes(
         self, typical: Mapping[str, Shape], *refusals: type[Error]
     ) -> Mapping[str, Shape] | None:
         inputs = self._inputs
@@ -59,7 +53,7 @@ class Trials:
         for guess in dict.fromkeys(guesses):
             shapes = {info.name: shape for info, shape in zip(inputs, guess, strict=True)}
             try:
-                await self._run(self._made_up(shapes))
+                self._run(self._made_up(shapes))
             except refusals:
                 continue
             return shapes
@@ -68,23 +62,15 @@ class Trials:
     def _made_up(self, shapes: Mapping[str, Shape]) -> Tensors:
         return {info.name: _values(info, shapes[info.name]) for info in self._inputs}
 
-    async def _run(self, inputs: Tensors, turn: int = 0) -> Tensors:
+    def _run(self, inputs: Tensors, turn: int = 0) -> Tensors:
         """On one replica of each stage, so that a crash takes no more than that."""
-        job = Job(self._model, inputs, tuple(info.name for info in self._model.signature.outputs))
-        lost = 0
-        for failures in range(MAX_ATTEMPTS):
-            await asyncio.sleep(backoff_seconds(failures))
-            routes = await self._dispatcher.await_routes(job)
-            linked = [[host for host in hosts if host in self._dispatcher.links] for hosts in routes.replicas]
-            outcome = await self._dispatcher.attempt(job, [hosts[turn:][:1] or hosts[:1] for hosts in linked])
-            if not isinstance(outcome, Error):
-                return {name: array.copy() for name, array in outcome.items()}
-            if not isinstance(outcome, UnavailableError):
-                break
-            if not isinstance(outcome, TransientError) and (lost := lost + 1) == _LOST_WORKERS:
-                raise BackendError(f"Workers crashed each time that they ran {self._model.name!r}.")
-        assert isinstance(outcome, Error)
-        raise outcome
+        outputs = [info.name for info in self._model.signature.outputs]
+        try:
+            return self._executor.run(self._routed, dict(inputs), outputs, retry="trial", replica=turn)
+        except TransientError:
+            raise
+        except UnavailableError:
+            raise BackendError(f"Workers crashed each time that they ran {self._model.name!r}.") from None
 
 
 def _guess(info: TensorInfo, free_size: int) -> Shape:

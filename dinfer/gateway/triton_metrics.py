@@ -12,7 +12,7 @@ _LABELS = ["model", "version"]
 _COUNTERS: dict[str, tuple[str, Callable[[Statistics], int]]] = {
     "request_success": ("Requests answered", lambda totals: totals.successes),
     "count": ("Rows of the requests answered", lambda totals: totals.rows),
-    "exec_count": ("Runs, each of a whole batch", lambda totals: totals.runs.total()),
+    "exec_count": ("Runs, each of a whole batch", lambda totals: totals.run_count),
     "request_duration_us": ("Time from request to answer", lambda totals: totals.success_ns // 1000),
     "queue_duration_us": ("Time in queues", lambda totals: totals.queue_ns // 1000),
     "compute_input_duration_us": ("Time reading inputs", lambda totals: totals.input_ns // 1000),

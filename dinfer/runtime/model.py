@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Protocol, Self
 
-from dinfer.errors import ModelError, UsageError
+from dinfer import _core
+from dinfer.errors import UsageError
 from dinfer.graph import Array, TensorInfo
 from dinfer.planner import Plan
 from dinfer.runtime.fallback import Degradation
 from dinfer.runtime.profiling import Probe, recording
-from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import Wiring
 from dinfer.telemetry.profile import Profile, Recorder
 
@@ -22,19 +22,10 @@ class Hosts(Protocol):
 
     wiring: Wiring
     driver_id: str
+    executor: _core.Executor
+    routed: _core.Plan
 
     def degraded(self) -> Mapping[int, Degradation]: ...
-
-    def run(
-        self,
-        inputs: Mapping[str, Array],
-        outputs: Mapping[str, str],
-        sequence: str,
-        recorder: Recorder | None,
-    ) -> Mapping[str, Array]:
-        """One attempt. The values of `outputs` are the tensors to give."""
-
-    def end_sequence(self, sequence: str) -> None: ...
 
     def open_probes(self) -> contextlib.AbstractContextManager[Sequence[Probe]]: ...
 
@@ -46,7 +37,7 @@ class Model:
 
     def __init__(self, plan: Plan, hosts: Hosts) -> None:
         self._plan, self._hosts, self._wiring = plan, hosts, hosts.wiring
-        self._broken_sequences: set[str] = set()
+        self._executor, self._routed = hosts.executor, hosts.routed
         self._closed = False
         self._profiling = threading.Lock()
         self._recorder: Recorder | None = None
@@ -84,28 +75,24 @@ class Model:
             raise UsageError("The model is closed.")
         signature = self._wiring.signature
         arrays, wanted = signature.check_inputs(inputs), signature.check_outputs(outputs)
-        if sequence is not None and self._wiring.stateful:
-            results = self._step(arrays, wanted, _sequence_key(sequence))
+        key = _sequence_key(sequence) if sequence is not None and self._wiring.stateful else ""
+        if (recorder := self._recorder) is None:
+            results = self._executor.run(self._routed, arrays, wanted.values(), key)
         else:
-            results = with_retries(lambda: self._hosts.run(arrays, wanted, "", self._recorder))
+            results = self._executor.run(
+                self._routed,
+                arrays,
+                wanted.values(),
+                key,
+                traced=True,
+                layers=recorder.layers,
+                report=lambda _compute_ns, spans: recorder.add_request(spans),
+            )
         return {name: results[tensor] for name, tensor in wanted.items()}
-
-    def _step(
-        self, inputs: Mapping[str, Array], wanted: Mapping[str, str], sequence: str
-    ) -> Mapping[str, Array]:
-        """A step is never run again, and one that fails may have moved part of the state on."""
-        if sequence in self._broken_sequences:
-            raise ModelError("A step of this sequence failed, so its state is lost; end it and start again.")
-        try:
-            return self._hosts.run(inputs, wanted, sequence, self._recorder)
-        except BaseException:
-            self._broken_sequences.add(sequence)
-            raise
 
     def end_sequence(self, sequence: int | str) -> None:
         """Frees a sequence's state. Its id then starts fresh."""
-        self._broken_sequences.discard(key := _sequence_key(sequence))
-        self._hosts.end_sequence(key)
+        self._executor.end_sequence(self._routed, _sequence_key(sequence))
 
     @contextlib.contextmanager
     def profile(self, *, layers: bool = False, counter_period: float | None = None) -> Iterator[Profile]:

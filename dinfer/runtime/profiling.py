@@ -4,18 +4,14 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from dinfer.backend import Counter
 from dinfer.errors import Error
-from dinfer.graph import Array
 from dinfer.planner import Plan
-from dinfer.runtime.caller import Caller
-from dinfer.runtime.driver import Driver, Job
-from dinfer.runtime.router import Replicas
 from dinfer.telemetry.capture import Capture
 from dinfer.telemetry.counters import check_period
 from dinfer.telemetry.profile import Recorder
@@ -67,23 +63,3 @@ def recording(
 def _collect(capture: "Capture | RemoteCapture", worker: str, recorder: Recorder) -> None:
     capture.close()
     recorder.add_capture(worker, capture.buffer.take())
-
-
-def run_job(
-    driver: Driver, job: Job, replicas: Replicas, recorder: Recorder | None, lend_thread: bool
-) -> Mapping[str, Array]:
-    """Waits for one attempt, and gives its spans to the profile, if there is one."""
-    caller = Caller()
-    if recorder:
-        job.trace_context, job.layers = "profile", recorder.layers
-    driver.submit(job, replicas, caller.finish, caller if lend_thread else None)
-    try:
-        outcome = caller.wait()
-    except BaseException:
-        driver.cancel(job)
-        raise
-    if recorder:
-        recorder.add_request(job.spans)
-    if isinstance(outcome, Error):
-        raise outcome
-    return outcome

@@ -39,10 +39,10 @@ class Signature:
         self._exact = [
             (i.name, None if i.dtype in (_BOOL, STRING) else i.dtype, i.shape) for i in self.inputs
         ]
-        self.has_only_numbers = all(dtype is not None for _, dtype, _ in self._exact)
-        """Among its inputs."""
         self._all_outputs = {info.name: info.name for info in self.outputs}
-        self._outputs = {**output_aliases, **self._all_outputs}
+        self.output_names = {**output_aliases, **self._all_outputs}
+        """From every name that callers may use to the tensor's own, as is the next."""
+        self.input_names = {name: info.name for name, info in self._inputs.items()}
 
     def seen_as(self, inputs: Mapping[str, TensorInfo], outputs: Mapping[str, TensorInfo]) -> Self:
         """With only these tensors, by their own names, each under the name and shape that is given."""
@@ -52,7 +52,7 @@ class Signature:
             tuple(inputs.values()),
             tuple(replace(info, dtype=dtypes[name]) for name, info in outputs.items()),
             {alias: inputs[own.name].name for alias, own in self._inputs.items() if own.name in inputs},
-            {alias: outputs[name].name for alias, name in self._outputs.items() if name in outputs},
+            {alias: outputs[name].name for alias, name in self.output_names.items() if name in outputs},
         )
         return seen
 
@@ -92,9 +92,9 @@ class Signature:
         if not names:
             return self._all_outputs
         for name in (names := [names] if isinstance(names, str) else names):
-            if name not in self._outputs:
+            if name not in self.output_names:
                 raise InputError(f"The model has no output {name!r}; it gives {listing(self._all_outputs)}.")
-        return {name: self._outputs[name] for name in names}
+        return {name: self.output_names[name] for name in names}
 
 
 def describe(info: TensorInfo) -> str:

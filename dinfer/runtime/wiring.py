@@ -1,7 +1,7 @@
 """A plan as the runtime needs it: who sends which tensors where."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -56,12 +56,12 @@ class Wiring:
     signature: Signature
     feeds: tuple[Destination, ...]
     reports: int
-    constant_outputs: Mapping[str, Array]
+    constant_outputs: dict[str, Array]
     stage_backends: tuple[str, ...]
     stateful: bool
     shared_variables: tuple[SharedVariable, ...] = ()
     """Those that it uses."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
     """What the partitions get for each input that a job may lack."""
 
 

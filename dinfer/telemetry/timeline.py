@@ -9,17 +9,18 @@ Listener = Callable[[Sequence[Span]], None]
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, listen: Callable[[Listener | None, bool], None]) -> None:
+        """`listen` has the host report its spans, with or without layers, or stop doing so."""
+        self._listen = listen
         self.listeners: Mapping[Listener, bool] = {}
         """Whether each wants layers. It is replaced, never changed, so that runs read it with no lock."""
-        self.layers = False
         self._lock = threading.Lock()
 
     def switch(self, listener: Listener, on: bool, layers: bool = False) -> None:
         with self._lock:
             others = {other: wants for other, wants in self.listeners.items() if other != listener}
             self.listeners = {**others, listener: layers} if on else others
-            self.layers = any(self.listeners.values())
+            self._listen(self.report if self.listeners else None, any(self.listeners.values()))
 
     def report(self, spans: Sequence[Span]) -> None:
         for listener, wants_layers in self.listeners.items():

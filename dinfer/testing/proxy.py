@@ -42,6 +42,7 @@ class FaultyBackend(Backend):
     def __init__(self, real: Backend, faults: Faults) -> None:
         super().__init__(real.options)
         vars(self).update(summary=real.summary, concurrency=real.concurrency, resources=real.resources)
+        vars(self).update(models_take_turns=real.models_take_turns)
         self._real, self._faults = real, faults
         faults.backends.append(real)
 

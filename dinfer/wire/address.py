@@ -1,12 +1,11 @@
 """HOST:PORT addresses."""
 
+import contextlib
 import ipaddress
 import socket
-
-import grpc
+from collections.abc import Callable, Iterator
 
 from dinfer.errors import UnavailableError, UsageError
-from dinfer.wire.tls import Tls, server_credentials
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -36,33 +35,26 @@ class UsualPort(int):
 
 
 def check_port_is_free(host: str, port: int) -> None:
-    """gRPC says only that it failed to bind. The operating system says why."""
-    bound_socket(host, port).close()
+    with _listening(host, port) as (ip, _):
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        socket.create_server((ip, int(port)), family=family, dualstack_ipv6=ip == "::").close()
 
 
-def bound_socket(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, serve: Callable[[tuple[str, int]], int]) -> str:
+    """`serve` binds an IP address and a port, and gives the port that it got."""
+    with _listening(host, port) as address:
+        return join_address(host, serve(address))
+
+
+@contextlib.contextmanager
+def _listening(host: str, port: int) -> Iterator[tuple[str, int]]:
     if not 0 <= port <= 65535:
         raise UsageError(f"A port is a number from 0 to 65535, not {port}.")
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, int(port), type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address[:2], family=family, dualstack_ipv6=host == "::")
+        yield str(socket.getaddrinfo(host, int(port), type=socket.SOCK_STREAM)[0][4][0]), int(port)
     except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0].lower()
+        reason = str(error.strerror or error).partition(" (")[0].lower()
         raise UnavailableError(
             f"Cannot listen on {join_address(host, port)}: {reason}. "
             f"Choose another port, or 0 for any free one."
-        ) from None
-
-
-def listen(server: grpc.aio.Server, host: str, port: int, tls: Tls | None = None) -> str:
-    """Binds the server, and gives the address that it got."""
-    check_port_is_free(host, port)
-    address = join_address(host, port)
-    try:
-        if tls is None:
-            return join_address(host, server.add_insecure_port(address))
-        return join_address(host, server.add_secure_port(address, server_credentials(tls)))
-    except RuntimeError:
-        raise UnavailableError(
-            f"Cannot listen on {join_address(host, port)}: the port was just taken."
         ) from None

@@ -28,6 +28,17 @@ def parse_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
+def contiguous(value: Any) -> Array:
+    """For the core, as is the next."""
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"a {type(value).__name__} cannot leave its process")
+    return np.asarray(value, order="C")
+
+
+def size_of(strings: Array) -> int:
+    return sum(len(each) for each in strings.flat if isinstance(each, bytes | str))
+
+
 def to_buffer(array: Array) -> memoryview:
     """Without a copy, where the array is contiguous."""
     if array.dtype == STRING:

@@ -1,20 +1,17 @@
 """gRPC servers and stubs made from service descriptors, with dinfer's errors as statuses."""
 
 import contextlib
-import logging
 import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
 
 from dinfer.errors import (
     DeadlineError,
     Error,
-    InputError,
     LimitError,
     TokenError,
     TransientError,
@@ -25,8 +22,6 @@ from dinfer.errors import (
 )
 from dinfer.wire.pool import POOL
 from dinfer.wire.tls import WORKER_NAME, Tls, channel_credentials
-
-logger = logging.getLogger(__name__)
 
 WORKLOAD_SERVICE = "dinfer.v1.WorkloadService"
 CONTROL_SERVICE = "dinfer.v1.ControlService"
@@ -57,14 +52,7 @@ WORKER_CLIENT_OPTIONS = (*CLIENT_OPTIONS, *_KEEPALIVE_OPTIONS, ("grpc.enable_htt
 
 _TRANSIENT = ("dinfer-error-kind", "transient")
 
-Handler = Callable[[Any, Any], Awaitable[Any]]
 Metadata = tuple[tuple[str, str], ...]
-
-
-class Server(Protocol):
-    """grpcio's, or that of `http2`."""
-
-    def add_generic_rpc_handlers(self, routers: Sequence[grpc.GenericRpcHandler], /) -> None: ...
 
 
 def bearer(token: str | None) -> Metadata:
@@ -79,9 +67,9 @@ class Stub:
     ) -> None:
         for method in POOL.FindServiceByName(service).methods:
             parse = message_factory.GetMessageClass(method.output_type).FromString
-            call = getattr(channel, _arity(method))(
+            call = getattr(channel, arity(method))(
                 f"/{service}/{method.name}",
-                request_serializer=_serialize,
+                request_serializer=serialize,
                 response_deserializer=None if method.name in raw else parse,
             )
             setattr(self, method.name, call)
@@ -131,16 +119,6 @@ def calling(address: str) -> Iterator[None]:
         raise to_error(failure, address) from None
 
 
-def create_worker_server() -> grpc.aio.Server:
-    options = [
-        ("grpc.so_reuseport", 0),  # or a second server would silently share a taken port
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.enable_channelz", 0),
-        ("grpc.http2.max_ping_strikes", 0),  # or it hangs up on clients that ping often
-    ]
-    return grpc.aio.server(options=[*options, *_KEEPALIVE_OPTIONS])
-
-
 def worker_channel(address: str, tls: Tls | None, api: Any = grpc) -> Any:
     """`api` is `grpc` or `grpc.aio`."""
     if tls is None:
@@ -149,82 +127,11 @@ def worker_channel(address: str, tls: Tls | None, api: Any = grpc) -> Any:
     return api.secure_channel(address, channel_credentials(tls), options)
 
 
-def add_guard(server: Server, refusal: Callable[[str, str], Error | None]) -> None:
-    """Asks `refusal(method, authorization)` of every call to the services added later, before it is read."""
-
-    def guard(call: grpc.HandlerCallDetails) -> Any:
-        error = refusal(call.method, str(dict(call.invocation_metadata).get("authorization", "")))
-        return error and refusing(error)
-
-    server.add_generic_rpc_handlers([_Router(guard)])
-    # Generated code adds its handlers both ways, and gRPC would try the registered ones before the guard.
-    server.add_registered_method_handlers = lambda *_: None  # type: ignore[attr-defined]
-
-
-def add_unimplemented(server: Server, service: str, sentences: Mapping[str, str]) -> None:
-    handlers = {f"/{service}/{name}": refusing(UnimplementedError(text)) for name, text in sentences.items()}
-    server.add_generic_rpc_handlers([_Router(lambda call: handlers.get(call.method))])
-
-
-def add_service(server: Server, service: str, implementation: object, raw: Sequence[str] = ()) -> None:
-    """Serves each method `DoThis` by the coroutine `implementation.do_this(request, context)`.
-
-    Where requests stream, it reads them from the context. They are bytes if `raw` names the method. It may
-    answer with a message or with its bytes.
-    """
-    handlers = {}
-    for method in POOL.FindServiceByName(service).methods:
-        handler = getattr(implementation, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
-        parse = None if method.name in raw else message_factory.GetMessageClass(method.input_type).FromString
-        handlers[f"/{service}/{method.name}"] = getattr(grpc, f"{_arity(method)}_rpc_method_handler")(
-            _with_status(handler, None if method.client_streaming else parse),
-            request_deserializer=parse if method.client_streaming else None,
-            response_serializer=_serialize,
-        )
-    server.add_generic_rpc_handlers([_Router(lambda call: handlers.get(call.method))])
-
-
-class _Router(grpc.GenericRpcHandler):
-    def __init__(self, find: Callable[[grpc.HandlerCallDetails], Any]) -> None:
-        self._find = find
-
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        return self._find(handler_call_details)
-
-
-def refusing(error: Error) -> Any:
-    async def refuse(_requests: Any, context: Any) -> None:
-        await context.abort(grpc.StatusCode[error.code], str(error))
-
-    return grpc.stream_stream_rpc_method_handler(refuse)
-
-
-def _with_status(handler: Handler, parse: Callable[[bytes], Any] | None) -> Handler:
-    async def call(request: Any, context: Any) -> Any:
-        try:
-            return await handler(parse(request) if parse else request, context)
-        except DecodeError:
-            code, text = InputError.code, "The request is not a valid message for this call."
-        except Error as error:
-            code, text = error.code, brief(error)
-            if isinstance(error, TransientError):
-                context.set_trailing_metadata([_TRANSIENT])
-        except Exception as error:
-            logger.exception("%s failed", handler.__name__)
-            code, text = Error.code, brief(f"{type(error).__name__}: {error}")
-        # `abort` would raise, and its traceback would keep the request's tensors until the next collection.
-        context.set_code(grpc.StatusCode[code])
-        context.set_details(text)
-        return None
-
-    return call
-
-
-def _arity(method: MethodDescriptor) -> str:
+def arity(method: MethodDescriptor) -> str:
     return "_".join(
         "stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)
     )
 
 
-def _serialize(message: Any) -> bytes:
+def serialize(message: Any) -> bytes:
     return message if isinstance(message, bytes) else b"" if message is None else message.SerializeToString()

@@ -52,14 +52,6 @@ def server_context(tls: Tls) -> ssl.SSLContext:
     return context
 
 
-def server_credentials(tls: Tls) -> "grpc.ServerCredentials":
-    import grpc
-
-    server_context(tls)
-    pair = _read(tls.key) or b"", _read(tls.cert) or b""
-    return grpc.ssl_server_credentials([pair], _read(tls.ca), require_client_auth=tls.ca is not None)
-
-
 def channel_credentials(tls: Tls) -> "grpc.ChannelCredentials":
     import grpc
 

@@ -11,14 +11,14 @@ import tracemalloc
 import grpc
 import psutil
 import pytest
+from dinfer.gateway.inputs import decode_inputs
+from dinfer.gateway.regions import Regions
+from dinfer.gateway.rest_tensors import decode_request
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 import dinfer
-from dinfer.gateway.inputs import decode_inputs
-from dinfer.gateway.regions import Regions
-from dinfer.gateway.rest_tensors import decode_request
 from dinfer.runtime.signature import Signature
 from dinfer.wire import rpc
 from dinfer.wire.address import split_address

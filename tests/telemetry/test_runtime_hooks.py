@@ -6,16 +6,16 @@ from queue import SimpleQueue
 
 import numpy as np
 import pytest
+from dinfer.runtime.driver import Driver, Job
+from dinfer.transport.handles import HandleStore
+from dinfer.transport.memcopy import MemCopyWorkload
 
 import dinfer
 from dinfer.backend.registry import parse_choices
 from dinfer.errors import InputError, ModelError
-from dinfer.runtime.driver import Driver, Job
 from dinfer.runtime.encoding import decode_message, encode_message
 from dinfer.runtime.host import PartitionHost
 from dinfer.runtime.wiring import wire
-from dinfer.transport.handles import HandleStore
-from dinfer.transport.memcopy import MemCopyWorkload
 from dinfer.wire.generated import workload_pb2 as pb
 from tests.runtime.test_state import accumulator
 from tests.support.models import onnx_file, tflite_file

@@ -47,8 +47,6 @@ class Captures:
                     await _report(capture.buffer.take(), context)
                     await context.write(pb.CaptureReply(answer=pb.CaptureReply.Answer(refusal=refusal)))
                     reading = asyncio.ensure_future(context.read())
-        except grpc.aio.BaseError:  # a write found the client gone
-            return
         finally:
             reading.cancel()
             try:

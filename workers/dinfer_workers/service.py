@@ -1,4 +1,4 @@
-"""The WorkloadService: it adapts one partition host to gRPC. It does not import Ray."""
+"""The WorkloadService: a worker's control calls. The core serves Execute. It does not import Ray."""
 
 import asyncio
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from dinfer import _core
 from dinfer.backend import Backend
 from dinfer.backend.discovery import discovered
 from dinfer.backend.registry import BackendChoice
@@ -17,12 +18,11 @@ from dinfer.graph import Weight
 from dinfer.planner.machine import available_memory, fingerprint
 from dinfer.runtime.encoding import decode_partition, encode_key
 from dinfer.runtime.fallback import LoadedPartition
-from dinfer.runtime.host import PartitionHost
-from dinfer.runtime.mesh import Mesh
+from dinfer.runtime.host import PartitionHost, Totals
+from dinfer.runtime.local_hosts import replan
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.testing.proxy import FaultyBackend
 from dinfer.testing.remote import FaultsEndpoint
-from dinfer.transport import streams
 from dinfer.wire.arrays import dtype_name
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.generated.faults_pb2 import Device, FaultsReply, FaultsRequest
@@ -35,7 +35,9 @@ from dinfer_workers.weights import WeightStore
 
 
 class WorkloadService:
-    def __init__(self, choice: BackendChoice, backend: Backend, mesh: Mesh, settings: WorkerSettings) -> None:
+    def __init__(
+        self, choice: BackendChoice, backend: Backend, mesh: _core.Mesh, settings: WorkerSettings
+    ) -> None:
         self._faults = FaultsEndpoint() if settings.allow_fault_injection else None
         self._backend = FaultyBackend(backend, self._faults.faults) if self._faults else backend
         self._choice = choice
@@ -68,13 +70,13 @@ class WorkloadService:
             pid=os.getpid(),
             fingerprint=fingerprint(),
             cpu_seconds=time.process_time(),
-            partitions=map(_describe_partition, self.host.partitions),
+            partitions=(_describe_partition(each, self.host.totals(each)) for each in self.host.partitions),
             expired_plans=self.orphans.renew(request.plans_in_use),
-            live_handles=self._mesh.store.live(),
-            queued=self.host.queued,
-            live_sequences=self.host.live_sequences,
+            live_handles=self._mesh.live_handles,
+            queued=self.host.core.queued,
+            live_sequences=self.host.core.live_sequences,
             captures=self._captures.open,
-            handles_sent=dict(self._mesh.store.sent),
+            handles_sent=self._mesh.handles_sent,
             weight_bytes_received=self._weights.bytes_received,
             protocol_version=self._protocol_version,
             counters=[
@@ -136,7 +138,7 @@ class WorkloadService:
         spec = replace(spec, fallbacks=fallbacks)
         threads = self._threads or first.partition.threads or 1
         try:
-            await asyncio.to_thread(self.host.load, spec, threads, first.partition.hand_back)
+            await asyncio.to_thread(self.host.load, spec, threads, replan, first.partition.hand_back)
         except LayersFailed as failure:
             await context.write(pb.LoadReply(failed_layers=failure.reasons))
 
@@ -145,31 +147,12 @@ class WorkloadService:
         return pb.UnloadReply()
 
     async def connect(self, request: pb.ConnectRequest, _context: Any) -> pb.ConnectReply:
-        await (self._mesh.forget if request.forget else self._mesh.dial)(request.address)
+        await asyncio.wrap_future((self._mesh.forget if request.forget else self._mesh.dial)(request.address))
         return pb.ConnectReply()
 
-    async def execute(self, _requests: Any, context: Any) -> None:
-        await self._mesh.accept(context)
 
-    async def put(self, chunks: Any, context: Any) -> pb.PutReply:
-        first = pb.Chunk.FromString(await anext(chunks, b""))
-        if not first.handle.stream:
-            raise InputError("A put begins with a stream handle.")
-        data = await streams.join(chunks, first.handle.length)
-        self._mesh.store.hold(first.handle, data, first.handle.owner)
-        return pb.PutReply()
-
-    async def fetch(self, handle: pb.TensorHandle, context: Any) -> None:
-        for chunk in streams.chunks_of(self._mesh.store.take(handle)):
-            await context.write(chunk)
-
-    async def release(self, handle: pb.TensorHandle, _context: Any) -> pb.ReleaseReply:
-        self._mesh.store.release(handle)
-        return pb.ReleaseReply()
-
-
-def _describe_partition(loaded: LoadedPartition) -> pb.LoadedPartition:
-    described = pb.LoadedPartition(key=encode_key(loaded.spec.key), **asdict(loaded.totals))
+def _describe_partition(loaded: LoadedPartition, totals: Totals) -> pb.LoadedPartition:
+    described = pb.LoadedPartition(key=encode_key(loaded.spec.key), **totals._asdict())
     if degradation := loaded.degradation:
         described.degraded_to, described.reason = degradation.backend, degradation.reason
     return described

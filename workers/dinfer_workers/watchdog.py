@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import logging
+import math
 import os
 import time
 from typing import NoReturn
@@ -23,14 +24,12 @@ async def watch(host: PartitionHost, hang_seconds: float) -> None:
             # For an engine that hangs with the GIL, and so stops this loop: the timer needs none.
             faulthandler.dump_traceback_later(min(hang_seconds, 1e6) + 2, file=_STDERR, exit=True)
             await asyncio.sleep(_PERIOD_SECONDS)
-            now, run = time.monotonic(), host.oldest_run
-            if now - min(run.since if run else now, host.compiling_since or now) > hang_seconds:
+            host.core.beat()
+            longest, abandoned = host.core.blockage() or (0, None)
+            compiling = time.monotonic() - (host.compiling_since or math.inf)
+            if max(longest, compiling) > hang_seconds:
                 _end(host, f"a run or a compilation has passed --hang-timeout ({hang_seconds:g} s)")
-            if (
-                run
-                and now - run.since > max(_ABANDONED_SECONDS, 2 * host.stall_seconds)
-                and host.is_in_the_way(run)
-            ):
+            if abandoned and abandoned[0] > max(_ABANDONED_SECONDS, 2 * abandoned[1]):
                 _end(host, "a run that nobody wants has stalled, and others are waiting")
     finally:
         faulthandler.cancel_dump_traceback_later()

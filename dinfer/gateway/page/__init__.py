@@ -10,12 +10,10 @@ from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
-from aiohttp import web
-
+from dinfer._core import LATENCY_BOUNDS_NS
 from dinfer.client.messages import status_dict
 from dinfer.gateway.control import ControlService, ModelReading, Reading
-from dinfer.gateway.http import Route
-from dinfer.gateway.statistics import LATENCY_BOUNDS_NS
+from dinfer.gateway.http import JSON, Request, Response, Route
 from dinfer.runtime.signature import Signature
 from dinfer.wire.datatypes import DATATYPES
 
@@ -40,13 +38,13 @@ def page_routes(control: ControlService) -> Iterator[Route]:
         f"require-trusted-types-for 'script'"
     )
 
-    async def page(_request: web.Request) -> web.Response:
+    async def page(_request: Request) -> Response:
         headers = {**_HEADERS, "Content-Security-Policy": policy}
-        return web.Response(text=html, content_type="text/html", headers=headers)
+        return Response(html.encode(), "text/html; charset=utf-8", headers=headers)
 
-    async def figures(_request: web.Request) -> web.Response:
+    async def figures(_request: Request) -> Response:
         text = await asyncio.to_thread(_figures, await control.reading(), time.monotonic())
-        return web.json_response(text=text, headers=_HEADERS)
+        return Response(text.encode(), JSON, headers=_HEADERS)
 
     yield Route("GET", "/", "Status", page)
     yield Route("GET", "/status.json", "Status", figures)
@@ -74,7 +72,7 @@ def _details(model: ModelReading) -> dict[str, Any]:
         "plan": model.offer.outline,
         **_tensors(model.signature),
         **{key: getattr(totals, key) for key in ("rows", "success_ns", "queue_ns", "latencies")},
-        "runs": totals.runs.total(),
+        "runs": totals.run_count,
     }
 
 

@@ -24,6 +24,7 @@ _DRIVER = "libcuda.so.1"
 
 class CudaBackend(OnnxRuntimeBackend):
     summary = f"ONNX and TFLite: every layer that onnxruntime {onnxruntime.__version__} has a CUDA kernel for"
+    models_take_turns = True
     defaults: ClassVar[Mapping[str, bool | int | float | str]] = {
         **OnnxRuntimeBackend.defaults,
         "provider": CUDA,

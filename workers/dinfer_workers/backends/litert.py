@@ -38,6 +38,7 @@ _MISSING_KERNEL = re.compile(r"Didn't find op|unresolved custom op|Select Tensor
 
 class LiteRtBackend(Backend):
     summary = f"TFLite: every layer that LiteRT {version('ai-edge-litert')} has a kernel for, with XNNPACK"
+    models_take_turns = False
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)

@@ -56,6 +56,7 @@ _REQUANTIZING_REWRITES = ("DoubleQDQPairsRemover", "WeightBiasQuantization")
 
 class OnnxRuntimeBackend(Backend):
     summary = f"ONNX and TFLite: every layer that onnxruntime {onnxruntime.__version__} has a CPU kernel for"
+    models_take_turns = False
     defaults: ClassVar[Mapping[str, bool | int | float | str]] = {"custom_ops": ""}
     privileged: ClassVar[tuple[str, ...]] = ("custom_ops",)
 

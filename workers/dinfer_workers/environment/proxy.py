@@ -3,10 +3,9 @@
 import atexit
 import contextlib
 import os
-import secrets
 import threading
-import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from dinfer.backend.registry import BackendChoice, load_class
 from dinfer.coordinator.remote_hosts import RemoteDriver
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import Error, UnavailableError
-from dinfer.runtime.caller import Caller
-from dinfer.runtime.driver import Job
+from dinfer.runtime.nested import NestedModel
+from dinfer.runtime.peers import ask
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.runtime.wiring import wire_alone
 from dinfer.wire.loop import run_on_loop
@@ -71,8 +70,8 @@ class _Child:
             cleanup.callback(self.client.close)
             self.remote = RemoteDriver(token)
             cleanup.callback(self.remote.close)
-            run_on_loop(self.remote.mesh.dial(self._process.address))
-            directory = run_on_loop(self.remote.mesh.call(self._process.address, "ListCounters")).counters
+            self.remote.link(self.client.info.id, self._process.address)
+            directory = run_on_loop(ask(self.remote.mesh, self._process.address, "ListCounters")).counters
             self.close = cleanup.pop_all().close
         self.id: str = self.client.info.id
         self._info = self.client.info
@@ -113,14 +112,6 @@ def _close_children() -> None:
             child.close()
 
 
-class _Sequence:
-    """Stands for state that the child holds, which is freed when this is dropped."""
-
-    def __init__(self, child: _Child) -> None:
-        self.child, self.name = child, secrets.token_hex(8)
-        weakref.finalize(self, child.remote.driver.end_sequence, self.name, [child.id]).atexit = False
-
-
 class _ProxyWorkload(Workload):
     """The subgraph as a model of one partition, in whichever child is alive."""
 
@@ -128,7 +119,7 @@ class _ProxyWorkload(Workload):
         self._current_child, self._threads = child, threads
         self._wiring, self._spec = wire_alone(subgraph, subgraph.name)
         self._lock = threading.Lock()
-        self._loaded_in: _Child | None = None
+        self._latest: tuple[_Child, NestedModel] | None = None
         self._loaded()
 
     def run(
@@ -137,37 +128,24 @@ class _ProxyWorkload(Workload):
         outputs: Sequence[str] | None = None,
         state: MutableMapping[str, Any] | None = None,
     ) -> Mapping[str, Array]:
-        child = self._loaded()
-        job = Job(self._wiring, inputs, tuple(self._spec.results if outputs is None else outputs))
-        if state is not None:
-            job.sequence_starts = not state
-            if job.sequence_starts:
-                state["sequence"] = _Sequence(child)
-            if state["sequence"].child is not child:
-                raise UnavailableError("The sequence's state was lost with the worker that held it.")
-            job.sequence = state["sequence"].name
-        caller = Caller()
-        child.remote.driver.submit(job, [(child.id,)], caller.finish)
+        child, model = self._loaded()
+        if state is not None and state.setdefault("child", child) is not child:
+            raise UnavailableError("The sequence's state was lost with the worker that held it.")
         try:
-            outcome = caller.wait()
-        except BaseException:
-            child.remote.driver.cancel(job)
-            raise
-        if isinstance(outcome, Error):
+            return model.run(inputs, outputs, None if state is None else state.setdefault("own", {}))
+        except Error:
             if not child.is_usable:
-                raise TransientError("Its worker process ended during the run, and is started again.")
-            # The caller's own host says which partition failed.
-            raise type(outcome)(str(outcome).removeprefix(self._prefix(child)))
-        return {name: array.copy() for name, array in outcome.items()}  # out of leased memory
+                raise TransientError(
+                    "Its worker process ended during the run, and is started again."
+                ) from None
+            raise
 
-    def _prefix(self, child: _Child) -> str:
-        return f"Partition 0 of {self._spec.key.model!r} failed on {child.client.info.backend}: "
-
-    def _loaded(self) -> _Child:
+    def _loaded(self) -> tuple[_Child, NestedModel]:
         with self._lock:
             child = self._current_child()
-            if child is not self._loaded_in:
+            if self._latest is None or child is not self._latest[0]:
                 child.client.load(self._spec, self._threads, hand_back=True)
-                self._loaded_in = child
-                weakref.finalize(self, child.unload_later, self._spec.key.plan_id).atexit = False
-            return child
+                routed = child.remote.route_alone(self._wiring, child.id)
+                unload = partial(child.unload_later, self._spec.key.plan_id)
+                self._latest = child, NestedModel(child.remote.executor, routed, self._spec.results, unload)
+            return self._latest

@@ -19,6 +19,7 @@ from dinfer_workers.backends.probing import kind_of
 
 class OpenVinoBackend(Backend):
     summary = f"ONNX and TFLite: what OpenVINO {ov.__version__.partition('-')[0]} compiles for the CPU"
+    models_take_turns = False
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         if subgraph.dialect not in ("onnx", "tflite"):

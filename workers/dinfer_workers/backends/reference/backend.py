@@ -22,6 +22,7 @@ from dinfer_workers.backends.reference.program import MEMORY, plain_booleans, re
 
 class ReferenceBackend(Backend):
     summary = "Plain NumPy kernels for ONNX and TFLite: slow, exact, and the last fallback"
+    models_take_turns = False
 
     def device(self) -> Device:
         return Device("cpu", relative_speed=0.05)

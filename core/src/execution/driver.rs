@@ -1,0 +1,381 @@
+//! The driver starts each attempt at a job, gathers its results, and ends it if its route breaks.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::message::{Event, Execute, Links, Message, Payload, Request, RequestId, Times};
+use super::plan::{Plan, Replicas};
+use super::router::Router;
+use super::span::{Span, Trace, now_ns};
+use crate::error::{Error, Kind, Result};
+use crate::tensor::{Name, Value, Values, find};
+use crate::wording::quoted;
+
+const AVOID_AFTER_ERROR: Duration = Duration::from_secs(1);
+const AVOID_WHILE_BUSY: Duration = Duration::from_millis(250);
+const PINGS_UNANSWERED: u32 = 4;
+
+/// What all the attempts at one job have in common.
+pub struct Order {
+    pub plan: Arc<Plan>,
+    pub inputs: Values,
+    pub outputs: Vec<Name>,
+    /// Its number at the driver.
+    pub(super) number: OnceLock<u64>,
+    /// A bit for each attempt that a host was running when it was lost.
+    pub(super) crashes: AtomicU64,
+}
+
+impl Order {
+    fn value(&self, name: &Name) -> Option<(Name, Value)> {
+        let value = find(&self.inputs, name).or_else(|| find(&self.plan.wiring.constants, name))?;
+        Some((name.clone(), value.clone()))
+    }
+}
+
+pub(super) struct Outcome {
+    pub result: Result<Values>,
+    pub times: Times,
+    pub spans: Vec<Span>,
+}
+
+pub(super) enum Progress {
+    Part(Values),
+    /// Its run has long been making no progress, and another replica could take it.
+    Stalled,
+    Ended(Outcome),
+}
+
+struct Entry {
+    order: Arc<Order>,
+    request: Arc<Request>,
+    replicas: Replicas,
+    started: Instant,
+    /// Only if it is traced.
+    start_ns: Option<i64>,
+    outcome: Outcome,
+    reports_left: usize,
+    /// Messages may overtake each other, so parts wait here for those before them.
+    parts: BTreeMap<u32, Values>,
+    parts_taken: u32,
+    parts_due: u32,
+    is_stalled: bool,
+    has_ended: bool,
+    waker: Option<Waker>,
+}
+
+type Key = (u64, u32);
+
+#[derive(Default)]
+pub(super) struct State {
+    pub router: Router,
+    entries: FxHashMap<Key, Entry>,
+    /// What each host has said that it is running.
+    running: FxHashMap<(Name, Key), Arc<Order>>,
+    unanswered: FxHashMap<Name, u32>,
+    next_number: u64,
+}
+
+pub(super) struct Driver {
+    pub id: Name,
+    pub links: Arc<Links>,
+    pub state: Mutex<State>,
+}
+
+/// An attempt under way. Dropping it stops what is still queued of it.
+pub(super) struct Attempt<'a> {
+    driver: &'a Driver,
+    pub request: Arc<Request>,
+}
+
+impl Driver {
+    /// Fills in the request's id and route. With `may_move`, hosts that have a healthy twin may hand it back.
+    pub fn start(
+        &self,
+        order: &Arc<Order>,
+        mut request: Request,
+        replicas: Replicas,
+        shunned: &[Name],
+        may_move: bool,
+        traced: bool,
+    ) -> Result<Attempt<'_>> {
+        let wiring = &order.plan.wiring;
+        let mut feeds = Vec::with_capacity(wiring.feeds.len());
+        for feed in &wiring.feeds {
+            let lacks = |name: &Name| Error::input(format!("The request lacks the input {}.", quoted(name)));
+            let values = feed.tensors.iter().map(|name| order.value(name).ok_or_else(|| lacks(name)));
+            feeds.push((feed, values.collect::<Result<Values>>()?));
+        }
+        let uncomputed = order.outputs.iter().filter_map(|name| order.value(name)).collect();
+
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        request.route = state.router.open_route(&replicas, |host| self.links.contains(host), shunned)?;
+        if may_move {
+            let can_leave = |host: &&Name| self.can_leave(&state.router, &replicas, &request.route, host);
+            request.replaceable = request.route.iter().filter(can_leave).cloned().collect();
+        }
+        request.id.driver = self.id.clone();
+        request.id.number = *order.number.get_or_init(|| {
+            state.next_number += 1;
+            state.next_number - 1
+        });
+        let request = Arc::new(request);
+        let entry = Entry {
+            order: order.clone(),
+            request: request.clone(),
+            replicas,
+            started: Instant::now(),
+            start_ns: traced.then(now_ns),
+            outcome: Outcome { result: Ok(uncomputed), times: Times::default(), spans: Vec::new() },
+            reports_left: wiring.reports,
+            parts: BTreeMap::new(),
+            parts_taken: 0,
+            parts_due: 0,
+            is_stalled: false,
+            has_ended: false,
+            waker: None,
+        };
+        state.entries.insert(key(&request.id), entry);
+        if wiring.reports == 0 {
+            self.end(state, key(&request.id), None);
+        }
+        drop(guard);
+
+        let attempt = Attempt { driver: self, request: request.clone() };
+        for (feed, values) in feeds {
+            let trace = traced.then(|| Trace::leaving(&self.id, None, Vec::new()));
+            let payload = Payload { values, trace, ..Payload::default() };
+            let execute = Execute { request: request.clone(), partition: feed.partition, payload };
+            self.links.send(&request.route[feed.stage], Message::Execute(execute)); // or `peer_lost` ends it
+        }
+        Ok(attempt)
+    }
+
+    pub fn receive(&self, message: Message) {
+        let state = &mut *self.state.lock();
+        match message {
+            Message::Result(id, payload) => self.gather(state, key(&id), payload),
+            Message::Part(id, place, values) => {
+                if let Some(entry) = state.entries.get_mut(&key(&id)) {
+                    entry.parts.insert(place, values);
+                    entry.wake();
+                }
+            }
+            Message::Failure { id, error, host, spans } => {
+                match error.kind {
+                    Kind::Transient => state.router.avoid(host, AVOID_AFTER_ERROR),
+                    Kind::Busy => state.router.avoid(host, AVOID_WHILE_BUSY),
+                    _ => {}
+                }
+                if let Some(entry) = state.entries.get_mut(&key(&id)) {
+                    entry.outcome.spans.extend(spans);
+                }
+                self.end(state, key(&id), Some(error));
+            }
+            Message::Notice { event, sender, request, peer } => {
+                self.heed(state, event, sender, &request, &peer)
+            }
+            Message::Execute(_) | Message::Cancel(_) | Message::EndSequence { .. } => {}
+        }
+    }
+
+    /// To be called twice a second. Pings are counted, not timed, since this process may have been paused.
+    pub fn ping(&self) {
+        for (peer, link) in self.links.all().into_iter().filter(|(peer, _)| *peer != self.id) {
+            {
+                let state = &mut *self.state.lock();
+                let unanswered = state.unanswered.entry(peer.clone()).or_default();
+                *unanswered += 1;
+                if *unanswered > PINGS_UNANSWERED {
+                    self.route_round(state, &peer, None);
+                }
+            }
+            link.send(Message::notice(Event::Ping, &self.id, RequestId::default()));
+        }
+    }
+
+    /// `blame` is given each order that the host was running, before any of them is tried again.
+    pub fn peer_lost(&self, peer: &Name, blame: impl Fn(&Order)) {
+        let running: Vec<_> = self.state.lock().running.extract_if(|(host, _), _| host == peer).collect();
+        for ((_, (_, attempt)), order) in running {
+            order.crashes.fetch_or(1 << (attempt % 64), Relaxed);
+            blame(&order);
+        }
+        let state = &mut *self.state.lock();
+        state.router.forget(peer);
+        state.unanswered.remove(peer);
+        let lost = Error::unavailable("A worker was lost during the request.");
+        self.end_where(state, lost, |_, entry| entry.request.route.contains(peer));
+    }
+
+    pub fn hosts_in_use(&self, plan: &Arc<Plan>) -> Vec<Name> {
+        let state = self.state.lock();
+        let own = state.entries.values().filter(|entry| Arc::ptr_eq(&entry.order.plan, plan));
+        own.flat_map(|entry| entry.request.route.iter().cloned()).collect()
+    }
+
+    fn gather(&self, state: &mut State, key: Key, mut payload: Payload) {
+        let Some(entry) = state.entries.get_mut(&key).filter(|entry| !entry.has_ended) else { return };
+        if let Some(mut trace) = payload.trace.take() {
+            trace.arrive(&self.id, None, key.0, &payload.values);
+            entry.outcome.spans.append(&mut trace.spans);
+        }
+        if let Ok(values) = &mut entry.outcome.result {
+            values.append(&mut payload.values);
+        }
+        entry.outcome.times = entry.outcome.times.longer(payload.times);
+        entry.parts_due += payload.parts;
+        entry.reports_left -= 1;
+        if entry.reports_left == 0 {
+            state.running.retain(|(_, running), _| *running != key); // RAN may have overtaken RUNNING
+            self.end(state, key, None);
+        }
+    }
+
+    fn heed(&self, state: &mut State, event: Event, host: Name, request: &RequestId, peer: &Name) {
+        let own = (request.driver == self.id).then(|| key(request));
+        if let (Event::Running | Event::Slow | Event::Stalled, Some(key)) = (event, own)
+            && let Some(entry) = state.entries.get_mut(&key)
+        {
+            state.running.insert((host.clone(), key), entry.order.clone());
+            // It may only be waiting for a device, so it has half of its time to itself.
+            let is_late =
+                entry.request.deadline.is_some_and(|end| entry.started.elapsed() > (end - entry.started) / 2);
+            if event == Event::Stalled && is_late && entry.request.replaceable.contains(&host) {
+                entry.is_stalled = true;
+                entry.wake();
+            }
+        }
+        match (event, own) {
+            (Event::Ran, Some(key)) => drop(state.running.remove(&(host, key))),
+            (Event::AvoidMe, running) => {
+                state.unanswered.remove(&host);
+                self.route_round(state, &host, running);
+            }
+            (Event::Healthy, _) => {
+                state.unanswered.remove(&host);
+                state.router.unwell.remove(&host);
+            }
+            (Event::LinkLost, _) => {
+                let uses_both = |route: &[Name]| route.contains(&host) && route.contains(peer);
+                let lost = Error::unavailable("Two workers lost their link.");
+                self.end_where(state, lost, |_, entry| uses_both(&entry.request.route));
+            }
+            _ => {}
+        }
+    }
+
+    /// Moves the host's requests to other replicas, but for the one that it is running.
+    fn route_round(&self, state: &mut State, host: &Name, running: Option<Key>) {
+        state.router.unwell.insert(host.clone());
+        let stalled = Error::unavailable("A worker has stalled.").of_kind(Kind::Busy);
+        self.end_where(state, stalled, |router, Entry { request, replicas, .. }| {
+            Some(key(&request.id)) != running
+                && request.replaceable.contains(host)
+                && self.can_leave(router, replicas, &request.route, host)
+        });
+    }
+
+    /// Whether each stage that the host has on this route has another that is healthy.
+    fn can_leave(&self, router: &Router, replicas: &[Vec<Name>], route: &[Name], host: &Name) -> bool {
+        let could_take_over =
+            |other: &Name| other != host && router.is_healthy(other) && self.links.contains(other);
+        route.iter().zip(replicas).all(|(chosen, hosts)| chosen != host || hosts.iter().any(could_take_over))
+    }
+
+    fn end_where(&self, state: &mut State, error: Error, is_affected: impl Fn(&Router, &Entry) -> bool) {
+        let affected = state.entries.iter().filter(|(_, entry)| is_affected(&state.router, entry));
+        for key in affected.map(|(key, _)| *key).collect::<Vec<_>>() {
+            self.end(state, key, Some(error.clone()));
+        }
+    }
+
+    fn end(&self, state: &mut State, key: Key, error: Option<Error>) {
+        let Some(entry) = state.entries.get_mut(&key) else { return };
+        if let Some(error) = error.filter(|_| !entry.is_whole()) {
+            (entry.outcome.result, entry.parts_due) = (Err(error), 0);
+        }
+        if !std::mem::replace(&mut entry.has_ended, true) {
+            state.router.close_route(&entry.request.route);
+            entry.outcome.spans.extend(entry.start_ns.map(|start_ns| Span {
+                kind: "request".into(),
+                name: entry.request.model.to_string(),
+                host: self.id.to_string(),
+                request: key.0,
+                start_ns,
+                end_ns: now_ns(),
+                ..Span::default()
+            }));
+        }
+        entry.wake();
+    }
+}
+
+impl Entry {
+    /// Whether all that it will give has come.
+    fn is_whole(&self) -> bool {
+        self.has_ended && self.parts_taken + self.parts.len() as u32 >= self.parts_due
+    }
+
+    fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+impl Attempt<'_> {
+    /// It is not to be polled after its end.
+    pub fn poll(&self, context: &mut Context<'_>) -> Poll<Progress> {
+        let mut state = self.driver.state.lock();
+        let entry =
+            state.entries.get_mut(&key(&self.request.id)).expect("only the attempt removes its entry");
+        if let Some(values) = entry.parts.remove(&entry.parts_taken) {
+            entry.parts_taken += 1;
+            return Poll::Ready(Progress::Part(values));
+        }
+        if entry.is_whole() {
+            let Outcome { result, times, spans } = &mut entry.outcome;
+            let result = result.as_mut().map(std::mem::take).map_err(|error| error.clone());
+            return Poll::Ready(Progress::Ended(Outcome {
+                result,
+                times: *times,
+                spans: std::mem::take(spans),
+            }));
+        }
+        if std::mem::take(&mut entry.is_stalled) {
+            return Poll::Ready(Progress::Stalled);
+        }
+        entry.waker = Some(context.waker().clone());
+        Poll::Pending
+    }
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        let (id, route) = (&self.request.id, &self.request.route);
+        let mut state = self.driver.state.lock();
+        let Some(entry) = state.entries.remove(&key(id)) else { return };
+        if !entry.has_ended {
+            state.router.close_route(route);
+        }
+        drop(state);
+        if entry.reports_left > 0 {
+            for (_, host) in route.iter().enumerate().filter(|(stage, host)| !route[..*stage].contains(host))
+            {
+                self.driver.links.send(host, Message::Cancel(id.clone()));
+            }
+        }
+    }
+}
+
+fn key(id: &RequestId) -> Key {
+    (id.number, id.attempt)
+}

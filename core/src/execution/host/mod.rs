@@ -1,0 +1,365 @@
+//! The partition host: it joins each partition's inputs, queues its runs, and passes the results on.
+
+mod health;
+mod run;
+
+use std::collections::VecDeque;
+use std::hash::Hash;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use self::health::Blockage;
+use self::health::Health;
+use super::caller::Work;
+use super::lane::Lane;
+use super::message::{Event, Execute, Link, Links, Message, RequestId};
+use super::span::Span;
+use super::threads::{Hooks, Threads};
+use super::workload::{Memory, PartitionSpec, Workload};
+use crate::error::{Error, Kind};
+use crate::tasks;
+use crate::tensor::{Name, total_size};
+use crate::wording::quoted;
+
+/// A gateway's own limits come first. These protect a worker that several share.
+const MAX_QUEUED_RUNS: usize = 8192;
+const MAX_QUEUED_BYTES: usize = 8 << 30;
+/// A cancellation can overtake the tensors of its request, and the end of a sequence can overtake a step.
+const REMEMBERED: usize = 1 << 14;
+const REVIEW_PERIOD: Duration = Duration::from_millis(50);
+
+/// A driver, and its number for the sequence.
+type SequenceKey = (Name, u64);
+/// It is given the spans of every run, and says whether it wants those of layers.
+pub type Listener = (Arc<dyn Fn(&[Span]) + Send + Sync>, bool);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub runs: u64,
+    pub failures: u64,
+    pub queue_ns: u64,
+    pub compute_ns: u64,
+    pub boundary_bytes: u64,
+}
+
+struct Partition {
+    spec: PartitionSpec,
+    workload: Box<dyn Workload>,
+    lane: Name,
+    totals: Mutex<Totals>,
+    sequences: Mutex<FxHashMap<SequenceKey, Memory>>,
+}
+
+/// A run that has all its inputs.
+struct Queued {
+    partition: Arc<Partition>,
+    execute: Execute,
+    ready: Instant,
+    size: usize,
+}
+
+#[derive(Default)]
+struct State {
+    partitions: FxHashMap<(Name, u32), Arc<Partition>>,
+    joining: FxHashMap<(RequestId, u32), Execute>,
+    lanes: FxHashMap<Name, Lane<Queued>>,
+    queued_runs: usize,
+    queued_bytes: usize,
+    cancelled: Recent<RequestId>,
+    ended: Recent<SequenceKey>,
+    is_reviewing: bool,
+    health: Health,
+    listener: Option<Listener>,
+}
+
+pub struct Settings {
+    /// The backend's.
+    pub name: Name,
+    /// How many runs a lane may have under way at once.
+    pub concurrency: usize,
+    /// Whether each model has a lane of its own. Otherwise all share one, as they share a device.
+    pub lane_per_model: bool,
+    pub hooks: Hooks,
+}
+
+pub struct Host {
+    id: Name,
+    settings: Settings,
+    links: Arc<Links>,
+    this: Weak<Self>,
+    pub threads: Arc<Threads>,
+    /// Nothing of a workload's is dropped under this lock, since that may run code of its own.
+    state: Mutex<State>,
+}
+
+impl Host {
+    /// It joins `links` under its id.
+    pub fn new(id: Name, links: Arc<Links>, settings: Settings) -> Arc<Self> {
+        let host = Arc::new_cyclic(|this| Self {
+            id: id.clone(),
+            threads: Threads::new(settings.hooks),
+            settings,
+            links: links.clone(),
+            this: this.clone(),
+            state: Mutex::default(),
+        });
+        links.insert(id, host.clone());
+        host
+    }
+
+    pub fn load(&self, spec: PartitionSpec, workload: Box<dyn Workload>) {
+        let lane = if self.settings.lane_per_model { spec.model.clone() } else { Name::default() };
+        let key = (spec.plan_id.clone(), spec.index);
+        let partition =
+            Partition { spec, workload, lane, totals: Mutex::default(), sequences: Mutex::default() };
+        let _replaced = self.state.lock().partitions.insert(key, Arc::new(partition));
+    }
+
+    pub fn unload(&self, plan_id: &str) {
+        let mut state = self.state.lock();
+        let removed: Vec<_> = state.partitions.extract_if(|(own, _), _| **own == *plan_id).collect();
+        let in_use: FxHashSet<_> =
+            state.partitions.values().map(|partition| partition.lane.clone()).collect();
+        state.lanes.retain(|name, lane| in_use.contains(name) || !lane.is_unused());
+        drop(state);
+        drop(removed);
+    }
+
+    /// Runs that are under way still end.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        let removed = (std::mem::take(&mut state.partitions), state.listener.take());
+        drop(state);
+        drop(removed);
+        self.threads.close();
+    }
+
+    pub fn totals(&self, plan_id: &str, index: u32) -> Totals {
+        let partition = self.state.lock().partitions.get(&(plan_id.into(), index)).cloned();
+        partition.map_or_else(Totals::default, |partition| *partition.totals.lock())
+    }
+
+    /// The runs that wait for inputs, or for their turn.
+    pub fn queued(&self) -> usize {
+        let state = self.state.lock();
+        state.joining.len() + state.queued_runs
+    }
+
+    pub fn live_sequences(&self) -> usize {
+        let keys =
+            |partition: &Arc<Partition>| partition.sequences.lock().keys().cloned().collect::<Vec<_>>();
+        self.partitions().iter().flat_map(keys).collect::<FxHashSet<_>>().len()
+    }
+
+    pub fn set_listener(&self, listener: Option<Listener>) {
+        let _replaced = std::mem::replace(&mut self.state.lock().listener, listener);
+    }
+
+    fn partitions(&self) -> Vec<Arc<Partition>> {
+        self.state.lock().partitions.values().cloned().collect()
+    }
+
+    fn wants(&self, state: &State, request: &RequestId) -> bool {
+        !state.cancelled.contains(request) && self.links.contains(&request.driver)
+    }
+
+    fn accept(&self, mut execute: Execute) {
+        let (request, index) = (execute.request.clone(), execute.partition);
+        if let Some(trace) = &mut execute.payload.trace {
+            trace.arrive(&self.id, Some(index), request.id.number, &execute.payload.values);
+        }
+        let mut state = self.state.lock();
+        if !self.wants(&state, &request.id) {
+            return drop(state);
+        }
+        let Some(partition) = state.partitions.get(&(request.plan_id.clone(), index)).cloned() else {
+            drop(state);
+            let text = format!("Partition {index} of {} is not loaded.", quoted(&request.model));
+            return self.fail(execute, Error::unavailable(text));
+        };
+        if execute.payload.values.len() < partition.spec.inputs {
+            let key = (request.id.clone(), index);
+            if let Some(earlier) = state.joining.remove(&key) {
+                join(&mut execute, earlier);
+            }
+            if execute.payload.values.len() < partition.spec.inputs {
+                state.joining.insert(key, execute);
+                return;
+            }
+        }
+        let size = total_size(&execute.payload.values);
+        if state.queued_runs >= MAX_QUEUED_RUNS
+            || (state.queued_runs > 0 && state.queued_bytes + size > MAX_QUEUED_BYTES)
+        {
+            drop(state);
+            let text = format!("The queue of a worker for {} is full.", self.settings.name);
+            return self.fail(execute, Error::limit(text));
+        }
+        state.queued_runs += 1;
+        state.queued_bytes += size;
+        let (name, now) = (partition.lane.clone(), Instant::now());
+        let lane = state.lanes.entry(name.clone()).or_insert_with(|| Lane::new(self.settings.concurrency));
+        lane.push(Queued { partition, execute, ready: now, size }, request.priority);
+        let is_blocked = lane.is_blocked(now);
+        let next = state.start(&name, now);
+        let may_move = next.is_none() && request.replaceable.contains(&self.id);
+        let starts_reviews = may_move && !std::mem::replace(&mut state.is_reviewing, true);
+        drop(state);
+
+        self.launch(next, now);
+        if may_move && is_blocked {
+            self.hand_back();
+        }
+        if let Some(this) = self.this.upgrade().filter(|_| starts_reviews) {
+            tasks::detach(this.review());
+        }
+    }
+
+    /// On its caller's thread if that is free.
+    fn launch(&self, next: Option<Queued>, turn: Instant) {
+        let (Some(queued), Some(this)) = (next, self.this.upgrade()) else { return };
+        let caller = queued.execute.request.caller.clone();
+        let work: Work = Box::new(move || this.run(queued, turn));
+        let refused = match caller {
+            Some(caller) => caller.offer(work),
+            None => Some(work),
+        };
+        if let Some(work) = refused.and_then(|work| self.threads.push(work)) {
+            work(); // the host is closed, or the system has no thread left
+        }
+    }
+
+    /// For as long as anything waits.
+    async fn review(self: Arc<Self>) {
+        loop {
+            tasks::sleep(REVIEW_PERIOD).await;
+            self.hand_back();
+            let mut state = self.state.lock();
+            if state.queued_runs == 0 {
+                state.is_reviewing = false;
+                return;
+            }
+        }
+    }
+
+    /// Runs that wait behind long ones go back to their drivers, if another replica can take them.
+    fn hand_back(&self) {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let blocked = state.lanes.values_mut().filter(|lane| lane.is_blocked(now));
+        let may_move = |queued: &Queued| queued.execute.request.replaceable.contains(&self.id);
+        let moving: Vec<_> = blocked.flat_map(|lane| lane.remove_where(may_move)).collect();
+        moving.iter().for_each(|queued| state.dequeued(queued));
+        drop(state);
+        for queued in moving {
+            self.fail(
+                queued.execute,
+                Error::unavailable("A worker is busy with a long run.").of_kind(Kind::Busy),
+            );
+        }
+    }
+
+    /// Drops what waits of the requests that nobody wants any more.
+    fn discard(&self, is_unwanted: impl Fn(&RequestId) -> bool) {
+        let mut state = self.state.lock();
+        let joining: Vec<_> = state.joining.extract_if(|(id, _), _| is_unwanted(id)).collect();
+        let is_due = |queued: &Queued| is_unwanted(&queued.execute.request.id);
+        let waiting: Vec<_> = state.lanes.values_mut().flat_map(|lane| lane.remove_where(is_due)).collect();
+        waiting.iter().for_each(|queued| state.dequeued(queued));
+        drop(state);
+        drop((joining, waiting));
+    }
+
+    fn fail(&self, execute: Execute, error: Error) {
+        let (id, spans) = (execute.request.id.clone(), execute.payload.trace.map(|trace| trace.spans));
+        let failure = Message::Failure { id, error, host: self.id.clone(), spans: spans.unwrap_or_default() };
+        self.links.send(&execute.request.id.driver, failure);
+    }
+}
+
+impl Link for Host {
+    fn send(&self, message: Message) {
+        match message {
+            Message::Execute(execute) => self.accept(execute),
+            Message::Cancel(id) => {
+                self.state.lock().cancelled.insert(id.clone());
+                self.discard(|other| *other == id);
+            }
+            Message::EndSequence { driver, number } => {
+                let key = (driver, number);
+                self.state.lock().ended.insert(key.clone());
+                for partition in self.partitions() {
+                    let _memory = partition.sequences.lock().remove(&key);
+                }
+            }
+            Message::Notice { event: Event::Ping, sender, .. } => self.answer_ping(&sender),
+            _ => {}
+        }
+    }
+
+    fn peer_lost(&self, peer: &Name) {
+        self.discard(|id| id.driver == *peer);
+        for partition in self.partitions() {
+            let _memories: Vec<_> = partition.sequences.lock().extract_if(|key, _| key.0 == *peer).collect();
+        }
+        for (_, link) in self.links.all() {
+            let (sender, peer) = (self.id.clone(), peer.clone());
+            link.send(Message::Notice {
+                event: Event::LinkLost,
+                sender,
+                request: RequestId::default(),
+                peer,
+            });
+        }
+    }
+}
+
+impl State {
+    fn start(&mut self, lane: &str, now: Instant) -> Option<Queued> {
+        let queued = self.lanes.get_mut(lane)?.start(now)?;
+        self.dequeued(&queued);
+        Some(queued)
+    }
+
+    fn dequeued(&mut self, queued: &Queued) {
+        self.queued_runs -= 1;
+        self.queued_bytes -= queued.size;
+    }
+}
+
+/// The times become those of the longer branch.
+fn join(execute: &mut Execute, mut earlier: Execute) {
+    let payload = &mut execute.payload;
+    payload.values.append(&mut earlier.payload.values);
+    payload.times = payload.times.longer(earlier.payload.times);
+    payload.parts += earlier.payload.parts;
+    if let (Some(trace), Some(other)) = (&mut payload.trace, &mut earlier.payload.trace) {
+        trace.spans.append(&mut other.spans);
+    }
+}
+
+/// A set that forgets its oldest members.
+struct Recent<T>(FxHashSet<T>, VecDeque<T>);
+
+impl<T> Default for Recent<T> {
+    fn default() -> Self {
+        Self(FxHashSet::default(), VecDeque::new())
+    }
+}
+
+impl<T: Clone + Eq + Hash> Recent<T> {
+    fn insert(&mut self, member: T) {
+        if self.0.insert(member.clone()) {
+            self.1.push_back(member);
+        }
+        if let Some(oldest) = (self.1.len() > REMEMBERED).then(|| self.1.pop_front()).flatten() {
+            self.0.remove(&oldest);
+        }
+    }
+
+    fn contains(&self, member: &T) -> bool {
+        !self.0.is_empty() && self.0.contains(member)
+    }
+}

@@ -1,0 +1,356 @@
+//! The sequences of models that keep state. Each stays on one route, where that state is.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::executor::{Executor, Job, Placement};
+use super::message::SequenceStep;
+use super::plan::{Plan, Replicas};
+use super::retry::Retry;
+use crate::error::{Code, Error, Result};
+use crate::tensor::{Name, Values, find};
+use crate::wording::{quoted, seconds};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum SequenceId {
+    Number(u64),
+    Text(String),
+}
+
+impl fmt::Display for SequenceId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(formatter),
+            Self::Text(text) => quoted(text).fmt(formatter),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    Yes,
+    No,
+    /// For a caller in this process, whose sequences never expire: an id that is not known is a new one.
+    IfNew,
+}
+
+/// A request's place in a sequence.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub id: SequenceId,
+    pub start: Start,
+    pub ends: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub idle: Duration,
+    /// For each plan.
+    pub most: usize,
+}
+
+/// A model that a sequence belongs to, with whatever its caller needs to find it by again.
+pub type Member<T> = (Arc<Plan>, T);
+
+struct Sequence<T> {
+    id: SequenceId,
+    /// There are several where the signatures of one file share variables.
+    members: Vec<Member<T>>,
+    idle: Duration,
+    /// For each member that has run a step.
+    routes: HashMap<Name, Replicas>,
+    /// The shared variables that its steps have set.
+    variables: Values,
+    /// Those that are running or waiting.
+    steps: usize,
+    latest_step: Option<oneshot::Receiver<()>>,
+    last_used: Instant,
+    is_closed: bool,
+    /// Why its state is gone. It stays known until it ends or is idle, so that its client is told.
+    loss: Option<String>,
+}
+
+struct State<T> {
+    /// By the number that hosts know each by. A client's id may be used again, and that never is.
+    all: HashMap<u64, Sequence<T>>,
+    /// By model and id. Each version may have one.
+    open: HashMap<(Name, SequenceId), Vec<u64>>,
+    by_host: HashMap<Name, usize>,
+    next_number: u64,
+}
+
+pub struct Sequences<T> {
+    executor: Arc<Executor>,
+    state: Mutex<State<T>>,
+}
+
+/// A step's place in line. If it is dropped before it has succeeded, the sequence's state is lost.
+pub struct Turn<T> {
+    sequences: Arc<Sequences<T>>,
+    number: u64,
+    start: Start,
+    previous: Option<oneshot::Receiver<()>>,
+    _done: oneshot::Sender<()>,
+    has_succeeded: bool,
+}
+
+impl<T: Clone> Sequences<T> {
+    pub fn new(executor: Arc<Executor>) -> Arc<Self> {
+        let state =
+            State { all: HashMap::new(), open: HashMap::new(), by_host: HashMap::new(), next_number: 0 };
+        Arc::new(Self { executor, state: Mutex::new(state) })
+    }
+
+    /// A sequence ends on the version that it began on, be that still offered or not.
+    pub fn member(&self, model: &str, version: &str, id: &SequenceId) -> Option<T> {
+        let state = self.state.lock();
+        let members = &state.all[&state.find(model, version, id)?].members;
+        members.iter().find(|(plan, _)| *plan.wiring.model == *model).map(|(_, own)| own.clone())
+    }
+
+    /// Steps run in the order of the calls to this. `members` are those of a sequence that starts.
+    pub fn enter(
+        self: &Arc<Self>,
+        plan: &Plan,
+        step: &Step,
+        limits: Limits,
+        members: Vec<Member<T>>,
+    ) -> Result<Turn<T>> {
+        let state = &mut *self.state.lock();
+        let number = match (state.find(&plan.wiring.model, &plan.wiring.version, &step.id), step.start) {
+            (Some(number), Start::No | Start::IfNew) => number,
+            (_, Start::Yes | Start::IfNew) => self.start(state, plan, &step.id, limits, members)?,
+            (None, Start::No) => {
+                return Err(Error::input(format!(
+                    "{} has no sequence {}: it has ended, or was idle for over {} s. \
+                     A first request must set sequence_start.",
+                    quoted(&plan.wiring.model),
+                    step.id,
+                    seconds(limits.idle),
+                )));
+            }
+        };
+        let (sequence, (_done, ended)) = (state.get(number), oneshot::channel());
+        sequence.steps += 1;
+        let previous = sequence.latest_step.replace(ended);
+        if step.ends {
+            self.close(state, number);
+        }
+        Ok(Turn { sequences: self.clone(), number, start: step.start, previous, _done, has_succeeded: false })
+    }
+
+    pub fn end(&self, plan: &Plan, id: &SequenceId) {
+        let state = &mut *self.state.lock();
+        if let Some(number) = state.find(&plan.wiring.model, &plan.wiring.version, id) {
+            self.close(state, number);
+        }
+    }
+
+    /// Ends those that are idle, and those of models that are gone.
+    pub fn expire(&self, is_offered: impl Fn(&str) -> bool) {
+        self.close_where(&mut self.state.lock(), |sequence| {
+            (sequence.steps == 0 && sequence.last_used.elapsed() > sequence.idle)
+                || !sequence.members.iter().any(|(plan, _)| is_offered(&plan.wiring.model))
+        });
+    }
+
+    /// Those that hold some sequence's state.
+    pub fn hosts(&self) -> Vec<Name> {
+        self.state.lock().by_host.keys().cloned().collect()
+    }
+
+    fn start(
+        &self,
+        state: &mut State<T>,
+        plan: &Plan,
+        id: &SequenceId,
+        limits: Limits,
+        members: Vec<Member<T>>,
+    ) -> Result<u64> {
+        for (member, _) in &members {
+            if let Some(earlier) = state.find(&member.wiring.model, &member.wiring.version, id) {
+                self.close(state, earlier);
+            }
+        }
+        if plan.sequences() >= limits.most {
+            // The clients of lost ones may well have gone on under new ids, for which there must be room.
+            let is_own = |(member, _): &Member<T>| member.wiring.model == plan.wiring.model;
+            self.close_where(state, |sequence| {
+                sequence.loss.is_some() && sequence.members.iter().any(is_own)
+            });
+        }
+        if plan.sequences() >= limits.most {
+            let (model, most) = (quoted(&plan.wiring.model), limits.most);
+            let text = format!("{model} has its limit of {most} sequences; end one, or try again later.");
+            return Err(Error::limit(text));
+        }
+        state.next_number += 1;
+        for (member, _) in &members {
+            member.sequences.fetch_add(1, SeqCst);
+            state.open.entry((member.wiring.model.clone(), id.clone())).or_default().push(state.next_number);
+        }
+        let sequence = Sequence {
+            id: id.clone(),
+            members,
+            idle: limits.idle,
+            routes: HashMap::new(),
+            variables: Values::new(),
+            steps: 0,
+            latest_step: None,
+            last_used: Instant::now(),
+            is_closed: false,
+            loss: None,
+        };
+        state.all.insert(state.next_number, sequence);
+        Ok(state.next_number)
+    }
+}
+
+impl<T> Sequences<T> {
+    fn close_where(&self, state: &mut State<T>, is_due: impl Fn(&Sequence<T>) -> bool) {
+        let due = state.all.iter().filter(|(_, sequence)| !sequence.is_closed && is_due(sequence));
+        for number in due.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.close(state, number);
+        }
+    }
+
+    fn close(&self, state: &mut State<T>, number: u64) {
+        let sequence = state.all.get_mut(&number).expect("an open sequence is known");
+        sequence.is_closed = true;
+        for (member, _) in &sequence.members {
+            let key = (member.wiring.model.clone(), sequence.id.clone());
+            let versions = state.open.entry(key.clone()).or_default();
+            versions.retain(|other| *other != number);
+            if versions.is_empty() {
+                state.open.remove(&key);
+            }
+        }
+        self.free_if_done(state, number);
+    }
+
+    fn free_if_done(&self, state: &mut State<T>, number: u64) {
+        if !state.get(number).is_closed || state.get(number).steps > 0 {
+            return;
+        }
+        let sequence = state.all.remove(&number).expect("it was just there");
+        for host in sequence.routes.values().flat_map(|route| route.iter().flatten()) {
+            self.executor.end_sequence(number, host);
+            if state.by_host.get_mut(host).is_some_and(|count| std::mem::replace(count, *count - 1) == 1) {
+                state.by_host.remove(host);
+            }
+        }
+        for (member, _) in &sequence.members {
+            member.sequences.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+impl<T> State<T> {
+    /// With no version, the one that started last.
+    fn find(&self, model: &str, version: &str, id: &SequenceId) -> Option<u64> {
+        let is_meant =
+            |number: &u64| version.is_empty() || *self.all[number].members[0].0.wiring.version == *version;
+        self.open.get(&(model.into(), id.clone()))?.iter().copied().rfind(is_meant)
+    }
+
+    fn get(&mut self, number: u64) -> &mut Sequence<T> {
+        self.all.get_mut(&number).expect("a sequence stays while it has steps")
+    }
+}
+
+impl<T> Turn<T> {
+    /// It has one attempt, since a second might find the state already moved on.
+    pub async fn run(mut self, job: &mut Job) -> Result<Values> {
+        if let Some(previous) = self.previous.take() {
+            let _ = previous.await;
+        }
+        let (sequences, plan) = (self.sequences.clone(), job.order.plan.clone());
+        let route = self.with(|sequence| match sequence.loss {
+            Some(_) => Err(self.lost(sequence)),
+            None => Ok(sequence.routes.get(&plan.wiring.model).cloned()),
+        })?;
+        job.options.sequence = Some(SequenceStep { number: self.number, continues: route.is_some() });
+        job.options.retry = Retry::Never;
+        job.options.placement = Placement::Only(match route {
+            Some(route) => route,
+            None => {
+                sequences.executor.await_routes(&job.order, job.patience()).await?;
+                self.choose_route(&plan)?
+            }
+        });
+        self.add_variables(job);
+        let outputs = sequences.executor.run(job).await.map_err(|error| {
+            if error.code != Code::Unavailable || self.start == Start::IfNew {
+                return error;
+            }
+            self.with(|sequence| {
+                sequence.loss = Some(format!("its worker failed ({})", error.text.trim_end_matches('.')));
+                self.lost(sequence)
+            })
+        })?;
+        for (before, after) in &plan.wiring.shared_variables {
+            if let Some(value) = after.as_ref().and_then(|after| find(&outputs, after)) {
+                let value = value.copied(); // it may be leased from its worker
+                self.with(|sequence| {
+                    sequence.variables.retain(|(name, _)| name != before);
+                    sequence.variables.push((before.clone(), value));
+                });
+            }
+        }
+        self.has_succeeded = true;
+        Ok(outputs)
+    }
+
+    /// For each stage, the healthy host that has the fewest sequences.
+    fn choose_route(&self, plan: &Plan) -> Result<Replicas> {
+        let (executor, state) = (&self.sequences.executor, &mut *self.sequences.state.lock());
+        let rank = |host: &&Name| (!executor.is_healthy(host), state.by_host.get(*host).copied());
+        let best = |hosts: &Vec<Name>| hosts.iter().min_by_key(rank).into_iter().cloned().collect();
+        let route: Replicas = plan.replicas()?.iter().map(best).collect();
+        for host in route.iter().flatten() {
+            *state.by_host.entry(host.clone()).or_default() += 1;
+        }
+        state.get(self.number).routes.insert(plan.wiring.model.clone(), route.clone());
+        Ok(route)
+    }
+
+    fn add_variables(&self, job: &mut Job) {
+        let order = Arc::get_mut(&mut job.order).expect("the job has had no attempt yet");
+        for (before, after) in &order.plan.wiring.shared_variables {
+            let value = self.with(|sequence| find(&sequence.variables, before).cloned());
+            order.inputs.extend(value.map(|value| (before.clone(), value)));
+            order.outputs.extend(after.clone());
+        }
+    }
+
+    fn with<R>(&self, work: impl FnOnce(&mut Sequence<T>) -> R) -> R {
+        work(self.sequences.state.lock().get(self.number))
+    }
+
+    fn lost(&self, Sequence { id, loss, .. }: &Sequence<T>) -> Error {
+        Error::model(match (self.start, loss) {
+            (Start::Yes | Start::No, Some(reason)) => {
+                format!("The state of sequence {id} is lost, since {reason}. Start it again.")
+            }
+            _ => "A step of this sequence failed, so its state is lost; end it and start again.".into(),
+        })
+    }
+}
+
+impl<T> Drop for Turn<T> {
+    fn drop(&mut self) {
+        let state = &mut *self.sequences.state.lock();
+        let sequence = state.get(self.number);
+        if !self.has_succeeded {
+            sequence.loss.get_or_insert_with(|| "an earlier step failed, or was given up".into());
+        }
+        (sequence.steps, sequence.last_used) = (sequence.steps - 1, Instant::now());
+        self.sequences.free_if_done(state, self.number);
+    }
+}

@@ -1,0 +1,116 @@
+//! ModelInfer and ModelStreamInfer.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::inference::{Gateway, Inference};
+use super::protobuf::{parse_request, write_reply, write_stream_failure};
+use crate::error::{Code, Error, Result};
+use crate::server::budget::{Budget, Charge};
+use crate::server::grpc::{Call, Outgoing, Received};
+use crate::tasks::{self, in_proportion};
+
+pub const INFER: &str = "/inference.GRPCInferenceService/ModelInfer";
+pub const STREAM_INFER: &str = "/inference.GRPCInferenceService/ModelStreamInfer";
+/// Past this many answers that a client has not taken, its stream is not read.
+const MOST_UNANSWERED: usize = 256;
+
+type Answer = (Vec<Bytes>, Option<Charge>);
+
+pub async fn infer(gateway: &Arc<Gateway>, call: &mut Call) -> Result<()> {
+    let Call { head, deadline, budget, incoming, outgoing } = call;
+    let answer = async {
+        let (inference, room) =
+            begin(gateway, incoming.only_message().await?, *deadline, &head.headers, budget).await?;
+        finish(inference, room, budget, false).await
+    };
+    let (parts, charge) = unless_reset(outgoing, answer).await??;
+    outgoing.send(parts, charge).await
+}
+
+/// Its requests run at once, and are answered in order. When the server stops, it answers those that it has read.
+pub async fn stream_infer(
+    gateway: &Arc<Gateway>,
+    call: &mut Call,
+    stopping: &CancellationToken,
+) -> Result<()> {
+    let Call { head, deadline, budget, incoming, outgoing } = call;
+    let (answers, mut in_order) = mpsc::channel(MOST_UNANSWERED - 1);
+    let read = async move {
+        while let Ok(place) = answers.reserve().await {
+            let stopped = || Error::unavailable("The server is stopping.");
+            let message = stopping.run_until_cancelled(incoming.message()).await.ok_or_else(stopped)??;
+            let Some(message) = message else { break };
+            let (begun, budget) =
+                (begin(gateway, message, *deadline, &head.headers, budget).await, budget.clone());
+            place.send(tasks::spawn(async move {
+                let (model, id) = begun.as_ref().map(|(inference, _)| inference.names()).unwrap_or_default();
+                let answer =
+                    async { begun.map(|(inference, room)| finish(inference, room, &budget, true))?.await };
+                answer.await.unwrap_or_else(|error| {
+                    let parts = write_stream_failure(&error, model, id);
+                    let charge = budget.for_answer(parts[0].len()).ok();
+                    (parts, charge)
+                })
+            }));
+        }
+        Ok(())
+    };
+    let write = async {
+        while let Some(answer) = unless_reset(outgoing, in_order.recv()).await? {
+            let (parts, charge) = unless_reset(outgoing, answer).await?.unwrap_or_else(|failed| {
+                let error = failed.try_into_panic().map_or_else(|_| cancelled(), Error::from_panic);
+                (write_stream_failure(&error, String::new(), String::new()), None)
+            });
+            outgoing.send(parts, charge).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(async { Ok(read.await) }, write).and_then(|(read, ())| read)
+}
+
+async fn begin(
+    gateway: &Arc<Gateway>,
+    Received { data, charge: _read }: Received,
+    deadline: Option<Instant>,
+    headers: &HeaderMap,
+    budget: &Arc<Budget>,
+) -> Result<(Inference, Charge)> {
+    // Raw tensors are hardly touched, but typed ones are read value by value.
+    let size = data.len();
+    let request = in_proportion(size / 16, || parse_request(data))?;
+    let size = if request.raw.is_empty() { size } else { size / 16 };
+    let room = budget.room_for(gateway.expected_bytes(&request)).await;
+    Ok((in_proportion(size, || gateway.begin(request, deadline, headers)), room))
+}
+
+async fn finish(
+    inference: Inference,
+    _room: Charge,
+    budget: &Arc<Budget>,
+    on_stream: bool,
+) -> Result<Answer> {
+    let written = inference.run(|reply| {
+        let parts = write_reply(reply, on_stream);
+        let charge = budget.for_answer(parts.iter().map(Bytes::len).sum())?;
+        Ok((parts, Some(charge)))
+    });
+    written.await
+}
+
+async fn unless_reset<T>(outgoing: &mut Outgoing, work: impl Future<Output = T>) -> Result<T> {
+    tokio::select! {
+        biased;
+        outcome = work => Ok(outcome),
+        () = outgoing.reset() => Err(cancelled()),
+    }
+}
+
+fn cancelled() -> Error {
+    Error::new(Code::Cancelled, "The call was cancelled.")
+}

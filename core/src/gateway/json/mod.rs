@@ -1,0 +1,12 @@
+//! The protocol's JSON. Numbers are read straight into their tensor, and written straight from it.
+
+mod data;
+mod reader;
+mod reply;
+mod request;
+
+pub use self::reply::{binary_choices, write_reply};
+pub use self::request::parse_request;
+
+pub const MAX_JSON_BYTES: usize = 64 << 20;
+pub const MAX_JSON_VALUES: usize = 8 << 20;

@@ -1,0 +1,249 @@
+//! A gateway's tables as they go in, and its counters and events as they come out.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::execution::{PyExecutor, PyPlan, names, spans_list};
+use crate::execution::sequences::Limits;
+use crate::gateway::batching::{Batcher, Rules};
+use crate::gateway::inference::{Ended, Gateway, Settings};
+use crate::gateway::models::{Catalogue, Model, Policy, Port, Sizes, TimeoutLimits};
+use crate::gateway::regions::Region;
+use crate::tasks::{self, Task};
+use crate::tensor::{DType, Name};
+
+const WATCH_PERIOD: Duration = Duration::from_millis(500);
+
+/// As `dinfer.gateway.ports.Port`.
+#[derive(FromPyObject)]
+struct PortTable {
+    name: String,
+    aliases: Vec<String>,
+    tensor: String,
+    datatype: String,
+    shape: Option<Sizes>,
+    shape_text: String,
+    reshape: Option<Sizes>,
+    optional: bool,
+    labels: Vec<String>,
+}
+
+/// As `dinfer.gateway.catalogue.Offer`.
+#[derive(FromPyObject)]
+struct OfferTable<'py> {
+    policy: PolicyTable,
+    batching: bool,
+    equal_sizes: Vec<Vec<(String, usize)>>,
+    sequence_models: Vec<String>,
+    contract: Option<Bound<'py, PyAny>>,
+}
+
+#[derive(FromPyObject)]
+struct PolicyTable {
+    max_batch: Option<usize>,
+    batch_delay: f64,
+    preferred_batches: Vec<usize>,
+    default_priority: u64,
+    default_timeout: Option<f64>,
+    timeout_limits: String,
+    sequence_timeout: f64,
+    max_sequences: usize,
+}
+
+#[derive(FromPyObject)]
+struct SettingsTable<'py> {
+    max_request_bytes: usize,
+    max_queue: usize,
+    max_queue_bytes: usize,
+    allow_client_shm: bool,
+    log_requests: bool,
+    trace_variables: Bound<'py, PyAny>,
+}
+
+fn ports(tables: Vec<PortTable>) -> PyResult<Vec<Port>> {
+    let port =
+        |PortTable { name, aliases, tensor, datatype, shape, shape_text, reshape, optional, labels }| {
+            let dtype = DType::from_datatype(&datatype).ok_or_else(|| PyValueError::new_err(datatype))?;
+            let (name, aliases, tensor) = (name.into(), names(aliases), tensor.into());
+            Ok(Port { name, aliases, tensor, dtype, shape, shape_text, reshape, optional, labels })
+        };
+    tables.into_iter().map(port).collect()
+}
+
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}
+
+#[pyclass(name = "Model", frozen)]
+pub struct PyModel(Arc<Model>);
+
+#[pymethods]
+impl PyModel {
+    fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (own, fields) = (self.0.statistics.lock().clone(), PyDict::new(py));
+        let counts = [
+            ("successes", own.successes),
+            ("rows", own.rows),
+            ("success_ns", own.success_ns),
+            ("queue_ns", own.queue_ns),
+            ("compute_ns", own.compute_ns),
+            ("input_ns", own.input_ns),
+            ("output_ns", own.output_ns),
+            ("failure_ns", own.failure_ns),
+        ];
+        counts.into_iter().try_for_each(|(name, count)| fields.set_item(name, count))?;
+        fields.set_item("latencies", own.latencies)?;
+        fields.set_item(
+            "failures",
+            own.failures.iter().map(|(code, count)| (code.name(), count)).collect::<HashMap<_, _>>(),
+        )?;
+        fields.set_item(
+            "runs",
+            own.runs.iter().map(|(rows, (count, _))| (rows, count)).collect::<HashMap<_, _>>(),
+        )?;
+        fields.set_item(
+            "run_ns",
+            own.runs.iter().map(|(rows, (_, ns))| (rows, ns)).collect::<HashMap<_, _>>(),
+        )?;
+        let last = own.last_request.and_then(|last| last.duration_since(UNIX_EPOCH).ok());
+        fields.set_item("last_request", last.unwrap_or_default().as_secs_f64())?;
+        Ok(fields)
+    }
+}
+
+#[pyclass(name = "Gateway", frozen)]
+pub struct PyGateway {
+    pub gateway: Arc<Gateway>,
+    _watch: Task<()>,
+}
+
+#[pymethods]
+impl PyGateway {
+    #[new]
+    fn new(executor: &PyExecutor, settings: SettingsTable<'_>) -> PyResult<Self> {
+        let SettingsTable { max_request_bytes, max_queue, max_queue_bytes, allow_client_shm, .. } = settings;
+        let traces = settings.trace_variables.is_truthy()?;
+        let reports_successes = traces || settings.log_requests;
+        let settings = Settings {
+            max_request_bytes,
+            max_queue,
+            max_queue_bytes,
+            allow_client_shm,
+            reports_successes,
+            traces,
+        };
+        let gateway = Gateway::new(executor.executor.clone(), settings);
+        let watched = gateway.clone();
+        let _watch = tasks::spawn(async move {
+            loop {
+                tasks::sleep(WATCH_PERIOD).await;
+                watched.executor.ping();
+                watched.expire_sequences();
+            }
+        });
+        Ok(Self { gateway, _watch })
+    }
+
+    fn model(
+        &self,
+        plan: &PyPlan,
+        offer: OfferTable<'_>,
+        sides: [Vec<PortTable>; 2],
+        stateful: bool,
+        queues: bool,
+        replaced: Option<&PyModel>,
+    ) -> PyResult<PyModel> {
+        let (own, [inputs, outputs]) = (offer.policy, sides);
+        let statistics = replaced.map(|model| model.0.statistics.clone()).unwrap_or_default();
+        let group = |axes: Vec<(String, usize)>| {
+            axes.into_iter().map(|(name, axis)| (Name::from(name), axis)).collect()
+        };
+        let rules = Rules {
+            most_rows: own.max_batch.filter(|_| offer.batching),
+            delay: duration(own.batch_delay),
+            preferred: own.preferred_batches,
+            equal_sizes: offer.equal_sizes.into_iter().map(group).collect(),
+        };
+        let policy = Policy {
+            max_batch: own.max_batch,
+            default_priority: own.default_priority,
+            default_timeout: own.default_timeout.filter(|seconds| *seconds > 0.0).map(duration),
+            timeout_limits: match &*own.timeout_limits {
+                "request" => TimeoutLimits::Request,
+                "queue" => TimeoutLimits::Queue,
+                _ => TimeoutLimits::Nothing,
+            },
+            sequences: stateful
+                .then(|| Limits { idle: duration(own.sequence_timeout), most: own.max_sequences }),
+            has_contract: offer.contract.is_some(),
+        };
+        Ok(PyModel(Arc::new(Model {
+            plan: plan.0.clone(),
+            inputs: ports(inputs)?,
+            outputs: ports(outputs)?,
+            policy,
+            sequence_models: names(offer.sequence_models),
+            batcher: queues
+                .then(|| Batcher::new(rules, self.gateway.executor.clone(), Arc::clone(&statistics))),
+            statistics,
+            answer_bytes: Model::UNKNOWN_ANSWER_BYTES.into(),
+        })))
+    }
+
+    fn offer(&self, models: Vec<PyRef<'_, PyModel>>, absences: HashMap<String, String>) {
+        let absences = absences.into_iter().map(|(name, reason)| (name.into(), reason)).collect();
+        self.gateway.offer(Catalogue::new(models.iter().map(|model| model.0.clone()).collect(), absences));
+    }
+
+    fn find(&self, name: &str, version: &str) -> PyResult<String> {
+        Ok(self.gateway.find(name, version)?.plan.wiring.plan_id.to_string())
+    }
+
+    fn sequence_hosts(&self) -> Vec<String> {
+        self.gateway.sequences.hosts().iter().map(Name::to_string).collect()
+    }
+
+    fn admission(&self) -> (usize, u64) {
+        let admission = self.gateway.admission.lock();
+        (admission.requests, admission.refused)
+    }
+
+    fn unserved(&self) -> HashMap<&str, u64> {
+        self.gateway.unserved.lock().iter().map(|(code, count)| (code.name(), *count)).collect()
+    }
+
+    fn take_ended<'py>(&self, py: Python<'py>) -> PyResult<(Vec<Bound<'py, PyAny>>, u64)> {
+        let (all, left_out) = self.gateway.take_ended();
+        let fields = |Ended { model, client_id, version, trace_context, start_ns, total, error, report }| {
+            let (status, text) = error.map_or(("OK", String::new()), |error| (error.code.name(), error.text));
+            let ran = (
+                report.attempts,
+                report.times.queue_ns,
+                report.times.compute_ns,
+                spans_list(py, &report.spans)?,
+            );
+            let (version, total_ns) = (version.map(|version| version.to_string()), total.as_nanos() as u64);
+            let fields = (model, client_id, version, trace_context, start_ns, total_ns, status, text);
+            fields.into_pyobject(py)?.add(ran)
+        };
+        Ok((all.into_iter().map(fields).collect::<PyResult<_>>()?, left_out))
+    }
+
+    fn register_region(&self, name: String, key: String, offset: u64, byte_size: u64) -> PyResult<()> {
+        Ok(self.gateway.regions.register(Region { name, key, offset, byte_size })?)
+    }
+
+    fn unregister_region(&self, name: &str) {
+        self.gateway.regions.unregister(name);
+    }
+
+    fn regions(&self, name: &str) -> PyResult<Vec<(String, String, u64, u64)>> {
+        let regions = self.gateway.regions.status(name)?.into_iter();
+        Ok(regions.map(|Region { name, key, offset, byte_size }| (name, key, offset, byte_size)).collect())
+    }
+}

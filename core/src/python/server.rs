@@ -1,0 +1,188 @@
+//! The ports of a gateway or a worker. Each call goes to the core if it is an inference's, and else to Python.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use tokio_util::sync::CancellationToken;
+
+use super::callbacks::promise;
+use super::gateway::PyGateway;
+use super::handlers::Handlers;
+use super::mesh::PyMesh;
+use crate::error::Result;
+use crate::gateway::grpc::{INFER, STREAM_INFER, infer, stream_infer};
+use crate::gateway::inference::Gateway;
+use crate::gateway::rest;
+use crate::server::access::Access;
+use crate::server::listener::Server;
+use crate::server::tls::Files;
+use crate::server::{grpc, http};
+use crate::transport::mesh::Mesh;
+
+const WORKLOAD_SERVICE: &str = "/dinfer.v1.WorkloadService/";
+
+/// From a `dinfer.Tls`, or None.
+pub fn tls_files(tls: &Bound<'_, PyAny>) -> PyResult<Option<Files>> {
+    if tls.is_none() {
+        return Ok(None);
+    }
+    Ok(Some(Files {
+        cert: tls.getattr("cert")?.extract()?,
+        key: tls.getattr("key")?.extract()?,
+        ca: tls.getattr("ca")?.extract()?,
+    }))
+}
+
+struct GatewayCalls {
+    gateway: Option<Arc<Gateway>>,
+    stopping: CancellationToken,
+    handlers: Handlers,
+}
+
+impl grpc::Service for GatewayCalls {
+    const PINGS: bool = false;
+
+    async fn call(&self, call: &mut grpc::Call) -> Result<()> {
+        match (call.head.uri.path(), &self.gateway) {
+            (INFER, Some(gateway)) => infer(gateway, call).await,
+            (STREAM_INFER, Some(gateway)) => Box::pin(stream_infer(gateway, call, &self.stopping)).await,
+            _ => Box::pin(self.handlers.grpc(call)).await,
+        }
+    }
+}
+
+struct WorkerCalls {
+    mesh: Arc<Mesh>,
+    handlers: Handlers,
+}
+
+impl grpc::Service for WorkerCalls {
+    const PINGS: bool = true;
+
+    fn has_service_of(&self, method: &str) -> bool {
+        method.starts_with(WORKLOAD_SERVICE)
+    }
+
+    async fn call(&self, call: &mut grpc::Call) -> Result<()> {
+        match call.head.uri.path().strip_prefix(WORKLOAD_SERVICE) {
+            Some("Execute") => self.mesh.accept(&mut call.incoming, &mut call.outgoing).await,
+            _ => self.handlers.grpc(call).await,
+        }
+    }
+}
+
+struct HttpCalls {
+    routes: Vec<http::Route>,
+    gateway: Arc<Gateway>,
+    max_body_bytes: usize,
+    handlers: Handlers,
+}
+
+impl http::Service for HttpCalls {
+    fn routes(&self) -> &[http::Route] {
+        &self.routes
+    }
+
+    async fn call(&self, request: http::Request) -> Result<http::Response> {
+        match &*self.routes[request.route].call {
+            "ModelInfer" => rest::infer(&self.gateway, request, self.max_body_bytes).await,
+            _ => self.handlers.http(request).await,
+        }
+    }
+}
+
+#[pyclass(name = "Server", frozen)]
+pub struct PyServer(Arc<Server>);
+
+#[pymethods]
+impl PyServer {
+    #[new]
+    fn new(
+        token: Option<String>,
+        control_token: Option<String>,
+        max_message_bytes: usize,
+        patience: f64,
+    ) -> Self {
+        Self(Server::new(
+            Access { token, control_token },
+            max_message_bytes,
+            Duration::from_secs_f64(patience),
+        ))
+    }
+
+    fn serve_clients(
+        &self,
+        address: (IpAddr, u16),
+        tls: &Bound<'_, PyAny>,
+        on_call: Py<PyAny>,
+        gateway: Option<&PyGateway>,
+    ) -> PyResult<u16> {
+        let (gateway, stopping) = (gateway.map(|own| own.gateway.clone()), self.0.stopping.clone());
+        self.serve_grpc(
+            address.into(),
+            tls,
+            GatewayCalls { gateway, stopping, handlers: Handlers::new(on_call) },
+        )
+    }
+
+    fn serve_peers(
+        &self,
+        address: (IpAddr, u16),
+        tls: &Bound<'_, PyAny>,
+        on_call: Py<PyAny>,
+        mesh: &PyMesh,
+    ) -> PyResult<u16> {
+        self.serve_grpc(
+            address.into(),
+            tls,
+            WorkerCalls { mesh: mesh.0.clone(), handlers: Handlers::new(on_call) },
+        )
+    }
+
+    fn serve_http(
+        &self,
+        address: (IpAddr, u16),
+        tls: &Bound<'_, PyAny>,
+        on_call: Py<PyAny>,
+        gateway: &PyGateway,
+        routes: Vec<(String, String, String)>,
+    ) -> PyResult<u16> {
+        let service = Arc::new(HttpCalls {
+            routes: routes
+                .into_iter()
+                .map(|(method, path, call)| http::Route { method, path, call })
+                .collect(),
+            gateway: gateway.gateway.clone(),
+            max_body_bytes: self.0.max_message_bytes,
+            handlers: Handlers::new(on_call),
+        });
+        let (server, tls) =
+            (self.0.clone(), tls_files(tls)?.map(|files| files.server("http/1.1")).transpose()?);
+        Ok(self.0.listen(address.into(), tls, move |socket| {
+            http::serve(server.clone(), service.clone(), socket)
+        })?)
+    }
+
+    fn stop<'py>(&self, py: Python<'py>, grace: f64) -> PyResult<Bound<'py, PyAny>> {
+        let server = self.0.clone();
+        promise(py, async move {
+            server.stop(Duration::from_secs_f64(grace)).await;
+            Ok(())
+        })
+    }
+}
+
+impl PyServer {
+    fn serve_grpc(
+        &self,
+        address: SocketAddr,
+        tls: &Bound<'_, PyAny>,
+        service: impl grpc::Service,
+    ) -> PyResult<u16> {
+        let (server, service) = (self.0.clone(), Arc::new(service));
+        let tls = tls_files(tls)?.map(|files| files.server("h2")).transpose()?;
+        Ok(self.0.listen(address, tls, move |socket| grpc::serve(server.clone(), service.clone(), socket))?)
+    }
+}

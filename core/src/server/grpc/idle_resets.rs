@@ -1,0 +1,118 @@
+//! Hides from `h2` a reset of a stream that was never opened, for which it would end the connection.
+//!
+//! grpcio below 1.68 sends one when a call is cancelled or expires before its headers leave, and the other
+//! calls on its channel must not fail for that.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+const PREFACE_BYTES: usize = 24;
+const HEADER_BYTES: usize = 9;
+const HEADERS: u8 = 1;
+const RST_STREAM: u8 = 3;
+/// A receiver must ignore a frame of a type that it does not know.
+const UNKNOWN: u8 = 0xf0;
+
+pub struct WithoutIdleResets<S> {
+    socket: S,
+    /// What is left of the preface, or of the payload of the frame under way.
+    to_skip: usize,
+    highest_opened: u32,
+    /// A frame's header that has come only in part, or one that has been looked at but not yet taken.
+    held: Vec<u8>,
+    is_held_ready: bool,
+}
+
+impl<S> WithoutIdleResets<S> {
+    pub fn new(socket: S) -> Self {
+        Self { socket, to_skip: PREFACE_BYTES, highest_opened: 0, held: Vec::new(), is_held_ready: false }
+    }
+
+    /// Gives how many of the bytes it is done with. The rest begin a header.
+    fn scan(&mut self, bytes: &mut [u8]) -> usize {
+        let mut place = 0;
+        loop {
+            let skipped = self.to_skip.min(bytes.len() - place);
+            (place, self.to_skip) = (place + skipped, self.to_skip - skipped);
+            let Some(header) = bytes[place..].first_chunk_mut::<HEADER_BYTES>() else { return place };
+            let stream = u32::from_be_bytes([header[5] & 0x7f, header[6], header[7], header[8]]);
+            match header[3] {
+                HEADERS => self.highest_opened = self.highest_opened.max(stream),
+                RST_STREAM if stream > self.highest_opened => header[3] = UNKNOWN,
+                _ => {}
+            }
+            self.to_skip = HEADER_BYTES + u32::from_be_bytes([0, header[0], header[1], header[2]]) as usize;
+        }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for WithoutIdleResets<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = &mut *self;
+        loop {
+            if this.is_held_ready {
+                let count = this.held.len().min(out.remaining());
+                out.put_slice(this.held.drain(..count).as_slice());
+                this.is_held_ready = !this.held.is_empty();
+                return Poll::Ready(Ok(()));
+            }
+            if this.held.is_empty() {
+                let start = out.filled().len();
+                ready!(Pin::new(&mut this.socket).poll_read(context, out))?;
+                let done = start + this.scan(&mut out.filled_mut()[start..]);
+                this.held.extend(&out.filled()[done..]);
+                out.set_filled(done);
+                if done > start || this.held.is_empty() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
+            let mut header = [0; HEADER_BYTES];
+            let mut rest = ReadBuf::new(&mut header[this.held.len()..]);
+            ready!(Pin::new(&mut this.socket).poll_read(context, &mut rest))?;
+            if rest.filled().is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            let mut held = std::mem::take(&mut this.held);
+            held.extend(rest.filled());
+            this.is_held_ready = this.scan(&mut held) == HEADER_BYTES;
+            this.held = held;
+        }
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for WithoutIdleResets<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}

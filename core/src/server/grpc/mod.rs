@@ -1,0 +1,189 @@
+//! gRPC over the `h2` crate.
+
+mod idle_resets;
+mod streams;
+
+use std::future::pending;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use h2::server::SendResponse;
+use h2::{Ping, PingPong, RecvStream};
+use http::request::Parts;
+use http::{HeaderMap, Method, StatusCode};
+use tokio::time::timeout;
+
+pub use self::idle_resets::WithoutIdleResets;
+pub use self::streams::{Incoming, Outgoing, Received};
+use super::budget::Budget;
+use super::listener::{Server, Socket};
+use crate::error::{Code, Error, Result};
+use crate::tasks;
+
+// The crate's own are small for tensors. The windows are also what a connection that is not read can hold.
+pub const STREAM_WINDOW: u32 = 2 << 20;
+pub const CONNECTION_WINDOW: u32 = 16 << 20;
+pub const FRAME_BYTES: u32 = 1 << 20;
+pub const SEND_BUFFER_BYTES: usize = 1 << 20;
+/// The trailer of an error that a backend has called transient.
+pub const TRANSIENT: (&str, &str) = ("dinfer-error-kind", "transient");
+
+const MAX_CALLS: u32 = 16_384;
+const MAX_METADATA_BYTES: usize = 32 << 10;
+const PING_PERIOD: Duration = Duration::from_secs(1);
+const PING_PATIENCE: Duration = Duration::from_millis(2500);
+/// How long a connection with no calls has to say goodbye when the server stops.
+const GOODBYE: Duration = Duration::from_secs(1);
+
+pub struct Call {
+    pub head: Parts,
+    pub deadline: Option<Instant>,
+    pub budget: Arc<Budget>,
+    pub incoming: Incoming,
+    pub outgoing: Outgoing,
+}
+
+pub trait Service: Send + Sync + 'static {
+    /// Whether its peers are dinfer's own, which must be noticed within seconds if they freeze or are cut off.
+    const PINGS: bool;
+
+    /// A call of another service needs no token to be told that it is absent.
+    fn has_service_of(&self, _method: &str) -> bool {
+        true
+    }
+
+    /// The future is dropped when the deadline passes. It must itself end if its client cancels.
+    fn call(&self, call: &mut Call) -> impl Future<Output = Result<()>> + Send;
+}
+
+pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box<dyn Socket>) {
+    let mut builder = h2::server::Builder::new();
+    builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+    builder.max_frame_size(FRAME_BYTES).max_send_buffer_size(SEND_BUFFER_BYTES);
+    builder.max_concurrent_streams(MAX_CALLS).max_header_list_size(2 * MAX_METADATA_BYTES as u32);
+    // Clients with short deadlines reach the crate's limits on resets honestly.
+    builder.max_pending_accept_reset_streams(MAX_CALLS as usize).max_local_error_reset_streams(None);
+    builder.max_concurrent_reset_streams(MAX_CALLS as usize);
+    let handshake = builder.handshake::<_, Bytes>(WithoutIdleResets::new(socket));
+    let Ok(Ok(mut connection)) = timeout(server.patience, handshake).await else { return };
+
+    let (budget, pings) = (server.budgets.open(), connection.ping_pong().filter(|_| S::PINGS));
+    let mut alive = std::pin::pin!(keep_alive(pings));
+    let mut stopping = std::pin::pin!(server.stopping.cancelled());
+    let mut goodbye = None;
+    loop {
+        tokio::select! {
+            biased;
+            accepted = connection.accept() => {
+                let Some(Ok((request, respond))) = accepted else { return };
+                tokio::spawn(answer(server.clone(), service.clone(), budget.clone(), request, respond));
+            }
+            () = &mut alive => return,
+            () = &mut stopping, if goodbye.is_none() => {
+                connection.graceful_shutdown();
+                goodbye = Some(Instant::now() + GOODBYE);
+            }
+            () = tasks::sleep_until(goodbye) => {
+                if !connection.has_streams() {
+                    return;
+                }
+                goodbye = Some(Instant::now() + GOODBYE);
+            }
+        }
+    }
+}
+
+/// It ends when the peer has stopped answering pings, which the threads of its HTTP/2 stack do by themselves.
+pub async fn keep_alive(pings: Option<PingPong>) {
+    let Some(mut pings) = pings else { return pending().await };
+    loop {
+        tasks::sleep(PING_PERIOD).await;
+        if !matches!(timeout(PING_PATIENCE, pings.ping(Ping::opaque())).await, Ok(Ok(_))) {
+            return;
+        }
+    }
+}
+
+async fn answer<S: Service>(
+    server: Arc<Server>,
+    service: Arc<S>,
+    budget: Arc<Budget>,
+    request: http::Request<RecvStream>,
+    respond: SendResponse<Bytes>,
+) {
+    let (head, body) = request.into_parts();
+    let incoming = Incoming::of_server(body, &head.headers, &server, budget.clone());
+    let outgoing = Outgoing::of_server(respond, server.patience);
+    let mut call = Call { head, deadline: None, budget, incoming, outgoing };
+    let outcome = match admit(&server, &*service, &mut call) {
+        Ok(_metadata) => {
+            let deadline = call.deadline;
+            tokio::select! {
+                biased;
+                outcome = AssertUnwindSafe(service.call(&mut call)).catch_unwind() => {
+                    outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic)))
+                }
+                () = tasks::sleep_until(deadline) => Err(Error::deadline("Deadline Exceeded")),
+            }
+        }
+        Err(error) => Err(error),
+    };
+    call.outgoing.finish(outcome);
+    call.incoming.discard().await;
+}
+
+/// Checks a call before any of its messages is read, and gives the charge for its metadata.
+fn admit(server: &Server, service: &impl Service, call: &mut Call) -> Result<super::budget::Charge> {
+    let headers = &call.head.headers;
+    let text = |name| headers.get(name).map(|value| value.as_bytes());
+    let suffix = text("content-type").and_then(|kind| kind.strip_prefix(b"application/grpc"));
+    if call.head.method != Method::POST || !matches!(suffix, Some([] | [b'+' | b';', ..])) {
+        // With 200, a client of plain HTTP would take the refusal for a success.
+        let is_post = call.head.method == Method::POST;
+        call.outgoing.status =
+            if is_post { StatusCode::UNSUPPORTED_MEDIA_TYPE } else { StatusCode::METHOD_NOT_ALLOWED };
+        return Err(Error::internal("This port takes only gRPC calls."));
+    }
+    let size = metadata_bytes(headers);
+    if size > MAX_METADATA_BYTES {
+        return Err(Error::limit(format!("The call's metadata take over {MAX_METADATA_BYTES} bytes.")));
+    }
+    if let Some(timeout) = text("grpc-timeout") {
+        let malformed = || Error::internal("The call's grpc-timeout is malformed.");
+        call.deadline = Instant::now().checked_add(parse_timeout(timeout).ok_or_else(malformed)?);
+    }
+    if !service.has_service_of(call.head.uri.path()) {
+        return Err(no_such_method());
+    }
+    server.access.check(call.head.uri.path(), text("authorization").unwrap_or_default())?;
+    let mut charge = call.budget.for_request();
+    charge.grow(size + size_of::<Call>())?;
+    Ok(charge)
+}
+
+/// As HTTP/2 counts them.
+fn metadata_bytes(headers: &HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum()
+}
+
+pub fn parse_timeout(text: &[u8]) -> Option<Duration> {
+    let (unit, digits) = text.split_last().filter(|(_, digits)| digits.len() <= 8)?;
+    let count: u32 = std::str::from_utf8(digits).ok()?.parse().ok()?;
+    let unit = match unit {
+        b'H' => Duration::from_secs(3600),
+        b'M' => Duration::from_secs(60),
+        b'S' => Duration::from_secs(1),
+        b'm' => Duration::from_millis(1),
+        b'u' => Duration::from_micros(1),
+        b'n' => Duration::from_nanos(1),
+        _ => return None,
+    };
+    Some(unit * count)
+}
+
+pub fn no_such_method() -> Error {
+    Error::new(Code::Unimplemented, "Method not found!")
+}

@@ -1,0 +1,291 @@
+//! The two directions of a gRPC call, as length-prefixed messages.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use h2::server::SendResponse;
+use h2::{Reason, RecvStream, SendStream};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use tokio::time::timeout;
+
+use super::TRANSIENT;
+use crate::error::{Code, Error, Kind, Result};
+use crate::server::budget::{Budget, Charge, Gathered};
+use crate::server::compression::{Coding, Unpacking};
+use crate::server::listener::Server;
+use crate::wording::{brief, quoted};
+
+const PREFIX_BYTES: usize = 5;
+/// A part of up to this size is copied, so that a small message is one frame and waits for no window.
+const COPIED_BYTES: usize = 16 << 10;
+/// How long the rest of a refused request is still taken. Some proxies lose the status of a call that is reset.
+const LINGER: Duration = Duration::from_secs(5);
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+
+pub struct Received {
+    pub data: Bytes,
+    /// The message counts in its connection's budget for as long as this is kept.
+    pub charge: Option<Charge>,
+}
+
+pub struct Incoming {
+    body: RecvStream,
+    unread: Bytes,
+    limit: usize,
+    patience: Duration,
+    encoding: Option<HeaderValue>,
+    budget: Option<Arc<Budget>>,
+}
+
+impl Incoming {
+    pub fn of_client(body: RecvStream) -> Self {
+        Self {
+            body,
+            unread: Bytes::new(),
+            limit: u32::MAX as usize,
+            patience: Duration::MAX,
+            encoding: None,
+            budget: None,
+        }
+    }
+
+    pub(super) fn of_server(
+        body: RecvStream,
+        headers: &HeaderMap,
+        server: &Server,
+        budget: Arc<Budget>,
+    ) -> Self {
+        let (encoding, budget) = (headers.get("grpc-encoding").cloned(), Some(budget));
+        Self {
+            limit: server.max_message_bytes,
+            patience: server.patience,
+            encoding,
+            budget,
+            ..Self::of_client(body)
+        }
+    }
+
+    /// The next one, or None at the end. A stream may be idle between two, but not stand still within one.
+    pub async fn message(&mut self) -> Result<Option<Received>> {
+        if !self.fill().await? {
+            return Ok(None);
+        }
+        let mut charge = self.budget.as_ref().map(Budget::for_request);
+        let mut prefix = self.take(PREFIX_BYTES, &mut charge).await?;
+        let (flag, length) = (prefix.get_u8(), prefix.get_u32() as usize);
+        if flag > 1 {
+            return Err(Error::internal("The stream does not hold gRPC messages."));
+        }
+        if length > self.limit {
+            return Err(self.too_large(length));
+        }
+        let data = self.take(length, &mut charge).await?;
+        let data = if flag == 1 { self.unpack(&data, charge.as_mut())? } else { data };
+        Ok(Some(Received { data, charge }))
+    }
+
+    /// For a call that takes exactly one.
+    pub async fn only_message(&mut self) -> Result<Received> {
+        let not_one = || Error::new(Code::Unimplemented, "This call takes exactly one message.");
+        self.fill_soon().await?;
+        let message = self.message().await?.ok_or_else(not_one)?;
+        if self.fill_soon().await? { Err(not_one()) } else { Ok(message) }
+    }
+
+    pub async fn trailers(&mut self) -> Option<HeaderMap> {
+        self.body.trailers().await.ok()?
+    }
+
+    pub(super) async fn discard(mut self) {
+        if !self.body.is_end_stream() {
+            let _ = timeout(LINGER, async {
+                while let Ok(true) = self.fill().await {
+                    self.unread.clear();
+                }
+            })
+            .await;
+        }
+    }
+
+    /// False if the stream has ended and nothing is unread.
+    async fn fill(&mut self) -> Result<bool> {
+        while self.unread.is_empty() {
+            let Some(piece) = self.body.data().await else { return Ok(false) };
+            self.unread = piece.map_err(ended)?;
+            let _ = self.body.flow_control().release_capacity(self.unread.len());
+        }
+        Ok(true)
+    }
+
+    async fn fill_soon(&mut self) -> Result<bool> {
+        if !self.unread.is_empty() || self.body.is_end_stream() {
+            return Ok(!self.unread.is_empty());
+        }
+        let late = |_| Error::deadline("The rest of the request did not come.");
+        timeout(self.patience, self.fill()).await.map_err(late)?
+    }
+
+    async fn take(&mut self, length: usize, charge: &mut Option<Charge>) -> Result<Bytes> {
+        let mut gathered = Gathered::default();
+        while gathered.len() < length {
+            if !self.fill_soon().await? {
+                return Err(Error::internal("The request ends within a message."));
+            }
+            let piece = self.unread.split_to(self.unread.len().min(length - gathered.len()));
+            charge.iter_mut().try_for_each(|charge| charge.grow(piece.len()))?;
+            gathered.push(piece, length);
+        }
+        if self.unread.is_empty() {
+            self.unread = Bytes::new(); // an idle stream must not keep the connection's buffer
+        }
+        Ok(gathered.finish())
+    }
+
+    fn unpack(&self, data: &[u8], charge: Option<&mut Charge>) -> Result<Bytes> {
+        let name = self.encoding.as_ref().map(HeaderValue::as_bytes).filter(|name| *name != b"identity");
+        let name = name
+            .ok_or_else(|| Error::internal("A message is compressed, but its call has no grpc-encoding."))?;
+        let coding = Coding::from_name(name).ok_or_else(|| {
+            let name = quoted(&String::from_utf8_lossy(name));
+            Error::new(
+                Code::Unimplemented,
+                format!("A message may be compressed by gzip or deflate, but not {name}."),
+            )
+        })?;
+        tokio::task::block_in_place(|| coding.unpack(data, self.limit, charge)).map_err(|failure| {
+            match failure {
+                Unpacking::Damaged => Error::internal("A compressed message is damaged."),
+                Unpacking::TooLarge(length) => self.too_large(length),
+                Unpacking::Refused(error) => error,
+            }
+        })
+    }
+
+    /// In gRPC's words, which clients look for.
+    fn too_large(&self, length: usize) -> Error {
+        Error::too_large(format!("Received message larger than max ({length} vs. {})", self.limit))
+    }
+}
+
+enum Sender {
+    BeforeHeaders(SendResponse<Bytes>),
+    Open(SendStream<Bytes>),
+}
+
+pub struct Outgoing {
+    sender: Sender,
+    patience: Duration,
+    pub(super) status: StatusCode,
+}
+
+impl Outgoing {
+    pub fn of_client(stream: SendStream<Bytes>) -> Self {
+        Self { sender: Sender::Open(stream), patience: Duration::MAX, status: StatusCode::OK }
+    }
+
+    pub(super) fn of_server(respond: SendResponse<Bytes>, patience: Duration) -> Self {
+        Self { sender: Sender::BeforeHeaders(respond), patience, status: StatusCode::OK }
+    }
+
+    /// Sends one message, whose large parts are not copied. The charge lasts until its last byte has left.
+    pub async fn send(&mut self, parts: Vec<Bytes>, charge: Option<Charge>) -> Result<()> {
+        let length: usize = parts.iter().map(Bytes::len).sum();
+        let (mut pieces, mut copied) =
+            (Vec::new(), Vec::with_capacity(PREFIX_BYTES + length.min(COPIED_BYTES)));
+        copied.push(0);
+        copied.extend((length as u32).to_be_bytes());
+        for part in parts {
+            if part.len() <= COPIED_BYTES {
+                copied.extend_from_slice(&part);
+            } else {
+                pieces.extend([std::mem::take(&mut copied).into(), part]);
+            }
+        }
+        pieces.push(copied.into());
+        pieces.retain(|piece: &Bytes| !piece.is_empty());
+        if let Some(charge) = charge {
+            let last = pieces.pop().expect("a message has its prefix");
+            pieces.push(charge.attach(last));
+        }
+        for piece in pieces {
+            self.send_piece(piece).await?;
+        }
+        Ok(())
+    }
+
+    /// It ends when the peer has cancelled the call, or the connection is gone.
+    pub async fn reset(&mut self) {
+        let _ = poll_fn(|context| match &mut self.sender {
+            Sender::BeforeHeaders(respond) => respond.poll_reset(context),
+            Sender::Open(stream) => stream.poll_reset(context),
+        })
+        .await;
+    }
+
+    pub fn half_close(&mut self) {
+        let _ = self.stream().map(|stream| stream.send_data(Bytes::new(), true));
+    }
+
+    pub(super) fn finish(mut self, outcome: Result<()>) {
+        let mut trailers = HeaderMap::new();
+        trailers
+            .insert("grpc-status", outcome.as_ref().map_or_else(|error| error.code as u16, |()| 0).into());
+        if let Err(error) = outcome {
+            let text = utf8_percent_encode(&brief(&error.text), ESCAPED).to_string();
+            trailers.insert("grpc-message", text.try_into().expect("it is all printable ASCII"));
+            if error.kind == Kind::Transient {
+                trailers.insert(TRANSIENT.0, HeaderValue::from_static(TRANSIENT.1));
+            }
+        }
+        let _ = match &mut self.sender {
+            Sender::Open(stream) => stream.send_trailers(trailers),
+            Sender::BeforeHeaders(respond) => {
+                let mut response = opening(self.status);
+                response.headers_mut().extend(trailers);
+                respond.send_response(response, true).map(drop)
+            }
+        };
+    }
+
+    async fn send_piece(&mut self, mut piece: Bytes) -> Result<()> {
+        let patience = self.patience;
+        let stream = self.stream()?;
+        while piece.len() > COPIED_BYTES + PREFIX_BYTES {
+            stream.reserve_capacity(piece.len());
+            if stream.capacity() == 0 {
+                let Ok(granted) = timeout(patience, poll_fn(|context| stream.poll_capacity(context))).await
+                else {
+                    stream.send_reset(Reason::CANCEL);
+                    return Err(Error::deadline("The client takes no answers."));
+                };
+                granted.ok_or_else(|| ended("it was closed"))?.map_err(ended)?;
+            }
+            stream.send_data(piece.split_to(stream.capacity().min(piece.len())), false).map_err(ended)?;
+        }
+        if piece.is_empty() { Ok(()) } else { stream.send_data(piece, false).map_err(ended) }
+    }
+
+    fn stream(&mut self) -> Result<&mut SendStream<Bytes>> {
+        if let Sender::BeforeHeaders(respond) = &mut self.sender {
+            self.sender = Sender::Open(respond.send_response(opening(self.status), false).map_err(ended)?);
+        }
+        let Sender::Open(stream) = &mut self.sender else { unreachable!("the headers have just been sent") };
+        Ok(stream)
+    }
+}
+
+fn opening(status: StatusCode) -> Response<()> {
+    let mut response = Response::new(());
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(http::header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert("grpc-accept-encoding", HeaderValue::from_static("deflate,gzip"));
+    response
+}
+
+fn ended(cause: impl std::fmt::Display) -> Error {
+    Error::new(Code::Cancelled, format!("The call has ended: {cause}."))
+}

@@ -1,0 +1,221 @@
+//! An HTTP port: its routes, tokens and limits, and errors as statuses.
+
+use std::convert::Infallible;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use futures_util::{FutureExt, stream};
+use http::header::{self, HeaderMap, HeaderValue};
+use http::request::Parts;
+use http::{Method, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body, Frame, Incoming};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::time::timeout;
+
+use super::budget::{Budget, Charge, Gathered};
+use super::compression::{Coding, Unpacking};
+use super::listener::{Server, Socket};
+use crate::error::{Code, Error, Kind, Result};
+use crate::wording::brief;
+
+const MAX_BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    /// With "*" it takes any. GET brings HEAD with it.
+    pub method: String,
+    /// A part in braces takes any text. A last part "*" takes all that follow.
+    pub path: String,
+    /// What the tokens know it as.
+    pub call: String,
+}
+
+pub struct Request {
+    /// The place of its route, and the parts of the path that stand for that route's braces.
+    pub route: usize,
+    pub arguments: Vec<String>,
+    pub head: Parts,
+    pub budget: Arc<Budget>,
+    body: Incoming,
+    server: Arc<Server>,
+}
+
+#[derive(Default)]
+pub struct Response {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Vec<Bytes>,
+}
+
+pub trait Service: Send + Sync + 'static {
+    fn routes(&self) -> &[Route];
+
+    /// The future is dropped if the client hangs up.
+    fn call(&self, request: Request) -> impl Future<Output = Result<Response>> + Send;
+}
+
+pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box<dyn Socket>) {
+    let (shared, budget) = (server.clone(), server.budgets.open());
+    let handler = hyper::service::service_fn(move |request| {
+        let answer = answer(shared.clone(), service.clone(), budget.clone(), request);
+        async move {
+            let outcome = AssertUnwindSafe(answer).catch_unwind().await;
+            let outcome = outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic)));
+            Ok::<_, Infallible>(finished(outcome.unwrap_or_else(failure)))
+        }
+    });
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(server.patience);
+    builder.max_buf_size(MAX_BUFFER_BYTES).title_case_headers(true);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), handler));
+    if server.stopping.run_until_cancelled(&mut connection).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
+    }
+}
+
+async fn answer<S: Service>(
+    server: Arc<Server>,
+    service: Arc<S>,
+    budget: Arc<Budget>,
+    request: http::Request<Incoming>,
+) -> Result<Response> {
+    let (head, body) = request.into_parts();
+    let routes = service.routes();
+    let found = routes.iter().enumerate().find_map(|(place, route)| Some((place, route.arguments(&head)?)));
+    server
+        .access
+        .check(found.as_ref().map_or("", |(place, _)| &routes[*place].call), &authorization(&head))?;
+    check_origin(&head.headers)?;
+    let Some((route, arguments)) = found else {
+        let path: String = head.uri.to_string().chars().take(200).collect();
+        return Err(Error::new(Code::NotFound, format!("There is no route {} {path}.", head.method)));
+    };
+    let mut response =
+        service.call(Request { route, arguments, head, budget: budget.clone(), body, server }).await?;
+    let charge = budget.for_answer(response.body.iter().map(Bytes::len).sum())?;
+    if let Some(last) = response.body.pop() {
+        response.body.push(charge.attach(last));
+    }
+    Ok(response)
+}
+
+impl Route {
+    fn arguments(&self, head: &Parts) -> Option<Vec<String>> {
+        let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
+        let mut given = (self.method == "*" || self.method == method).then(|| head.uri.path().split('/'))?;
+        let mut arguments = Vec::new();
+        for expected in self.path.split('/') {
+            match given.next()? {
+                _ if expected == "*" => return Some(arguments),
+                part if expected.starts_with('{') && !part.is_empty() => {
+                    arguments
+                        .push(percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned());
+                }
+                part if part == expected => {}
+                _ => return None,
+            }
+        }
+        given.next().is_none().then_some(arguments)
+    }
+}
+
+impl Request {
+    /// Memory is taken only for what has really come. The limit is on the body once it is decompressed.
+    pub async fn read(&mut self, limit: usize, content: &str) -> Result<(Bytes, Charge)> {
+        let too_large = || {
+            Error::too_large(format!("The body is over this server's limit of {limit} bytes for {content}."))
+        };
+        let damaged = || Error::input("The body is cut short, or is not encoded as its headers say.");
+        let stated = usize::try_from(self.body.size_hint().lower()).unwrap_or(usize::MAX);
+        let (mut gathered, mut charge) = (Gathered::default(), self.budget.for_request());
+        loop {
+            if stated.max(gathered.len()) > limit {
+                return Err(too_large());
+            }
+            let late = |_| Error::deadline("The rest of the request did not come.");
+            let Some(frame) = timeout(self.server.patience, self.body.frame()).await.map_err(late)? else {
+                break;
+            };
+            let piece = frame.map_err(|_| damaged())?.into_data().unwrap_or_default();
+            charge.grow(piece.len())?;
+            gathered.push(piece, stated);
+        }
+        let name =
+            self.head.headers.get(header::CONTENT_ENCODING).map(|name| name.as_bytes().to_ascii_lowercase());
+        let Some(coding) = name.and_then(|name| Coding::from_name(&name)) else {
+            return Ok((gathered.finish(), charge));
+        };
+        match tokio::task::block_in_place(|| coding.unpack(&gathered.finish(), limit, Some(&mut charge))) {
+            Ok(plain) => Ok((plain, charge)),
+            Err(Unpacking::Damaged) => Err(damaged()),
+            Err(Unpacking::TooLarge(_)) => Err(too_large()),
+            Err(Unpacking::Refused(error)) => Err(error),
+        }
+    }
+}
+
+/// A browser can only send a password. It then does so unasked, so that counts only for reading.
+fn authorization(head: &Parts) -> Vec<u8> {
+    let given = head.headers.get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
+    let basic = given.strip_prefix(b"Basic ").filter(|_| matches!(head.method, Method::GET | Method::HEAD));
+    let Some(pair) = basic.and_then(|encoded| BASE64_STANDARD.decode(encoded).ok()) else {
+        return given.into();
+    };
+    [b"Bearer ", pair.splitn(2, |byte| *byte == b':').nth(1).unwrap_or_default()].concat()
+}
+
+/// Or any web page that its user opens could post to a server on their own machine.
+fn check_origin(headers: &HeaderMap) -> Result<()> {
+    let Some(origin) = headers.get(header::ORIGIN) else { return Ok(()) };
+    let site = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+    if site.zip(headers.get(header::HOST)).is_some_and(|((_, site), host)| site == host) {
+        return Ok(());
+    }
+    Err(Error::new(Code::PermissionDenied, "This server takes no requests from the pages of other sites."))
+}
+
+impl Response {
+    pub fn json(body: Vec<u8>) -> Self {
+        let mut response = Self { body: vec![body.into()], ..Self::default() };
+        response.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        response
+    }
+}
+
+fn failure(error: Error) -> Response {
+    let mut response = Response::json(serde_json::json!({"error": brief(&error.text)}).to_string().into());
+    response.status = match error.code {
+        _ if error.kind == Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+        Code::Unimplemented => StatusCode::NOT_IMPLEMENTED,
+        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
+        Code::Internal | Code::Cancelled => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    if error.code == Code::Unauthenticated {
+        for challenge in ["Bearer realm=\"dinfer\"", "Basic realm=\"dinfer\""] {
+            response.headers.append(header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge));
+        }
+    }
+    response
+}
+
+type Frames = StreamBody<stream::Iter<std::vec::IntoIter<std::result::Result<Frame<Bytes>, Infallible>>>>;
+
+fn finished(Response { status, headers, body }: Response) -> http::Response<Frames> {
+    let length: usize = body.iter().map(Bytes::len).sum();
+    let frames: Vec<_> = body.into_iter().map(|part| Ok(Frame::data(part))).collect();
+    let mut response = http::Response::new(StreamBody::new(stream::iter(frames)));
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
+    response
+}

@@ -1,0 +1,152 @@
+//! Execution's messages, to and from frames.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::error::{Code, Error, Kind, Result};
+use crate::execution::message::{Execute, Message, Payload, Request, RequestId, SequenceStep, Times};
+use crate::execution::span::Trace;
+use crate::proto::link::{self as pb, Frame, TensorHandle, frame};
+use crate::tensor::{Name, Value};
+use crate::wording::brief;
+
+pub fn encode(message: Message, export: impl FnMut(&str, &Value) -> TensorHandle) -> Frame {
+    let strings = |names: &[Name]| names.iter().map(|name| name.to_string()).collect();
+    let (id, payload, kind) = match message {
+        Message::Execute(Execute { request, partition, payload }) => {
+            let execute = pb::Execute {
+                model: request.model.to_string(),
+                plan_id: request.plan_id.to_string(),
+                partition,
+                route: strings(&request.route),
+                replaceable: strings(&request.replaceable),
+                outputs: strings(&request.outputs),
+                seconds_left: request.deadline.map(|end| (end - Instant::now()).as_secs_f64()),
+                priority: request.priority,
+                sequence: request.sequence.as_ref().map(|step| step.number),
+                sequence_continues: request.sequence.as_ref().is_some_and(|step| step.continues),
+                watched: request.watched,
+                layers: request.layers,
+            };
+            (request.id.clone(), Some(payload), frame::Kind::Execute(execute))
+        }
+        Message::Result(id, payload) => (id, Some(payload), frame::Kind::Result(true)),
+        Message::Part(id, place, values) => {
+            (id, Some(Payload { values, ..Payload::default() }), frame::Kind::Part(place))
+        }
+        Message::Failure { id, error, host, spans } => {
+            let (transient, busy) = (error.kind == Kind::Transient, error.kind == Kind::Busy);
+            let (code, text, host) = (error.code as u32, brief(&error.text), host.to_string());
+            (id, None, frame::Kind::Failure(pb::Failure { code, text, host, transient, busy, spans }))
+        }
+        Message::Cancel(id) => (id, None, frame::Kind::Cancel(true)),
+        Message::EndSequence { driver, number } => {
+            (RequestId { driver, ..RequestId::default() }, None, frame::Kind::EndSequence(number))
+        }
+        Message::Notice { event, sender, request, peer } => {
+            let notice =
+                pb::Notice { event: event.into(), sender: sender.to_string(), peer: peer.to_string() };
+            (request, None, frame::Kind::Notice(notice))
+        }
+    };
+    Frame {
+        id: Some(pb::RequestId { driver: id.driver.to_string(), number: id.number, attempt: id.attempt }),
+        payload: payload.map(|payload| encode_payload(payload, export)),
+        kind: Some(kind),
+    }
+}
+
+fn encode_payload(payload: Payload, mut export: impl FnMut(&str, &Value) -> TensorHandle) -> pb::Payload {
+    pb::Payload {
+        tensors: payload.values.iter().map(|(name, value)| export(name, value)).collect(),
+        queue_ns: payload.times.queue_ns,
+        compute_ns: payload.times.compute_ns,
+        trace: payload.trace.map(|trace| pb::Trace {
+            source: trace.source.to_string(),
+            source_partition: trace.source_partition,
+            sent_ns: trace.sent_ns,
+            spans: trace.spans,
+        }),
+        parts: payload.parts,
+    }
+}
+
+pub fn id_of(frame: &Frame) -> RequestId {
+    let id = |id: &pb::RequestId| RequestId {
+        driver: (*id.driver).into(),
+        number: id.number,
+        attempt: id.attempt,
+    };
+    frame.id.as_ref().map(id).unwrap_or_default()
+}
+
+/// None for a frame that is the link's own business.
+pub fn decode(
+    frame: Frame,
+    import: impl FnMut(TensorHandle) -> Result<(Value, &'static str)>,
+) -> Result<Option<Message>> {
+    let (id, payload) = (id_of(&frame), decode_payload(frame.payload.unwrap_or_default(), import)?);
+    let names = |strings: Vec<String>| strings.into_iter().map(Name::from).collect();
+    Ok(Some(match frame.kind {
+        Some(frame::Kind::Execute(execute)) => {
+            let left = execute.seconds_left.and_then(|left| Duration::try_from_secs_f64(left.max(0.0)).ok());
+            let request = Request {
+                id,
+                model: execute.model.into(),
+                plan_id: execute.plan_id.into(),
+                route: names(execute.route),
+                replaceable: names(execute.replaceable),
+                outputs: names(execute.outputs),
+                deadline: left.and_then(|left| Instant::now().checked_add(left)),
+                priority: execute.priority,
+                sequence: execute
+                    .sequence
+                    .map(|number| SequenceStep { number, continues: execute.sequence_continues }),
+                watched: execute.watched,
+                layers: execute.layers,
+                caller: None,
+            };
+            Message::Execute(Execute { request: Arc::new(request), partition: execute.partition, payload })
+        }
+        Some(frame::Kind::Result(_)) => Message::Result(id, payload),
+        Some(frame::Kind::Part(place)) => Message::Part(id, place, payload.values),
+        Some(frame::Kind::Failure(failure)) => {
+            let kind = match (failure.transient, failure.busy) {
+                (true, _) => Kind::Transient,
+                (_, true) => Kind::Busy,
+                _ => Kind::Plain,
+            };
+            let error = Error::new(Code::from_number(failure.code), failure.text).of_kind(kind);
+            Message::Failure { id, error, host: failure.host.into(), spans: failure.spans }
+        }
+        Some(frame::Kind::Cancel(_)) => Message::Cancel(id),
+        Some(frame::Kind::EndSequence(number)) => Message::EndSequence { driver: id.driver, number },
+        Some(frame::Kind::Notice(notice)) => Message::Notice {
+            event: notice.event(),
+            sender: notice.sender.into(),
+            request: id,
+            peer: notice.peer.into(),
+        },
+        Some(frame::Kind::Hello(_) | frame::Kind::Chunk(_)) | None => return Ok(None),
+    }))
+}
+
+fn decode_payload(
+    payload: pb::Payload,
+    mut import: impl FnMut(TensorHandle) -> Result<(Value, &'static str)>,
+) -> Result<Payload> {
+    // Every handle is imported before any error counts, so that every lease ends.
+    let named = |handle: TensorHandle| (Name::from(&*handle.name), import(handle));
+    let imported: Vec<_> = payload.tensors.into_iter().map(named).collect();
+    let (mut values, mut ways) = (Vec::with_capacity(imported.len()), Vec::new());
+    for (name, outcome) in imported {
+        let (value, way) = outcome?;
+        values.push((name, value));
+        ways.extend(payload.trace.as_ref().map(|_| way));
+    }
+    let trace = payload.trace.map(|pb::Trace { source, source_partition, sent_ns, spans }| {
+        Box::new(Trace { source: source.into(), source_partition, sent_ns, spans, ways })
+    });
+    let times = Times { queue_ns: payload.queue_ns, compute_ns: payload.compute_ns };
+    Ok(Payload { values, times, trace, parts: payload.parts })
+}

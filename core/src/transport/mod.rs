@@ -1,0 +1,9 @@
+//! Links between processes, over which tensors cross as handles.
+
+mod client;
+pub mod encoding;
+pub mod handles;
+mod link;
+pub mod mailbox;
+pub mod mesh;
+pub mod shared_memory;

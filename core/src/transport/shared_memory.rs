@@ -1,0 +1,268 @@
+//! Shared memory between processes that see the same /dev/shm.
+//!
+//! Each process owns a folder there, locked while it lives, with one file for each pooled segment. A segment's
+//! first word is the number of its lease. The reader clears it when it is done, so no message is needed.
+#![allow(unsafe_code)]
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use memmap2::MmapRaw;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, fallocate, flock};
+
+use crate::proto::link::Segment as Handle;
+use crate::tensor::Name;
+
+const ROOT_VARIABLE: &str = "DINFER_SHARED_MEMORY";
+const PREFIX: &str = "dinfer-";
+const MAX_SEGMENTS: usize = 256;
+/// It keeps the data aligned for any engine.
+const HEADER_BYTES: usize = 64;
+const LARGE_STEP: usize = 4 << 20;
+const FREE: u64 = 0;
+const RETIRED: u64 = u64::MAX;
+
+/// Where the folders are. With none, nothing is shared.
+#[derive(Clone)]
+pub struct Root(pub Option<PathBuf>);
+
+impl Root {
+    pub fn from_environment() -> Self {
+        let root = std::env::var_os(ROOT_VARIABLE).unwrap_or("/dev/shm".into());
+        Self((!root.is_empty()).then(|| root.into()))
+    }
+
+    pub fn folder_of(&self, owner: &str) -> Option<PathBuf> {
+        let is_id = !owner.is_empty() && owner.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        Some(self.0.as_ref().filter(|_| is_id)?.join(format!("{PREFIX}{owner}")))
+    }
+
+    /// Host names prove nothing: two pods on one node each have their own /dev/shm.
+    pub fn is_shared_with(&self, owner: &str) -> bool {
+        let found = self.folder_of(owner).and_then(|folder| folder.metadata().ok());
+        found.is_some_and(|found| found.uid() == rustix::process::geteuid().as_raw())
+    }
+
+    /// Removes the folders of processes that were killed.
+    pub fn remove_abandoned(&self) {
+        for entry in self.0.iter().flat_map(fs::read_dir).flatten().flatten() {
+            let name = entry.file_name();
+            let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
+            if let Some(folder) = owner.and_then(|owner| self.folder_of(owner))
+                && let Ok(_lock) = lock(&folder)
+            {
+                let _ = fs::remove_dir_all(folder);
+            }
+        }
+    }
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let descriptor = rustix::fs::open(folder, flags, Mode::empty())?;
+    flock(&descriptor, FlockOperation::NonBlockingLockExclusive)?;
+    Ok(descriptor.into())
+}
+
+/// It is longer than its header, and its file never shrinks.
+struct Mapping(MmapRaw);
+
+impl Mapping {
+    fn new(file: &File) -> io::Result<Arc<Self>> {
+        let map = MmapRaw::map_raw(file)?;
+        if map.len() < HEADER_BYTES {
+            Err(io::ErrorKind::InvalidData.into())
+        } else {
+            Ok(Arc::new(Self(map)))
+        }
+    }
+
+    fn lease(&self) -> &AtomicU64 {
+        // SAFETY: A mapping begins on a page and has a header, and both processes touch this word atomically.
+        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().cast()) }
+    }
+
+    fn is(&self, lease: u64) -> bool {
+        self.lease().load(Ordering::Acquire) == lease
+    }
+
+    fn capacity(&self) -> usize {
+        self.0.len() - HEADER_BYTES
+    }
+}
+
+struct Segment {
+    number: u64,
+    mapping: Arc<Mapping>,
+    reader: Name,
+    leased_at: Instant,
+}
+
+#[derive(Default)]
+struct Segments {
+    folder: Option<(PathBuf, File)>,
+    all: Vec<Segment>,
+    /// For segments and for leases alike.
+    latest_number: u64,
+}
+
+/// The segments that this process writes. Reusing them avoids a page fault for every 4 KiB that is sent.
+pub struct Pool {
+    owner: Name,
+    segments: Mutex<Segments>,
+}
+
+impl Pool {
+    pub fn new(root: &Root, owner: Name) -> Self {
+        root.remove_abandoned();
+        let folder = root.folder_of(&owner).and_then(|folder| {
+            let draft = folder.with_file_name(format!(".{PREFIX}{owner}")); // locked before a sweep can see it
+            DirBuilder::new().mode(0o700).create(&draft).ok()?;
+            let lock = lock(&draft).ok()?;
+            fs::rename(draft, &folder).ok().map(|()| (folder, lock))
+        });
+        Self { owner, segments: Mutex::new(Segments { folder, ..Segments::default() }) }
+    }
+
+    /// Copies the data into a segment, unless there is no room.
+    pub fn write(&self, data: &[u8], reader: &Name) -> Option<Handle> {
+        let needed = HEADER_BYTES + data.len();
+        let size = if needed <= LARGE_STEP {
+            needed.next_power_of_two()
+        } else {
+            needed.next_multiple_of(LARGE_STEP)
+        };
+        let mut segments = self.segments.lock();
+        segments.latest_number += 1;
+        let lease = segments.latest_number;
+        let free = segments.all.iter().position(|each| each.mapping.0.len() == size && each.mapping.is(FREE));
+        let place = free.or_else(|| segments.create(size))?;
+        let segment = &mut segments.all[place];
+        segment.mapping.lease().store(lease, Ordering::Release);
+        (segment.reader, segment.leased_at) = (reader.clone(), Instant::now());
+        let (number, mapping) = (segment.number, segment.mapping.clone());
+        drop(segments);
+        // SAFETY: The data fit after the header. The segment was free, and no reader has its new lease yet.
+        unsafe { data.as_ptr().copy_to_nonoverlapping(mapping.0.as_mut_ptr().add(HEADER_BYTES), data.len()) };
+        Some(Handle { owner: self.owner.to_string(), number, lease, length: data.len() as u64 })
+    }
+
+    pub fn leased(&self) -> usize {
+        self.segments.lock().all.iter().filter(|segment| !segment.mapping.is(FREE)).count()
+    }
+
+    /// Drops the segments that are idle, or leased for too long or to a reader that is gone.
+    ///
+    /// One that was not released is never reused, so a reader that is merely slow keeps its data.
+    pub fn retire(&self, idle: Duration, leased: Duration, lost_reader: Option<&str>) {
+        let Segments { folder, all, .. } = &mut *self.segments.lock();
+        all.retain(|segment| {
+            let (is_free, age) = (segment.mapping.is(FREE), segment.leased_at.elapsed());
+            let stays =
+                if is_free { age < idle } else { age < leased && Some(&*segment.reader) != lost_reader };
+            if let Some((folder, _)) = folder.as_ref().filter(|_| !stays) {
+                segment.mapping.lease().store(RETIRED, Ordering::Release);
+                let _ = fs::remove_file(folder.join(segment.number.to_string()));
+            }
+            stays
+        });
+    }
+
+    pub fn close(&self) {
+        if let Some((folder, _lock)) = std::mem::take(&mut *self.segments.lock()).folder {
+            let _ = fs::remove_dir_all(folder);
+        }
+    }
+}
+
+impl Segments {
+    fn create(&mut self, size: usize) -> Option<usize> {
+        let (folder, _) = self.folder.as_ref().filter(|_| self.all.len() < MAX_SEGMENTS)?;
+        let (number, path) = (self.latest_number, folder.join(self.latest_number.to_string()));
+        let mapping = File::create_new(&path).and_then(|file| {
+            // A full tmpfs then fails here, and not as a SIGBUS in the middle of a write.
+            fallocate(&file, FallocateFlags::empty(), 0, size as u64)?;
+            Mapping::new(&file)
+        });
+        let mapping = mapping.inspect_err(|_| drop(fs::remove_file(&path))).ok()?;
+        self.all.push(Segment { number, mapping, reader: Name::default(), leased_at: Instant::now() });
+        Some(self.all.len() - 1)
+    }
+}
+
+/// The lease ends when the last view of these bytes is gone.
+struct Leased {
+    mapping: Arc<Mapping>,
+    lease: u64,
+    length: usize,
+}
+
+impl AsRef<[u8]> for Leased {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: The length was checked against the mapping, and its owner writes to it only while it is free.
+        unsafe { std::slice::from_raw_parts(self.mapping.0.as_ptr().add(HEADER_BYTES), self.length) }
+    }
+}
+
+impl Drop for Leased {
+    fn drop(&mut self) {
+        let _ = self.mapping.lease().compare_exchange(self.lease, FREE, Ordering::AcqRel, Ordering::Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub enum Unreadable {
+    Stale(String),
+    Invalid(String),
+}
+
+/// Other processes' segments, each mapped once.
+pub struct Reader {
+    root: Root,
+    mapped: Mutex<FxHashMap<(String, u64), Arc<Mapping>>>,
+}
+
+impl Reader {
+    pub fn new(root: Root) -> Self {
+        Self { root, mapped: Mutex::default() }
+    }
+
+    /// The bytes, in place.
+    pub fn read(&self, Handle { owner, number, lease, length }: Handle) -> Result<Bytes, Unreadable> {
+        let mapping = self.map((owner, number))?;
+        if matches!(lease, FREE | RETIRED) || !mapping.is(lease) {
+            return Err(Unreadable::Stale("its lease has ended".into()));
+        }
+        let mut leased = Leased { mapping, lease, length: 0 };
+        if length > leased.mapping.capacity() as u64 {
+            return Err(Unreadable::Invalid(format!("it claims {length} bytes, more than its segment has")));
+        }
+        leased.length = length as usize;
+        Ok(Bytes::from_owner(leased))
+    }
+
+    pub fn unmap_retired(&self, lost_owner: Option<&str>) {
+        self.mapped.lock().retain(|(owner, _), mapping| Some(&**owner) != lost_owner && !mapping.is(RETIRED));
+    }
+
+    fn map(&self, key: (String, u64)) -> Result<Arc<Mapping>, Unreadable> {
+        if let Some(mapping) = self.mapped.lock().get(&key) {
+            return Ok(mapping.clone());
+        }
+        let folder =
+            self.root.folder_of(&key.0).ok_or_else(|| Unreadable::Stale("its owner is unknown".into()))?;
+        let file = File::options().read(true).write(true).open(folder.join(key.1.to_string()));
+        let mapping = file.and_then(|file| Mapping::new(&file));
+        let mapping =
+            mapping.map_err(|error| Unreadable::Stale(format!("its segment cannot be opened: {error}")))?;
+        Ok(self.mapped.lock().entry(key).or_insert(mapping).clone())
+    }
+}

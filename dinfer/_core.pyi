@@ -1,0 +1,161 @@
+"""The data plane, which is built from `core/`. Tables go in, and counters and events come out."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal, TypeAlias
+
+from dinfer.errors import Error
+from dinfer.gateway.catalogue import Offer
+from dinfer.gateway.ports import Port
+from dinfer.gateway.settings import GatewaySettings
+from dinfer.graph import Array
+from dinfer.runtime.fallback import LoadedPartition
+from dinfer.runtime.wiring import Wiring
+from dinfer.telemetry.spans import Span
+from dinfer.wire.tls import Tls
+
+_Address: TypeAlias = tuple[str, int]
+
+LATENCY_BOUNDS_NS: list[int]
+
+def start_threads(count: int) -> None:
+    """For sockets. It counts only before their first use, which would start one."""
+
+def remove_abandoned_memory() -> None:
+    """Removes the shared memory of processes that were killed."""
+
+class Links:
+    """The hosts and drivers that can be reached, by id. New ones are all in this process."""
+
+    def __contains__(self, peer_id: str) -> bool: ...
+    def close(self) -> None: ...
+
+class Mesh:
+    """Links to other processes. One host or one executor joins them under the mesh's id."""
+
+    id: str
+    links: Links
+    live_handles: int
+    handles_sent: dict[str, int]
+    def __init__(self, token: str, tls: Tls | None) -> None: ...
+    def start(self, host: Host | None = None) -> None: ...
+    def call(self, address: str, method: str, request: bytes, seconds: float) -> Future[bytes]: ...
+    def dial(self, address: str) -> Future[None]:
+        """Links to that worker if there is no link yet, and again whenever that breaks."""
+    def forget(self, address: str) -> Future[None]: ...
+    def close(self) -> None: ...
+
+class Host:
+    queued: int
+    live_sequences: int
+    def __init__(
+        self, peer_id: str, links: Links, backend: str, concurrency: int, lane_per_model: bool
+    ) -> None: ...
+    def load(self, partition: LoadedPartition) -> None: ...
+    def unload(self, plan_id: str) -> None: ...
+    def close(self) -> None: ...
+    def totals(self, plan_id: str, index: int) -> tuple[int, int, int, int, int]: ...
+    def listen(self, listener: Callable[[Sequence[Span]], None] | None, layers: bool) -> None: ...
+    def begin_stopping(self) -> None: ...
+    def beat(self) -> None:
+        """A pause in these calls says that a run is holding the GIL."""
+    def blockage(self) -> tuple[float, tuple[float, float] | None] | None:
+        """The age of the oldest run. If one is in others' way and unwanted: its age, and what is slow."""
+
+class Plan:
+    requests: int
+    sequences: int
+
+class Executor:
+    retries: int
+    def __init__(self, peer_id: str, links: Links, served: bool = False) -> None: ...
+    def plan(self, wiring: Wiring) -> Plan: ...
+    def route(self, plan: Plan, replicas: Sequence[Sequence[str]] | None, problem: str = "") -> None:
+        """With None, the plan is unloaded."""
+    def locate(self, machines: Mapping[str, str], has_rivals: bool) -> None: ...
+    def readiness(self, plan: Plan) -> tuple[bool, str]:
+        """Whether every stage has a worker, and why it takes no requests if there is another reason."""
+    def hosts_in_use(self, plan: Plan) -> list[str]: ...
+    def run(
+        self,
+        plan: Plan,
+        inputs: dict[str, Array],
+        outputs: Iterable[str],
+        sequence: str = "",
+        *,
+        retry: Literal["never", "transient", "trial"] = "transient",
+        replica: int = 0,
+        traced: bool = False,
+        layers: bool = False,
+        report: Callable[[int, list[Span]], None] | None = None,
+    ) -> dict[str, Array]:
+        """On this thread, where it can be. However it ends, `report` is given its compute time and spans."""
+    def end_sequence(self, plan: Plan, sequence: str) -> None: ...
+
+class Model:
+    def statistics(self) -> dict[str, Any]: ...
+
+class Gateway:
+    def __init__(self, executor: Executor, settings: GatewaySettings) -> None: ...
+    def model(
+        self,
+        plan: Plan,
+        offer: Offer,
+        sides: tuple[Sequence[Port], Sequence[Port]],
+        stateful: bool,
+        queues: bool,
+        replaced: Model | None,
+    ) -> Model:
+        """It goes on with the statistics of the one that it replaces."""
+    def offer(self, models: Sequence[Model], absences: Mapping[str, str]) -> None:
+        """Of each name, the newest version comes first."""
+    def find(self, name: str, version: str) -> str:
+        """The id of its plan."""
+    def sequence_hosts(self) -> list[str]: ...
+    def admission(self) -> tuple[int, int]:
+        """The requests in flight, and those refused so far."""
+    def unserved(self) -> dict[str, int]: ...
+    def take_ended(self) -> tuple[list[tuple[Any, ...]], int]:
+        """The fields of each `Ended`, and how many were left out."""
+    def register_region(self, name: str, key: str, offset: int, byte_size: int) -> None: ...
+    def unregister_region(self, name: str) -> None: ...
+    def regions(self, name: str) -> list[tuple[str, str, int, int]]: ...
+
+class Call:
+    """A gRPC call for a Python handler."""
+
+    method: str
+    seconds_left: float | None
+    def read(self) -> Future[bytes | None]: ...
+    def write(self, message: bytes) -> Future[None]: ...
+    def finish(self, error: Error | None) -> None: ...
+    def ended(self) -> Future[None]: ...
+
+class HttpCall:
+    route: int
+    arguments: list[str]
+    body: bytes
+    def respond(self, status: int, headers: Sequence[tuple[str, str]], body: bytes) -> None: ...
+    def fail(self, error: Error) -> None: ...
+
+class Server:
+    """Each `serve_` gives the port that it got. `on_call` must return at once."""
+
+    def __init__(
+        self, token: str | None, control_token: str | None, max_message_bytes: int, patience: float
+    ) -> None: ...
+    def serve_clients(
+        self, address: _Address, tls: Tls | None, on_call: Callable[[Call], None], gateway: Gateway | None
+    ) -> int: ...
+    def serve_peers(
+        self, address: _Address, tls: Tls | None, on_call: Callable[[Call], None], mesh: Mesh
+    ) -> int: ...
+    def serve_http(
+        self,
+        address: _Address,
+        tls: Tls | None,
+        on_call: Callable[[HttpCall], None],
+        gateway: Gateway,
+        routes: Sequence[tuple[str, str, str]],
+    ) -> int: ...
+    def stop(self, grace: float) -> Future[None]: ...

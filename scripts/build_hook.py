@@ -1,0 +1,17 @@
+"""Has hatchling put the core in the wheel."""
+
+import runpy
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class CoreHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        module = runpy.run_path(str(Path(self.root, "scripts", "build_core.py")))["build"]()
+        if version != "editable":
+            platform = sysconfig.get_platform().replace("-", "_")
+            build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}")
+            build_data["artifacts"].append(str(module.relative_to(Path(self.root).resolve())))
