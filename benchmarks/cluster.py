@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from dinfer.runtime.router import Router
 from measuring import Row, medians_ms, report
 
 import dinfer
@@ -36,7 +35,6 @@ LARGE_BYTES = 16 << 20
 LEAST_MEGABYTES_PER_SECOND = 500
 LOAD_SECONDS, IDLE_SECONDS = 5, 10
 REPLICAS = 1, 16  # of each stage: the difference is what further workers and links cost
-WORKERS_OF_A_LARGE_CLUSTER, WORKERS_ON_A_NODE = 400, 4
 
 
 def inputs_for(size: int) -> dict[str, np.ndarray]:
@@ -104,15 +102,6 @@ def costs(hosts: Hosts, client: dinfer.Client, coordinator: psutil.Process, fold
     yield "CPU for a small request: each stage (ms)", setting, worker_ms * replicas, None
 
 
-def routing() -> Iterator[Row]:
-    """The gateway looks at every replica of every stage."""
-    machines = {str(each): str(each // WORKERS_ON_A_NODE) for each in range(WORKERS_OF_A_LARGE_CLUSTER)}
-    router, stages = Router(machines), [list(machines)[0::2], list(machines)[1::2]]
-    router.locate(machines)
-    [milliseconds] = medians_ms(lambda: router.close_route(router.open_route(stages)), seconds=1)
-    yield "Choosing a route (ms)", f"{len(machines)} workers", milliseconds, None
-
-
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, isolated_hosts(3) as hosts:
         model = onnx_file(Path(folder), WIDE_IN_THE_MIDDLE)
@@ -127,7 +116,6 @@ def rows() -> Iterator[Row]:
                 if replicas == 1:
                     yield from crossing(client)
                 yield from costs(hosts, client, server.inner, Path(folder))
-    yield from routing()
 
 
 if __name__ == "__main__":

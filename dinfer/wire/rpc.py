@@ -91,7 +91,8 @@ def to_error(failure: grpc.RpcError, address: str) -> Error:
             return UnavailableError(
                 f"TLS with {address} failed ({cause}); do both ends use it, and trust each other?"
             )
-        hung_up = re.search("closed|end of|reset|broken pipe", cause, re.I)
+        # TLS 1.3 refuses a client's certificate after the handshake, which gRPC reports as corruption.
+        hung_up = re.search("closed|end of|reset|broken pipe|TSI_DATA_CORRUPTED", cause, re.I)
         hint = ", and does it want TLS or a certificate" if hung_up else ""
         return UnavailableError(f"Cannot reach {address} ({cause}); is it running there{hint}?")
     if code == grpc.StatusCode.UNAUTHENTICATED:

@@ -1,6 +1,7 @@
 """Workers: as Ray actors, and standing alone."""
 
 import asyncio
+import itertools
 import json
 import queue
 
@@ -13,6 +14,7 @@ import dinfer
 from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.runtime.wiring import wire
 from dinfer.wire import rpc
+from dinfer.wire.generated import link_pb2 as link
 from dinfer.wire.generated import workload_pb2 as pb
 from dinfer.wire.tokens import user_token
 from tests.support.models import floats, onnx_file
@@ -94,29 +96,31 @@ def test_a_payload_shorter_than_its_shape_is_refused_and_the_worker_lives(board,
         wiring, (spec,) = wire(model.plan, "double")
     client.load(spec, threads=1)
     frames = queue.SimpleQueue()
-    frames.put(pb.Frame(peer_id="test"))
+    frames.put(link.Frame(hello="test"))
     replies = stub.Execute(iter(frames.get, None), metadata=rpc.bearer(user_token()), timeout=60)
-    assert next(replies).peer_id == client.info.id
+    assert next(replies).hello == client.info.id
+    numbers = itertools.count()
 
     def execute(shape, **place):
-        message = pb.Execute(id={"driver": "test"}, partition={"plan_id": wiring.plan_id}, outputs=["y"])
-        message.tensors["x"].CopyFrom(pb.TensorHandle(dtype="float32", shape=shape, **place))
-        frames.put(pb.Frame(messages=[pb.Message(execute=message)]))
-        return next(replies).messages[0]
+        frames.put(
+            link.Frame(
+                id={"driver": "test", "number": next(numbers)},
+                execute={"plan_id": wiring.plan_id, "route": [client.info.id], "outputs": ["y"]},
+                payload={"tensors": [{"name": "x", "dtype": "float32", "shape": shape, **place}]},
+            )
+        )
+        chunks = []
+        while (reply := next(replies)).HasField("chunk"):
+            chunks.append(reply.chunk.data)
+        return reply, b"".join(chunks)
 
-    assert "expected 12 bytes" in execute([3], inline=bytes(8)).failure.text
-    assert "stale" in execute([3], stream=True, owner="test", lease=9).failure.text
-    assert (
-        execute([2], inline=np.float32([1, 2]).tobytes()).result.tensors["y"].inline
-        == np.float32([2, 4]).tobytes()
-    )
-
-    large = execute([1 << 19], inline=bytes(4 << 19)).result.tensors["y"]
-    assert (large.stream, client.describe().live_handles) == (True, 1)
-    stub.Release(large, metadata=rpc.bearer(user_token()))
+    assert "expected 12 bytes" in execute([3], inline=bytes(8))[0].failure.text
+    assert "stale" in execute([3], stream=9)[0].failure.text
+    small, _ = execute([2], inline=np.float32([1, 2]).tobytes())
+    assert small.payload.tensors[0].inline == np.float32([2, 4]).tobytes()
+    large, data = execute([1 << 19], inline=floats(1 << 19).tobytes())
+    assert (large.payload.tensors[0].HasField("stream"), data) == (True, (2 * floats(1 << 19)).tobytes())
     assert client.describe().live_handles == 0
-    with pytest.raises(grpc.RpcError, match="stale"):
-        next(stub.Fetch(large, metadata=rpc.bearer(user_token())))
     frames.put(None)
     client.close()
 

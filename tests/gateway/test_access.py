@@ -11,11 +11,11 @@ from unittest import mock
 import grpc
 import pytest
 import trustme
-from aiohttp import web
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from tritonclient.grpc import service_pb2
 
 import dinfer
+from dinfer.gateway import server
 from dinfer.gateway.access import Access
 from dinfer.gateway.server import Gateway
 from dinfer.gateway.settings import GatewaySettings
@@ -49,10 +49,10 @@ def gateway(access, tls=None):
 @pytest.fixture(scope="module")
 def guarded():
     with (
-        mock.patch.object(web, "AppRunner", wraps=web.AppRunner) as runner,
+        mock.patch.object(server, "Routes", wraps=server.Routes) as routes,
         gateway(Access(TOKEN, CONTROL_TOKEN)) as started,
     ):
-        started.routers = [call.args[0].router for call in runner.call_args_list]
+        started.routes = [call.args[0] for call in routes.call_args_list]
         yield started
 
 
@@ -96,10 +96,10 @@ def test_every_call_but_health_needs_the_token(guarded):
 
 
 def every_route(started):
-    for address, router in zip(started.addresses[1:], started.routers, strict=True):
-        for route in router.routes():
+    for address, routes in zip(started.addresses[1:], started.routes, strict=True):
+        for route in routes:
             for method in ("GET", "POST") if route.method == "*" else (route.method,):
-                yield address, method, re.sub(r"\{.*?\}", "1", route.resource.canonical)
+                yield address, method, re.sub(r"\{.*?\}|\*", "1", route.path)
 
 
 def test_every_route_but_health_needs_the_token(guarded):
@@ -142,8 +142,12 @@ def test_a_browsers_password_is_good_only_for_reading(guarded):
     ],
 )
 def test_with_only_one_token_or_none(access, given, infers, loads):
-    refusals = [access.refusal(call, f"Bearer {given}") for call in ("ModelInfer", "RepositoryModelLoad")]
-    assert [refusal is None for refusal in refusals] == [infers, loads]
+    with gateway(access) as started, grpc.insecure_channel(started.addresses.grpc) as channel:
+        inference, load = (
+            status_of(channel, f"/inference.GRPCInferenceService/{call}", f"Bearer {given}")
+            for call in ("ModelInfer", "RepositoryModelLoad")
+        )
+    assert (inference[0] != "UNAUTHENTICATED", "token" not in load[1]) == (infers, loads)
     assert TOKEN not in repr(access)
     assert CONTROL_TOKEN not in repr(access)
 

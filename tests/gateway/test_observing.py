@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -52,7 +53,7 @@ def test_a_missing_extra_and_another_protocol_are_explained(monkeypatch):
 
 
 def failed(error, model="m"):
-    return Ended(model, "", None, None, None, 1000, error.code, error)
+    return Ended(model, "", None, ("", ""), time.time_ns(), 1000, error.code, str(error), 0, 0, 0, ())
 
 
 def test_by_default_every_request_is_traced_and_an_older_environment_is_forgotten():
@@ -61,7 +62,7 @@ def test_by_default_every_request_is_traced_and_an_older_environment_is_forgotte
     os.environ["OTEL_TRACES_SAMPLER"] = "always_off"  # as its Ray's might have
     with collecting() as collector:
         tracer = Tracer({"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint}, lambda _worker: None)
-        RequestLog(False, tracer).record(failed(NotFoundError("No."))._replace(span=tracer.begin([])))
+        RequestLog(False, tracer).record(failed(NotFoundError("No.")))
         tracer.close()
         (span,) = wait_until(lambda: collector.spans)
     assert (span.name, span.parent, span.failed) == ("infer", "", True)

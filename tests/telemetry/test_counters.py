@@ -2,6 +2,7 @@
 
 import pytest
 
+from dinfer import _core
 from dinfer.backend import BackendError, UsageError
 from dinfer.runtime.host import PartitionHost
 from dinfer.telemetry.capture import MAX_BUFFERED, Buffer, Capture, Sample
@@ -20,7 +21,7 @@ class Listening(MockBackend):
 
 
 def captures(backend, count):
-    host = PartitionHost("host", "npu", backend, {})
+    host = PartitionHost("host", "npu", backend, _core.Links())
     return [Capture(host.counters, host.timeline) for _ in range(count)]
 
 

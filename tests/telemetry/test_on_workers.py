@@ -1,7 +1,7 @@
 """Profiles, counters and the timeline of a real `dinfer worker`, whose clock is wrong."""
 
 import contextlib
-import sys
+import subprocess
 import time
 from collections import Counter
 
@@ -25,10 +25,15 @@ from tests.support.processes import running, wait_until
 from tests.telemetry.traces import check_trace, end
 
 AHEAD_NS = 3600 * 10**9
-WITH_A_WRONG_CLOCK = f"""import runpy, time
-real = time.time_ns
-time.time_ns = lambda: real() + {AHEAD_NS}
-runpy.run_module("dinfer", run_name="__main__")"""
+# Python and the core both read the clock through the C library.
+WRONG_CLOCK = f"""#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+int clock_gettime(clockid_t clock, struct timespec *time) {{
+    int status = syscall(SYS_clock_gettime, clock, time);
+    if (clock == CLOCK_REALTIME) time->tv_sec += {AHEAD_NS // 10**9};
+    return status;
+}}"""
 CHAIN = "(float[N] x) => (float[N] y) { a = Sin(x) b = Add(a, a) y = Cos(b) }"
 X = {"x": np.zeros(4, np.float32)}
 LOADED, UNLOADED, BACKENDS, INFERENCES, ALLOCATIONS, COPIES, BUSY = range(7)
@@ -39,12 +44,14 @@ def in_order(backends):
 
 
 @pytest.fixture(scope="module")
-def address():
+def address(tmp_path_factory):
+    library = tmp_path_factory.mktemp("clock") / "clock.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=WRONG_CLOCK, text=True, check=True
+    )
     flags = ["-c", "npu=mock", "-O", "npu.ops=Add", "-O", "npu.layer_ms=2", "--allow-fault-injection"]
-    with running(
-        "-c", WITH_A_WRONG_CLOCK, "worker", *flags, "--listen", "127.0.0.1:0", command=sys.executable
-    ) as w:
-        yield w.address
+    with running("worker", *flags, "--listen", "127.0.0.1:0", env={"LD_PRELOAD": str(library)}) as worker:
+        yield worker.address
 
 
 @pytest.fixture(scope="module")
