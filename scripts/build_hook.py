@@ -1,4 +1,4 @@
-"""Has hatchling put the core in the wheel."""
+"""Has hatchling build the core, and put it in the wheel. An editable install finds it in the checkout."""
 
 import runpy
 import sysconfig
@@ -8,10 +8,10 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class CoreHook(BuildHookInterface):
+class CoreHook(BuildHookInterface):  # type: ignore[type-arg]  # older hatchlings take other arguments
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        module = runpy.run_path(str(Path(self.root, "scripts", "build_core.py")))["build"]()
+        files = runpy.run_path(str(Path(self.root, "scripts", "build_core.py")))["build"]()
         if version != "editable":
             platform = sysconfig.get_platform().replace("-", "_")
             build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}")
-            build_data["artifacts"].append(str(module.relative_to(Path(self.root).resolve())))
+            build_data["artifacts"] += files

@@ -3,11 +3,15 @@
 import hashlib
 import importlib.metadata
 import importlib.util
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+CORE = "dinfer/_core.abi3.so"
+
 _PACKAGES = ("dinfer", "dinfer_workers")
+_SENDERS_PROCESSOR = platform.machine()  # its value travels with the code
 
 
 def source_files() -> Iterator[tuple[str, Path]]:
@@ -21,9 +25,11 @@ def source_files() -> Iterator[tuple[str, Path]]:
 
 
 def source_digest() -> str:
+    """`_core.sources` stands for the core, so a node that has built its own from those keeps it."""
     digest = hashlib.sha256()
     for name, path in source_files():
-        digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+        if name != CORE:
+            digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:32]
 
 
@@ -39,6 +45,9 @@ def inventory(distributions: Sequence[str]) -> tuple[str, dict[str, str]]:
 def examine(choice: tuple[str, str, dict[str, Any]] | None) -> tuple[dict[str, float], int] | str:
     """A backend's resources and concurrency, or why it cannot run here. With none, this is for a gateway."""
     try:
+        if fault := _fault_of_core():
+            return f"It cannot load dinfer's compiled core, so install this version of dinfer on it: {fault}"
+
         from dinfer.backend.registry import BackendChoice, load_class
         from dinfer.errors import UsageError
 
@@ -54,6 +63,18 @@ def examine(choice: tuple[str, str, dict[str, Any]] | None) -> tuple[dict[str, f
         return dict(backend.resources), backend.concurrency
     except Exception as error:
         return str(error) or type(error).__name__
+
+
+def _fault_of_core() -> str:
+    try:
+        importlib.import_module("dinfer._core")
+    except ModuleNotFoundError:
+        raise
+    except ImportError as error:
+        if platform.machine() != _SENDERS_PROCESSOR:  # of this, the loader says that there is no such file
+            return f"the core is built for {_SENDERS_PROCESSOR}, and the node is {platform.machine()}"
+        return str(error).replace(str(error.path), CORE)
+    return ""
 
 
 class Lease:

@@ -1,5 +1,6 @@
 """Brings this very dinfer, and the libraries that it needs, to a node that lacks them."""
 
+import hashlib
 import io
 import zipfile
 from collections.abc import Mapping
@@ -71,13 +72,16 @@ def _lacking(versions: Mapping[str, str], extra: str) -> list[str]:
     return lacking
 
 
+@cache
 def _package_uri() -> str:
-    return f"gcs://_ray_pkg_dinfer_{own_digest()}.zip"
+    """Coordinators with the same sources may have different builds of the core."""
+    build = hashlib.sha256(dict(portable.source_files())[portable.CORE].read_bytes()).hexdigest()[:8]
+    return f"gcs://_ray_pkg_dinfer_{own_digest()}{build}.zip"
 
 
 @cache
 def _package() -> bytes:
-    """With the metadata, which holds the backends' entry points."""
+    """With the compiled core, and the metadata, which holds the backends' entry points."""
     own, content = metadata.distribution("dinfer"), io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, path in portable.source_files():

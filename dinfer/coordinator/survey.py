@@ -164,7 +164,7 @@ class Survey:
                 return _Finding(Traits(*found), environment)
             reasons.append(brief(found, 400).rstrip("."))
         self._inventories.pop(node, None)  # since libraries may be installed there by hand
-        return _Finding(refusal="; ".join(reversed(reasons)) + ".")
+        return _Finding(refusal="; ".join(dict.fromkeys(reversed(reasons))) + ".")
 
     def _environments(self, node: str, extra: str) -> list[RuntimeEnv]:
         if (inventory := self._inventories.get(node)) is None:
