@@ -1,4 +1,4 @@
-"""How soon `dinfer serve` answers, and what an idle worker holds. Run it on an idle machine.
+"""How soon `dinfer serve` answers, and what it uses when idle. Run it on an idle machine.
 
     python benchmarks/footprint.py
 
@@ -19,18 +19,19 @@ from contenders import dinfer_serve, models
 from contenders.bare import engine_loop
 from contenders.local_ray import local_ray_variables
 from contenders.models import Model
-from contenders.processes import clean_up_on_sigterm, running
+from contenders.processes import clean_up_on_sigterm, cpu_seconds, running
 from measuring import Row, report
 
 import dinfer
 
-MOST_ROUNDS, SECONDS, IDLE_SECONDS = 5, 75, 1.0
-START_TARGET_SECONDS, MEMORY_TARGET_MB = 3.0, 150.0
+MOST_ROUNDS, SECONDS, IDLE_SECONDS = 5, 100, 5.0
+START_TARGET_SECONDS, MEMORY_TARGET_MB, IDLE_TARGET_PERCENT = 3.0, 150.0, 4.0
 BARE_RAY = "import ray; ray.init('local', include_dashboard=False); print('ready', flush=True); input()"
 
 
 class Footprint(NamedTuple):
     seconds: float
+    idle_percent: float
     resident_mb: float
     private_mb: float
 
@@ -58,13 +59,15 @@ def served(model: Model) -> Footprint:
         seconds = time.monotonic() - start
         server.check(model, [answer])
         server.prepare(model)  # so that every worker has run
+        before = cpu_seconds(server.program.tree())
         time.sleep(IDLE_SECONDS)
+        idle_percent = (cpu_seconds(server.program.tree()) - before) / IDLE_SECONDS * 100
         workers = [psutil.Process(worker["pid"]) for worker in client.status()["workers"]]
-        return Footprint(seconds, *max(map(memory_mb, workers)))
+        return Footprint(seconds, idle_percent, *max(map(memory_mb, workers)))
 
 
 def rows(model: Model, ray_seconds: float, footprints: list[Footprint]) -> Iterator[Row]:
-    seconds, resident, private = map(statistics.median, zip(*footprints, strict=True))
+    seconds, idle_percent, resident, private = map(statistics.median, zip(*footprints, strict=True))
     with engine_loop(model) as loop:
         bare_resident, bare_private = memory_mb(loop.tree()[0])
     for what, ours, bare, target in (
@@ -73,6 +76,7 @@ def rows(model: Model, ray_seconds: float, footprints: list[Footprint]) -> Itera
         ("  without shared pages, MB", private, bare_private, None),
     ):
         yield f"{what}: {model.name}", f"{ours:.1f} - {bare:.1f}", ours - bare, target
+    yield f"idle server with its Ray, % of a core: {model.name}", "", idle_percent, IDLE_TARGET_PERCENT
 
 
 def measure() -> Iterator[Row]:

@@ -26,7 +26,7 @@ from dinfer.wire.generated.inference_pb2 import ModelStatisticsRequest
 
 STAGES = 5
 SIZES = {"64 B": 64, "64 kB": 64_000, "1 MB": 1_000_000, "16 MiB": 16 << 20}
-SMALL_BYTES, SMALL_TARGET_MS, LARGE_TARGET_COPIES = 1_000_000, 0.5, 3.0
+TARGETS_MS, LARGE_TARGET_COPIES = {"64 B": 0.15, "64 kB": 0.15, "1 MB": 0.3}, 3.0
 SECONDS_PER_SIZE, REQUESTS_PER_TURN, LEAST_TURNS = 4.0, 10, 3
 INPUTS = {"x": np.arange(16, dtype=np.float32).reshape(1, 16)}
 
@@ -73,10 +73,9 @@ def rows(client: dinfer.Client, stub: rpc.Stub, label: str, size: int) -> Iterat
         added.append(np.subtract(split, whole) / (STAGES - 1))
     hop_ms, layers_ms = map(statistics.median, zip(*added, strict=True))
     [copy_ms] = medians_ms(partial(np.copyto, np.ones(size, np.uint8), np.ones(size, np.uint8)), seconds=0.3)
-    is_small = size <= SMALL_BYTES
-    target = SMALL_TARGET_MS if is_small else None
+    target = TARGETS_MS.get(label)
     yield f"each further stage, {label}, ms", f"memcpy {copy_ms:.4f} ms", hop_ms, target
-    if not is_small:
+    if target is None:
         yield "  against the memcpy", "", hop_ms / copy_ms, LARGE_TARGET_COPIES
     # Cold caches and page faults show here, so that no cost can hide in what is taken out.
     yield "  and the layers are slower by, ms", "", layers_ms, None

@@ -52,7 +52,7 @@ def split() -> Iterator[Row]:
         "MiniLM, 3 stages by gRPC / unsplit",
         f"{served_ms:.2f} / {engine_ms:.2f} ms",
         served_ms / engine_ms,
-        1.15,
+        1.08,
     )
 
 

@@ -1,11 +1,12 @@
 """How a deployment bears kills, a long run and an overload. Run it on an idle machine.
 
-    python benchmarks/reliability.py [kills] [memory] [overload]
+    python benchmarks/reliability.py [kills] [memory] [overload] [--faults N]
 
 The workers are mock devices, which mostly sleep. Every answer is checked.
 It exits with 1 if a target is missed.
 """
 
+import argparse
 import asyncio
 import contextlib
 import itertools
@@ -23,9 +24,9 @@ import psutil
 
 import dinfer
 
-KILLS, SECONDS_BETWEEN_KILLS = 100, 0.2
+FAULTS, SECONDS_BETWEEN_FAULTS, FAULTS_FOR_A_FREEZE = 1000, 0.2, 10
 LONG_RUN_REQUESTS = 200_000
-LONGEST_SECONDS = 1200
+LONGEST_SECONDS = 3600
 
 Row = tuple[str, float, str, bool]  # what, figure, target, met
 
@@ -82,8 +83,9 @@ async def until(condition: Callable[[], Any]) -> None:
             await asyncio.sleep(0.05)
 
 
-async def kills() -> list[Row]:
-    rng, replacements = random.Random(0), []
+async def kills(count: int) -> list[Row]:
+    """Some workers are frozen instead. That takes seconds to notice, so the times are those of kills."""
+    rng, replacements, delays = random.Random(0), [], []
     with serve(stages=3, replicas=2, layer_ms=10) as server:
         async with dinfer.AsyncClient(server.address) as client, (load := Load(client, 3)).running(lanes=8):
 
@@ -91,29 +93,23 @@ async def kills() -> list[Row]:
                 workers = (await client.status())["workers"]
                 return any(w["pid"] not in pids and any(w["handles_sent"].values()) for w in workers)
 
-            for _ in range(KILLS):
-                await asyncio.sleep(SECONDS_BETWEEN_KILLS)
+            for number in range(1, count + 1):
+                await asyncio.sleep(SECONDS_BETWEEN_FAULTS)
                 pids = [worker["pid"] for worker in (await client.status())["workers"]]
-                os.kill(rng.choice(pids), signal.SIGKILL)
-                start = time.monotonic()
+                is_kill = number % FAULTS_FOR_A_FREEZE != 0
+                os.kill(rng.choice(pids), signal.SIGKILL if is_kill else signal.SIGSTOP)
+                start, answered = time.monotonic(), len(load.latencies)
                 await until(newcomer_serves)
-                replacements.append(time.monotonic() - start)
-    delay = max(load.latencies) - statistics.median(load.latencies)
+                if is_kill:
+                    replacements.append(time.monotonic() - start)
+                    delays.append(max(load.latencies[answered:]))
+    delay, slowest = max(delays) - statistics.median(load.latencies), max(replacements)
+    what = f"failed of {len(load.latencies):,} requests, over {count:,} kills and freezes"
     return [
-        (
-            f"failed of {len(load.latencies):,} requests, over {KILLS} kills",
-            load.failures,
-            "0",
-            not load.failures,
-        ),
-        ("longest delay of a request, s", delay, "1 or less", delay <= 1),
+        (what, load.failures, "0", not load.failures),
+        ("longest delay of a request by a kill, s", delay, "1 or less", delay <= 1),
         ("median time until a replacement serves, s", statistics.median(replacements), "", True),
-        (
-            "longest time until a replacement serves, s",
-            max(replacements),
-            "5 or less",
-            max(replacements) <= 5,
-        ),
+        ("longest time until a replacement serves, s", slowest, "5 or less", slowest <= 5),
     ]
 
 
@@ -162,9 +158,13 @@ async def overload() -> list[Row]:
 
 
 async def main() -> None:
-    parts = {"kills": kills, "memory": memory, "overload": overload}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--faults", type=int, default=FAULTS, help="how many kills and freezes")
+    flags = parser.parse_args()
+    parts = {"kills": lambda: kills(flags.faults), "memory": memory, "overload": overload}
     missed = False
-    for part in sys.argv[1:] or parts:
+    for part in flags.parts or parts:
         for what, figure, target, met in await parts[part]():
             missed |= not met
             print(

@@ -10,10 +10,10 @@ import numpy as np
 
 from contenders.engine import Tensors, open_engine
 
-MINILM = "minilm_1x16"
+MINILM, SMALLEST = "minilm_1x16", "mnist_opset8"
 IN_THE_MEANS = ("mlperf_vww_int8", "st_mobilenet_v2_035_f32", "mobilenet_v2_224_int8", MINILM)
-# One that takes batches of small inputs, and one with an answer of 5.5 MB.
-OTHERS = ("magika_v3_3", "deeplabv3_257_f32")
+# One that takes next to no time, one that takes batches of small inputs, and one with an answer of 5.5 MB.
+OTHERS = (SMALLEST, "magika_v3_3", "deeplabv3_257_f32")
 _SAMPLES = 32
 
 

@@ -108,6 +108,12 @@ def _kill(processes: Sequence[psutil.Process]) -> None:
                 time.sleep(0.01)
 
 
+def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    """Of their living threads, from the scheduler. The usual account has ticks of 10 ms."""
+    files = (file for process in processes for file in Path(f"/proc/{process.pid}").glob("task/*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
 def clean_up_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 

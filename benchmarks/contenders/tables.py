@@ -19,7 +19,7 @@ from contenders.figures import (
     Figures,
     in_the_means,
 )
-from contenders.models import IN_THE_MEANS
+from contenders.models import IN_THE_MEANS, MINILM, SMALLEST
 
 _TITLES = {
     THROUGHPUT: f"Requests a second at concurrency {CONCURRENCY}",
@@ -28,6 +28,8 @@ _TITLES = {
 }
 _PAIRS = ((DINFER, TRITON), (DINFER, RAY_SERVE), (DINFER, ENGINE), (TUNED, TRITON_BATCHED))
 _SLOW_MODEL_MS = 5
+# Triton's C++ onnxruntime backend against its Python backend. It is in no package, so it cannot take a turn.
+_CPP_BACKEND = {SMALLEST: 2.3, "st_mobilenet_v2_035_f32": 1.7, MINILM: 1.2}
 
 
 class Verdict(NamedTuple):
@@ -43,11 +45,11 @@ class Verdict(NamedTuple):
 
 def verdicts(figures: Figures) -> Iterator[Verdict]:
     for what, measure, ours, theirs, summary, target in (
-        ("Throughput against Triton", THROUGHPUT, DINFER, TRITON, geometric_mean, 1.0),
-        ("The same, on the worst model", THROUGHPUT, DINFER, TRITON, min, 0.8),
-        ("Auto and batching against Triton's best", THROUGHPUT, TUNED, TRITON_BATCHED, geometric_mean, 1.2),
+        ("Throughput against Triton", THROUGHPUT, DINFER, TRITON, geometric_mean, 1.25),
+        ("The same, on the worst model", THROUGHPUT, DINFER, TRITON, min, 1.0),
+        ("Auto and batching against Triton's best", THROUGHPUT, TUNED, TRITON_BATCHED, geometric_mean, 1.5),
         ("Throughput against Ray Serve", THROUGHPUT, DINFER, RAY_SERVE, geometric_mean, 3.5),
-        ("Latency against Triton", LATENCY, DINFER, TRITON, geometric_mean, 1.2),
+        ("Latency against Triton", LATENCY, DINFER, TRITON, geometric_mean, 0.8),
     ):
         by_model = figures.ratios(measure, ours, theirs)
         if theirs == TRITON_BATCHED:  # nobody would turn Triton's batching on where it loses
@@ -56,6 +58,9 @@ def verdicts(figures: Figures) -> Iterator[Verdict]:
         if ratios := in_the_means(by_model):
             part = f" ({len(ratios)} of {len(IN_THE_MEANS)} models)" * (len(ratios) < len(IN_THE_MEANS))
             yield Verdict(what + part, summary(ratios), target, is_ceiling=measure == LATENCY)
+    for model, ratio in figures.ratios(THROUGHPUT, DINFER, TRITON).items():
+        if model in _CPP_BACKEND:
+            yield Verdict(f"Throughput against Triton: {model}", ratio, _CPP_BACKEND[model], is_ceiling=False)
     for model, ratio in figures.ratios(THROUGHPUT, DINFER, ENGINE).items():
         if figures.median(LATENCY, model, ENGINE) >= _SLOW_MODEL_MS:
             yield Verdict(f"Throughput against the bare engine: {model}", ratio, 0.9, is_ceiling=False)

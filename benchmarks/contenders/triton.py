@@ -30,7 +30,7 @@ _START_SECONDS = 120
 
 
 @contextlib.contextmanager
-def start(models: Sequence[Model], batching: bool = False) -> Iterator[Server]:
+def start(models: Sequence[Model], batching: bool = False, http_port: int | None = None) -> Iterator[Server]:
     packages = site_packages(venv := environment("triton"))
     home, port = packages / "pytriton" / "tritonserver", free_port()
     with tempfile.TemporaryDirectory() as folder, _shared_memory_prefix() as prefix:
@@ -48,7 +48,11 @@ def start(models: Sequence[Model], batching: bool = False) -> Iterator[Server]:
             f"--grpc-address={LOOPBACK}",
             f"--grpc-port={port}",
             # It is spared all work that the load does not need, though dinfer keeps its metrics on.
-            "--allow-http=false",
+            *(
+                [f"--http-address={LOOPBACK}", f"--http-port={http_port}"]
+                if http_port
+                else ["--allow-http=false"]
+            ),
             "--allow-metrics=false",
             "--log-info=false",
             "--exit-timeout-secs=0",

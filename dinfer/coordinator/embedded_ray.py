@@ -29,6 +29,18 @@ _LOOPBACK_ONLY = {
 _UNLESS_SET = {
     "GRPC_VERBOSITY": "ERROR",
     "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process starves the gateway and the workers
+    # Upkeep for many nodes, tasks and objects takes CPU time from the engines. This Ray has a few actors.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
 # Ray's sockets lie deep in its folder, and a socket's path may have 107 bytes.
 _LONGEST_TEMP_PATH = 20
