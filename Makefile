@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Arm's tosa-tools pins old libraries, so the tosa backend's workers have an environment of their own.
 TOSA := .venv/environments/tosa
+PIP_TOSA := $(BIN)/python -m pip --python $(TOSA) install --quiet --no-deps --only-binary :all:
+CRATE := --manifest-path core/Cargo.toml
+DINFER_FUZZ_ROUNDS ?= 100000
 # Only the benchmarks need the servers that dinfer is compared with.
 PEERS := .venv/environments/triton/installed .venv/environments/ray-serve/installed
 CONTENDERS := benchmarks/contenders
@@ -9,30 +12,50 @@ PIN_PEER := $(BIN)/uv pip compile --quiet --python-platform x86_64-manylinux_2_3
 	--no-header --no-annotate
 BENCHMARKS ?= $(filter-out measuring,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: install demo test lint format protos operators pins peers bench
+.PHONY: install parts compilers core demo test fuzz lint format protos operators pins peers bench
 
-install: .venv/installed $(TOSA)/installed
+# The core compiles while the libraries download.
+install: compilers
+	@$(MAKE) --no-print-directory --jobs --assume-old=compilers parts
 
-.venv/installed: requirements.txt pyproject.toml
+parts: core .venv/installed $(TOSA)/installed
+	@:
+
+compilers:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dinfer needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	@$(PYTHON) scripts/build_core.py --check
+
+# cargo knows what has changed in core/ and protos/.
+core: compilers
+	$(PYTHON) scripts/build_core.py
+
+.venv/libraries: requirements.txt | compilers
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements.txt
+	touch $@
+
+.venv/installed: pyproject.toml .venv/libraries | core
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
 # dinfer works without it, as it must on a platform for which Arm builds no wheel.
-$(TOSA)/installed: requirements-tosa.txt .venv/installed
+# It is installed as editable there too, so both environments use one build of the core.
+$(TOSA)/installed: requirements-tosa.txt pyproject.toml .venv/libraries
 	$(BIN)/python -m venv --clear --without-pip $(TOSA)
-	$(BIN)/python -c 'from hatchling.build import build_editable; build_editable("$(TOSA)")'
-	$(BIN)/python -m pip --python $(TOSA) install --quiet --no-deps --only-binary :all: \
-		--requirement requirements-tosa.txt $(TOSA)/dinfer-*.whl && touch $@ \
+	$(PIP_TOSA) --requirement requirements-tosa.txt \
+		&& $(BIN)/python -c 'from hatchling.build import build_editable; build_editable("$(TOSA)")' \
+		&& $(PIP_TOSA) $(TOSA)/dinfer-*.whl && touch $@ \
 		|| { rm -r $(TOSA); echo "Could not install the tosa backend's environment: see docs/tosa.md." >&2; }
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
+	cargo test --quiet --locked $(CRATE)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+fuzz: compilers
+	DINFER_FUZZ_ROUNDS=$(DINFER_FUZZ_ROUNDS) cargo test --quiet --locked $(CRATE)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -41,10 +64,14 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
 	$(BIN)/python scripts/generate_operators.py --check
+	cargo fmt --check $(CRATE)
+	PYO3_NO_PYTHON=1 PYO3_BUILD_EXTENSION_MODULE=1 \
+		cargo clippy --quiet --locked $(CRATE) --all-targets --all-features -- --deny warnings
 
 format: install
 	$(BIN)/ruff check --fix --quiet .
 	$(BIN)/ruff format .
+	cargo fmt $(CRATE)
 
 protos: install
 	$(BIN)/python scripts/generate_protos.py
@@ -66,7 +93,7 @@ pins: install
 peers: $(PEERS)
 	scripts/install_perf_analyzer.sh
 
-$(PEERS): .venv/environments/%/installed: $(CONTENDERS)/requirements-%.txt | .venv/installed
+$(PEERS): .venv/environments/%/installed: $(CONTENDERS)/requirements-%.txt | .venv/libraries
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) install --quiet --no-deps --only-binary :all: --requirement $<
 	touch $@

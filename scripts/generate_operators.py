@@ -34,7 +34,7 @@ def limits_table(operators: Mapping[str, str]) -> str:
     return "\n".join(["| Operator | Limits and notes |", "|---|---|", *rows])
 
 
-def descendants(base: type[OpRun]) -> Iterator[type[OpRun]]:
+def descendants(base: type) -> Iterator[type[OpRun]]:
     for child in base.__subclasses__():
         yield child
         yield from descendants(child)
@@ -45,7 +45,7 @@ def onnx_operators() -> dict[str, bool]:
     classes = {(kind.op_domain, kind.__name__.partition("_")[0]) for kind in descendants(OpRun)}
     return {
         f"{op.domain}:{op.name}".lstrip(":"): (
-            (op.domain, op.name) in classes or op.has_function or op.has_context_dependent_function
+            (op.domain, op.name) in classes or op.has_function or op.has_context_dependent_function  # type: ignore[attr-defined]
         )
         for op in onnx.defs.get_all_schemas()
     }

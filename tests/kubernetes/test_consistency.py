@@ -168,9 +168,18 @@ def test_the_cluster_names_the_ray_that_the_image_has(built):
 
 
 def test_the_builder_is_sent_just_what_the_image_copies():
-    copied = {path for line in re.findall(r"^COPY (.*)", DOCKERFILE, re.M) for path in line.split()[:-1]}
+    lines = re.findall(r"^COPY (?!--from)(.*)", DOCKERFILE, re.M)
+    copied = {path for line in lines for path in line.split()[:-1]}
     assert all((ROOT / path).exists() for path in copied)
     assert copied == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+
+
+def test_the_core_is_built_on_the_base_of_the_image_by_a_rust_that_is_new_enough():
+    bases = {stage: base for base, stage in re.findall(r"^FROM (\S+) AS (\S+)", DOCKERFILE, re.M)}
+    assert bases["core"] == bases["common"]
+    assert bases["cpu"] == bases["gpu"] == "common"
+    needed = tomllib.loads((ROOT / "core" / "Cargo.toml").read_text())["package"]["rust-version"]
+    assert Version(re.fullmatch(r"rust:([\d.]+)-slim", bases["toolchain"])[1]) >= Version(needed)
 
 
 def test_the_manual_names_every_folder():
