@@ -4,6 +4,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.reference.ops.aionnx_preview_training
@@ -34,7 +35,7 @@ def limits_table(operators: Mapping[str, str]) -> str:
     return "\n".join(["| Operator | Limits and notes |", "|---|---|", *rows])
 
 
-def descendants(base: type) -> Iterator[type[OpRun]]:
+def descendants(base: type[Any]) -> Iterator[type[OpRun]]:
     for child in base.__subclasses__():
         yield child
         yield from descendants(child)
