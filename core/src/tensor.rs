@@ -204,22 +204,15 @@ impl Tensor {
         })
     }
 
-    /// Cuts it along its first axis into parts with these numbers of rows, without a copy.
-    pub fn split(&self, rows: impl IntoIterator<Item = usize>) -> Vec<Self> {
-        let (per_row, mut strings, mut rest) =
-            (element_count(&self.shape[1..]), self.strings(), self.data.clone());
-        let part = |rows: usize| {
-            let length = match self.dtype {
-                DType::String => strings.by_ref().take(rows * per_row).map(|text| 4 + text.len()).sum(),
-                dtype => rows * per_row * dtype.size(),
-            };
-            Self {
-                dtype: self.dtype,
-                shape: [&[rows], &self.shape[1..]].concat(),
-                data: rest.split_to(length),
-            }
+    /// Cuts off its first rows, without a copy.
+    pub fn take_rows(&mut self, rows: usize) -> Self {
+        let shape = [&[rows], &self.shape[1..]].concat();
+        let length = match self.dtype {
+            DType::String => self.strings().take(element_count(&shape)).map(|text| 4 + text.len()).sum(),
+            dtype => element_count(&shape) * dtype.size(),
         };
-        rows.into_iter().map(part).collect()
+        self.shape[0] -= rows;
+        Self { dtype: self.dtype, shape, data: self.data.split_to(length) }
     }
 
     /// Joins them along their first axis, unless they differ in another.

@@ -168,8 +168,9 @@ impl Batcher {
         state.timer = None;
         while !state.waiting.is_empty() && state.under_way < state.slots {
             let (places, is_ready) = self.next_batch(&state.waiting);
-            let due = places.iter().map(|place| state.waiting[*place].since + self.rules.delay).min();
-            if !is_ready && due > Some(Instant::now()) {
+            let since = places.iter().map(|place| state.waiting[*place].since).min();
+            let due = since.and_then(|since| since.checked_add(self.rules.delay));
+            if !is_ready && due.is_none_or(|due| due > Instant::now()) {
                 let this = self.clone();
                 state.timer = Some(tasks::spawn(async move {
                     tasks::sleep_until(due).await;
@@ -210,7 +211,7 @@ impl Batcher {
                 member.answer.closed().await;
             }
         };
-        let Some(outputs) = (tokio::select! {
+        let Some(mut outputs) = (tokio::select! {
             biased;
             outputs = self.executor.run(&mut batch) => outputs.ok(),
             () = all_gone => None,
@@ -219,11 +220,14 @@ impl Batcher {
         };
         let shares = match self.rules.most_rows {
             None => vec![outputs],
-            Some(_) if rows_of(&outputs) == rows.iter().sum::<usize>() => split(&outputs, &rows),
+            Some(_) if rows_of(&outputs) == rows.iter().sum::<usize>() => {
+                rows.iter().map(|rows| take_rows(&mut outputs, *rows)).collect()
+            }
             Some(_) => return,
         };
         self.statistics.lock().ran(rows.iter().sum(), batch.report.times.compute_ns);
-        for (member, share) in members.into_iter().zip(shares) {
+        for (member, mut share) in members.into_iter().zip(shares) {
+            share.retain(|(name, _)| member.order.outputs.contains(name));
             let mut report = Report { attempts: 1, ..batch.report.clone() };
             report.times.queue_ns += (start - member.since).as_nanos() as u64;
             let _ = member.answer.send((share, report));
@@ -243,8 +247,7 @@ impl Batcher {
         let next_part = move || {
             let count = Some(most.min(left)).filter(|count| *count > 0)?;
             left -= count;
-            let [inputs, others] = split(&rest, &[count, left]).try_into().ok()?;
-            rest = others;
+            let inputs = take_rows(&mut rest, count);
             Some((Job::new(order.plan.clone(), inputs, order.outputs.clone(), options.clone()), count))
         };
         let run_part = |(mut part, count): (Job, usize)| async move {
@@ -302,13 +305,11 @@ fn concatenate(parts: &[&Values]) -> Option<Values> {
     })
 }
 
-/// Of values that all have the sum of these rows.
-fn split(values: &Values, rows: &[usize]) -> Vec<Values> {
-    let mut shares = vec![Values::new(); rows.len()];
-    for (name, tensor) in values.iter().filter_map(|(name, value)| Some((name, value.tensor()?))) {
-        for (share, part) in shares.iter_mut().zip(tensor.split(rows.iter().copied())) {
-            share.push((name.clone(), Value::Tensor(part)));
-        }
-    }
-    shares
+/// Of values that all have at least so many.
+fn take_rows(values: &mut Values, rows: usize) -> Values {
+    let take = |(name, value): &mut (Name, Value)| match value {
+        Value::Tensor(tensor) => Some((name.clone(), Value::Tensor(tensor.take_rows(rows)))),
+        _ => None,
+    };
+    values.iter_mut().filter_map(take).collect()
 }

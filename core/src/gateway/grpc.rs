@@ -54,8 +54,10 @@ pub async fn stream_infer(
                     async { begun.map(|(inference, room)| finish(inference, room, &budget, true))?.await };
                 answer.await.unwrap_or_else(|error| {
                     let parts = write_stream_failure(&error, model, id);
-                    let charge = budget.for_answer(parts[0].len()).ok();
-                    (parts, charge)
+                    match budget.for_answer(parts[0].len()) {
+                        Ok(charge) => (parts, Some(charge)),
+                        Err(error) => nameless_failure(&error),
+                    }
                 })
             }));
         }
@@ -65,7 +67,7 @@ pub async fn stream_infer(
         while let Some(answer) = unless_reset(outgoing, in_order.recv()).await? {
             let (parts, charge) = unless_reset(outgoing, answer).await?.unwrap_or_else(|failed| {
                 let error = failed.try_into_panic().map_or_else(|_| cancelled(), Error::from_panic);
-                (write_stream_failure(&error, String::new(), String::new()), None)
+                nameless_failure(&error)
             });
             outgoing.send(parts, charge).await?;
         }
@@ -109,6 +111,10 @@ async fn unless_reset<T>(outgoing: &mut Outgoing, work: impl Future<Output = T>)
         outcome = work => Ok(outcome),
         () = outgoing.reset() => Err(cancelled()),
     }
+}
+
+fn nameless_failure(error: &Error) -> Answer {
+    (write_stream_failure(error, String::new(), String::new()), None)
 }
 
 fn cancelled() -> Error {

@@ -24,6 +24,8 @@ use crate::tensor::{Name, Values, rows_of, total_size};
 use crate::wording::seconds;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(10_000_000);
+/// Twice what W3C's Trace Context asks a server to pass on.
+const LONGEST_TRACE_HEADER: usize = 1024;
 /// Of the requests that have ended and that the log has not yet taken.
 const MOST_ENDED: usize = 20_000;
 
@@ -132,8 +134,10 @@ impl Gateway {
         deadline: Option<Instant>,
         headers: &http::HeaderMap,
     ) -> Inference {
-        let header =
-            |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().into();
+        let header = |name| {
+            let value = headers.get(name).filter(|value| value.len() <= LONGEST_TRACE_HEADER);
+            value.and_then(|value| value.to_str().ok()).unwrap_or_default().into()
+        };
         let trace_context =
             if self.settings.traces { ["traceparent", "tracestate"].map(header) } else { Default::default() };
         let (gateway, start) = (self.clone(), Instant::now());
@@ -235,7 +239,9 @@ impl Inference {
             ..Options::default()
         };
 
-        let (plan, size) = (&model.plan, total_size(&inputs));
+        // Whatever it keeps while it waits counts in the queue, or padding would be held outside every limit.
+        (request.parameters, request.outputs) = Default::default();
+        let (plan, size) = (&model.plan, (total_size(&inputs) + request.id.len()).max(request.buffer_bytes));
         let at_once =
             plan.workers() * model.batcher.as_ref().and_then(|batcher| batcher.rules.most_rows).unwrap_or(1);
         // The wait that admission expects is that of the whole queue, which a priority of its own may pass.

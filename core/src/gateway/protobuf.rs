@@ -68,7 +68,7 @@ impl Field {
 }
 
 pub fn parse_request(message: Bytes) -> Result<Request> {
-    let mut request = Request::default();
+    let (mut request, length) = (Request::default(), message.len());
     let parsed = each_field(message, |number, field| {
         let most = request.inputs.len().max(request.outputs.len()).max(request.raw.len());
         match number {
@@ -84,6 +84,7 @@ pub fn parse_request(message: Bytes) -> Result<Request> {
         }
         Some(())
     });
+    request.buffer_bytes = if request.raw.is_empty() { 0 } else { length };
     parsed.map(|()| request).ok_or_else(|| Error::input("The request is not a valid message for this call."))
 }
 

@@ -17,6 +17,8 @@ use crate::wording::quoted;
 
 /// Each holds a file open.
 const MAX_REGIONS: usize = 512;
+/// A file's name, and its slash.
+const LONGEST_KEY: usize = 256;
 /// Where shm_open looks.
 const FOLDER: &str = "/dev/shm";
 
@@ -106,7 +108,7 @@ impl Regions {
             )));
         }
         let file_name = region.key.trim_start_matches('/');
-        if file_name.contains(['/', '\0']) {
+        if file_name.contains(['/', '\0']) || region.key.len() > LONGEST_KEY {
             return Err(Error::input(format!(
                 "A key is a name such as /inputs, with no further slash; got {key}."
             )));

@@ -122,6 +122,8 @@ pub struct Request {
     pub outputs: Vec<Output>,
     /// One for each input that is not in shared memory, unless the inputs have typed contents.
     pub raw: Vec<Bytes>,
+    /// Of the message that those are parts of. All of it stays in memory for as long as they do.
+    pub buffer_bytes: usize,
 }
 
 pub struct Answered {

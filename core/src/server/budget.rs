@@ -14,6 +14,8 @@ use crate::error::{Error, Result};
 
 /// An answer of up to this size needs no room kept for it, so a small model never waits for a large one.
 const SMALL_BYTES: usize = 64 << 10;
+/// It is large so that a message is seldom moved as it grows. What is reserved is not touched.
+const RESERVE_FACTOR: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -177,16 +179,18 @@ pub struct Gathered {
 }
 
 impl Gathered {
-    /// `expected` is only the sender's word, so little memory is taken on it.
+    /// `expected` is only the sender's word, so memory is reserved in proportion to what has come.
     pub fn push(&mut self, piece: Bytes, expected: usize) {
-        if self.is_empty() {
+        // A mere piece is copied at once, or it would keep the connection's whole buffer while the rest is late.
+        if self.is_empty() && piece.len() >= expected {
             self.whole = piece;
             return;
         }
-        if self.pieces.is_empty() {
-            self.pieces.reserve(expected.min(32 << 20));
-            self.pieces.extend_from_slice(&std::mem::take(&mut self.whole));
+        let needed = self.len() + piece.len();
+        if self.pieces.capacity() < needed && needed <= expected {
+            self.pieces.reserve_exact(expected.min(RESERVE_FACTOR * needed) - self.pieces.len());
         }
+        self.pieces.extend_from_slice(&std::mem::take(&mut self.whole));
         self.pieces.extend_from_slice(&piece);
     }
 

@@ -16,10 +16,12 @@ use hyper::body::{Body, Frame, Incoming};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::time::timeout;
 
+use super::LINGER;
 use super::budget::{Budget, Charge, Gathered};
 use super::compression::{Coding, Unpacking};
 use super::listener::{Server, Socket};
 use crate::error::{Code, Error, Kind, Result};
+use crate::tasks;
 use crate::wording::brief;
 
 const MAX_BUFFER_BYTES: usize = 256 << 10;
@@ -40,8 +42,21 @@ pub struct Request {
     pub arguments: Vec<String>,
     pub head: Parts,
     pub budget: Arc<Budget>,
-    body: Incoming,
+    body: Unread,
     server: Arc<Server>,
+}
+
+/// What is left of a body is still taken when it is dropped, since most clients read no answer until all is sent.
+struct Unread(Option<Incoming>);
+
+impl Drop for Unread {
+    fn drop(&mut self) {
+        if let Some(mut body) = self.0.take().filter(|body| !body.is_end_stream()) {
+            tasks::detach(async move {
+                let _ = timeout(LINGER, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+            });
+        }
+    }
 }
 
 #[derive(Default)]
@@ -84,7 +99,7 @@ async fn answer<S: Service>(
     budget: Arc<Budget>,
     request: http::Request<Incoming>,
 ) -> Result<Response> {
-    let (head, body) = request.into_parts();
+    let (head, body) = request.map(|body| Unread(Some(body))).into_parts();
     let routes = service.routes();
     let found = routes.iter().enumerate().find_map(|(place, route)| Some((place, route.arguments(&head)?)));
     server
@@ -131,14 +146,15 @@ impl Request {
             Error::too_large(format!("The body is over this server's limit of {limit} bytes for {content}."))
         };
         let damaged = || Error::input("The body is cut short, or is not encoded as its headers say.");
-        let stated = usize::try_from(self.body.size_hint().lower()).unwrap_or(usize::MAX);
+        let body = self.body.0.as_mut().ok_or_else(damaged)?;
+        let stated = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         let (mut gathered, mut charge) = (Gathered::default(), self.budget.for_request());
         loop {
             if stated.max(gathered.len()) > limit {
                 return Err(too_large());
             }
             let late = |_| Error::deadline("The rest of the request did not come.");
-            let Some(frame) = timeout(self.server.patience, self.body.frame()).await.map_err(late)? else {
+            let Some(frame) = timeout(self.server.patience, body.frame()).await.map_err(late)? else {
                 break;
             };
             let piece = frame.map_err(|_| damaged())?.into_data().unwrap_or_default();

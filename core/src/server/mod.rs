@@ -7,3 +7,6 @@ pub mod grpc;
 pub mod http;
 pub mod listener;
 pub mod tls;
+
+/// How long the rest of a refused request is still taken. A client or proxy that is cut off may lose the status.
+const LINGER: std::time::Duration = std::time::Duration::from_secs(5);

@@ -11,15 +11,17 @@ use crate::gateway::request::{Input, MAX_RANK, Output, Parameter, Parameters, RE
 use crate::wording::quoted;
 
 pub fn parse_request(mut body: Bytes, json_length: usize, any_nesting: bool) -> Result<Request> {
+    let buffer_bytes = if json_length < body.len() { body.len() } else { 0 };
     let text = body.split_to(json_length);
     check_size(&text)?;
-    let (mut request, mut has_inputs) = (Request::default(), false);
+    let (mut request, mut has_inputs) = (Request { buffer_bytes, ..Request::default() }, false);
     let mut reader = Reader::new(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text));
     reader.object("The body", |reader, key| match key {
         "id" | "parameters" | "outputs" if reader.is_null()? => Ok(()),
         "id" => reader.string("The id").map(|id| request.id = id),
         "parameters" => parse_parameters(reader, &mut request.parameters),
         "outputs" => {
+            request.outputs.clear();
             reader.list("'outputs'", |reader| parse_output(reader).map(|output| request.outputs.push(output)))
         }
         "inputs" if !std::mem::replace(&mut has_inputs, true) => reader.list("'inputs'", |reader| {

@@ -33,6 +33,8 @@ pub const TRANSIENT: (&str, &str) = ("dinfer-error-kind", "transient");
 
 const MAX_CALLS: u32 = 16_384;
 const MAX_METADATA_BYTES: usize = 32 << 10;
+/// Some clients write "never" as 99999999H, which 64 bits of nanoseconds do not hold.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 const PING_PERIOD: Duration = Duration::from_secs(1);
 const PING_PATIENCE: Duration = Duration::from_millis(2500);
 /// How long a connection with no calls has to say goodbye when the server stops.
@@ -181,7 +183,7 @@ pub fn parse_timeout(text: &[u8]) -> Option<Duration> {
         b'n' => Duration::from_nanos(1),
         _ => return None,
     };
-    Some(unit * count)
+    Some((unit * count).min(LONGEST_TIMEOUT))
 }
 
 pub fn no_such_method() -> Error {

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 
 use super::TRANSIENT;
 use crate::error::{Code, Error, Kind, Result};
+use crate::server::LINGER;
 use crate::server::budget::{Budget, Charge, Gathered};
 use crate::server::compression::{Coding, Unpacking};
 use crate::server::listener::Server;
@@ -21,8 +22,6 @@ use crate::wording::{brief, quoted};
 const PREFIX_BYTES: usize = 5;
 /// A part of up to this size is copied, so that a small message is one frame and waits for no window.
 const COPIED_BYTES: usize = 16 << 10;
-/// How long the rest of a refused request is still taken. Some proxies lose the status of a call that is reset.
-const LINGER: Duration = Duration::from_secs(5);
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 pub struct Received {
@@ -76,6 +75,7 @@ impl Incoming {
         let mut charge = self.budget.as_ref().map(Budget::for_request);
         let mut prefix = self.take(PREFIX_BYTES, &mut charge).await?;
         let (flag, length) = (prefix.get_u8(), prefix.get_u32() as usize);
+        drop(prefix); // it would keep the connection's buffer while the message is late
         if flag > 1 {
             return Err(Error::internal("The stream does not hold gRPC messages."));
         }
