@@ -137,19 +137,22 @@ class LoadedPartition:
             if start == 0:
                 self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
                 self._retry_at = time.monotonic() + self._retry_seconds
-            for tier in range(start, len(self._names)):
-                try:
-                    workload = self._workload if tier == self._tier else self._compile_again(tier)
-                    ran = _call(workload, {} if in_sequence else None, inputs, timer)
-                except Exception as problem:
-                    if tier >= self._tier and isinstance(problem, _NOT_PERSISTENT):
-                        raise
-                    first = first or problem
-                else:
-                    self._settle(tier, workload, first)
-                    return ran
-        assert first is not None
-        raise first
+            try:
+                for tier in range(start, len(self._names)):
+                    try:
+                        workload = self._workload if tier == self._tier else self._compile_again(tier)
+                        ran = _call(workload, {} if in_sequence else None, inputs, timer)
+                    except Exception as problem:
+                        if tier >= self._tier and isinstance(problem, _NOT_PERSISTENT):
+                            raise
+                        first = first or problem
+                    else:
+                        self._settle(tier, workload, first)
+                        return ran
+                assert first is not None
+                raise first
+            finally:
+                first = None  # as in `run`
 
     def _compile_again(self, tier: int) -> Workload:
         """A spare is kept, or each bad request would cost a compilation."""

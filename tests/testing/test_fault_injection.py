@@ -1,7 +1,9 @@
 """Each fault at each stage, in process, against the table in docs/reliability.md."""
 
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -103,6 +105,21 @@ def test_a_backend_that_stays_broken_is_tried_ever_less_often(faults, load, monk
         assert_right(model)
         now[0] += 1
     assert faults.calls.count(("execute", "model/0")) == 6  # at 0, 2, 6, 14, 30 and 62 s
+
+
+@pytest.mark.parametrize("stage", ["compile", "execute"])
+def test_no_failure_keeps_the_inputs_until_garbage_is_collected(faults, load, stage, monkeypatch, request):
+    """On a worker they are leases on another process's shared memory."""
+    monkeypatch.setattr(fallback, "FIRST_RETRY_SECONDS", 0)
+    faults.add(stage, error="persistent")
+    model = load()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    for _ in range(2):
+        given = weakref.ref(x := INPUTS["x"].copy())
+        model.run({"x": x})
+        del x
+        assert given() is None
 
 
 @pytest.mark.parametrize("stage", ["compile", *RUN_STAGES])
