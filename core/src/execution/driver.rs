@@ -20,6 +20,8 @@ use crate::wording::quoted;
 const AVOID_AFTER_ERROR: Duration = Duration::from_secs(1);
 const AVOID_WHILE_BUSY: Duration = Duration::from_millis(250);
 const PINGS_UNANSWERED: u32 = 4;
+/// How long a job with no deadline waits for workers that are lost or have stalled.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What all the attempts at one job have in common.
 pub struct Order {
@@ -59,7 +61,10 @@ struct Entry {
     started: Instant,
     /// Only if it is traced.
     start_ns: Option<i64>,
-    outcome: Outcome,
+    outputs: Values,
+    failure: Option<Error>,
+    times: Times,
+    spans: Vec<Span>,
     reports_left: usize,
     /// Messages may overtake each other, so parts wait here for those before them.
     parts: BTreeMap<u32, Values>,
@@ -85,6 +90,7 @@ pub(super) struct State {
 pub(super) struct Driver {
     pub id: Name,
     pub links: Arc<Links>,
+    /// No value or error of a workload's is dropped under this lock, since that may run code of its own.
     pub state: Mutex<State>,
 }
 
@@ -133,7 +139,10 @@ impl Driver {
             replicas,
             started: Instant::now(),
             start_ns: traced.then(now_ns),
-            outcome: Outcome { result: Ok(uncomputed), times: Times::default(), spans: Vec::new() },
+            outputs: uncomputed,
+            failure: None,
+            times: Times::default(),
+            spans: Vec::new(),
             reports_left: wiring.reports,
             parts: BTreeMap::new(),
             parts_taken: 0,
@@ -158,29 +167,30 @@ impl Driver {
         Ok(attempt)
     }
 
-    pub fn receive(&self, message: Message) {
+    pub fn receive(&self, mut message: Message) {
         let state = &mut *self.state.lock();
-        match message {
-            Message::Result(id, payload) => self.gather(state, key(&id), payload),
+        match &mut message {
+            Message::Result(id, payload) => self.gather(state, key(id), payload),
             Message::Part(id, place, values) => {
-                if let Some(entry) = state.entries.get_mut(&key(&id)) {
-                    entry.parts.insert(place, values);
+                if let Some(entry) = state.entries.get_mut(&key(id)) {
+                    entry.parts.insert(*place, std::mem::take(values));
                     entry.wake();
                 }
             }
             Message::Failure { id, error, host, spans } => {
                 match error.kind {
-                    Kind::Transient => state.router.avoid(host, AVOID_AFTER_ERROR),
-                    Kind::Busy => state.router.avoid(host, AVOID_WHILE_BUSY),
+                    Kind::Transient => state.router.avoid(host.clone(), AVOID_AFTER_ERROR),
+                    Kind::Busy => state.router.avoid(host.clone(), AVOID_WHILE_BUSY),
                     _ => {}
                 }
-                if let Some(entry) = state.entries.get_mut(&key(&id)) {
-                    entry.outcome.spans.extend(spans);
+                if let Some(entry) = state.entries.get_mut(&key(id)) {
+                    entry.spans.append(spans);
                 }
-                self.end(state, key(&id), Some(error));
+                state.running.remove(&(host.clone(), key(id))); // RAN may have overtaken RUNNING
+                self.end(state, key(id), Some(error));
             }
             Message::Notice { event, sender, request, peer } => {
-                self.heed(state, event, sender, &request, &peer)
+                self.heed(state, *event, sender.clone(), request, peer)
             }
             Message::Execute(_) | Message::Cancel(_) | Message::EndSequence { .. } => {}
         }
@@ -221,17 +231,15 @@ impl Driver {
         own.flat_map(|entry| entry.request.route.iter().cloned()).collect()
     }
 
-    fn gather(&self, state: &mut State, key: Key, mut payload: Payload) {
+    fn gather(&self, state: &mut State, key: Key, payload: &mut Payload) {
         let Some(entry) = state.entries.get_mut(&key).filter(|entry| !entry.has_ended) else { return };
         if let Some(mut trace) = payload.trace.take() {
             trace.arrive(&self.id, None, key.0, &payload.values);
-            entry.outcome.spans.append(&mut trace.spans);
+            entry.spans.append(&mut trace.spans);
         }
-        if let Ok(values) = &mut entry.outcome.result {
-            values.append(&mut payload.values);
-        }
-        entry.outcome.times = entry.outcome.times.longer(payload.times);
-        entry.parts_due += payload.parts;
+        entry.outputs.append(&mut payload.values);
+        entry.times = entry.times.longer(payload.times);
+        entry.parts_due = entry.parts_due.saturating_add(payload.parts);
         entry.reports_left -= 1;
         if entry.reports_left == 0 {
             state.running.retain(|(_, running), _| *running != key); // RAN may have overtaken RUNNING
@@ -242,12 +250,12 @@ impl Driver {
     fn heed(&self, state: &mut State, event: Event, host: Name, request: &RequestId, peer: &Name) {
         let own = (request.driver == self.id).then(|| key(request));
         if let (Event::Running | Event::Slow | Event::Stalled, Some(key)) = (event, own)
-            && let Some(entry) = state.entries.get_mut(&key)
+            && let Some(entry) = state.entries.get_mut(&key).filter(|entry| !entry.has_ended)
         {
             state.running.insert((host.clone(), key), entry.order.clone());
             // It may only be waiting for a device, so it has half of its time to itself.
-            let is_late =
-                entry.request.deadline.is_some_and(|end| entry.started.elapsed() > (end - entry.started) / 2);
+            let time = entry.request.deadline.map_or(PATIENCE, |end| end - entry.started);
+            let is_late = entry.started.elapsed() > time / 2;
             if event == Event::Stalled && is_late && entry.request.replaceable.contains(&host) {
                 entry.is_stalled = true;
                 entry.wake();
@@ -262,9 +270,14 @@ impl Driver {
             (Event::Healthy, _) => {
                 state.unanswered.remove(&host);
                 state.router.unwell.remove(&host);
+                if request.driver.is_empty() {
+                    // It runs nothing, so a RAN has overtaken its RUNNING for any attempt that is over.
+                    state.running.retain(|(own, key), _| *own != host || state.entries.contains_key(key));
+                }
             }
             (Event::LinkLost, _) => {
-                let uses_both = |route: &[Name]| route.contains(&host) && route.contains(peer);
+                let uses_both =
+                    |route: &[Name]| route.contains(&host) && (route.contains(peer) || *peer == self.id);
                 let lost = Error::unavailable("Two workers lost their link.");
                 self.end_where(state, lost, |_, entry| uses_both(&entry.request.route));
             }
@@ -293,18 +306,18 @@ impl Driver {
     fn end_where(&self, state: &mut State, error: Error, is_affected: impl Fn(&Router, &Entry) -> bool) {
         let affected = state.entries.iter().filter(|(_, entry)| is_affected(&state.router, entry));
         for key in affected.map(|(key, _)| *key).collect::<Vec<_>>() {
-            self.end(state, key, Some(error.clone()));
+            self.end(state, key, Some(&error));
         }
     }
 
-    fn end(&self, state: &mut State, key: Key, error: Option<Error>) {
+    fn end(&self, state: &mut State, key: Key, error: Option<&Error>) {
         let Some(entry) = state.entries.get_mut(&key) else { return };
         if let Some(error) = error.filter(|_| !entry.is_whole()) {
-            (entry.outcome.result, entry.parts_due) = (Err(error), 0);
+            (entry.failure, entry.parts_due) = (Some(error.clone()), 0);
         }
         if !std::mem::replace(&mut entry.has_ended, true) {
             state.router.close_route(&entry.request.route);
-            entry.outcome.spans.extend(entry.start_ns.map(|start_ns| Span {
+            entry.spans.extend(entry.start_ns.map(|start_ns| Span {
                 kind: "request".into(),
                 name: entry.request.model.to_string(),
                 host: self.id.to_string(),
@@ -342,13 +355,9 @@ impl Attempt<'_> {
             return Poll::Ready(Progress::Part(values));
         }
         if entry.is_whole() {
-            let Outcome { result, times, spans } = &mut entry.outcome;
-            let result = result.as_mut().map(std::mem::take).map_err(|error| error.clone());
-            return Poll::Ready(Progress::Ended(Outcome {
-                result,
-                times: *times,
-                spans: std::mem::take(spans),
-            }));
+            let result = entry.failure.take().map_or_else(|| Ok(std::mem::take(&mut entry.outputs)), Err);
+            let (times, spans) = (entry.times, std::mem::take(&mut entry.spans));
+            return Poll::Ready(Progress::Ended(Outcome { result, times, spans }));
         }
         if std::mem::take(&mut entry.is_stalled) {
             return Poll::Ready(Progress::Stalled);

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -13,7 +13,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::caller::Caller;
 pub use super::driver::Order;
-use super::driver::{Attempt, Driver, Progress};
+use super::driver::{Attempt, Driver, PATIENCE, Progress};
 use super::message::{Link, Links, Message, Request, RequestId, SequenceStep, Times};
 use super::plan::{Plan, Replicas};
 use super::quarantine::WATCH;
@@ -22,9 +22,6 @@ use super::span::Span;
 use crate::error::{Error, Kind, Result};
 use crate::tasks;
 use crate::tensor::{Name, Values};
-
-/// How long a job with no deadline waits for lost workers to be replaced.
-const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
 pub enum Placement {

@@ -116,8 +116,10 @@ pub trait Link: Send + Sync {
     /// It is safe from any thread, and never waits for the peer.
     fn send(&self, message: Message);
 
-    /// Waits, briefly, until what was sent has left this process.
-    fn flush(&self) {}
+    /// Also waits, briefly, until the message has left this process.
+    fn send_and_flush(&self, message: Message) {
+        self.send(message);
+    }
 
     /// Tells a host or driver of this process that a link was made.
     fn peer_found(&self) {}

@@ -83,6 +83,8 @@ struct State<T> {
     open: HashMap<(Name, SequenceId), Vec<u64>>,
     by_host: HashMap<Name, usize>,
     next_number: u64,
+    /// Those that have ended, and whose hosts are yet to be told.
+    freed: Vec<(u64, Sequence<T>)>,
 }
 
 pub struct Sequences<T> {
@@ -102,8 +104,8 @@ pub struct Turn<T> {
 
 impl<T: Clone> Sequences<T> {
     pub fn new(executor: Arc<Executor>) -> Arc<Self> {
-        let state =
-            State { all: HashMap::new(), open: HashMap::new(), by_host: HashMap::new(), next_number: 0 };
+        let (all, open, by_host, freed) = Default::default();
+        let state = State { all, open, by_host, next_number: 0, freed };
         Arc::new(Self { executor, state: Mutex::new(state) })
     }
 
@@ -122,78 +124,107 @@ impl<T: Clone> Sequences<T> {
         limits: Limits,
         members: Vec<Member<T>>,
     ) -> Result<Turn<T>> {
-        let state = &mut *self.state.lock();
-        let number = match (state.find(&plan.wiring.model, &plan.wiring.version, &step.id), step.start) {
-            (Some(number), Start::No | Start::IfNew) => number,
-            (_, Start::Yes | Start::IfNew) => self.start(state, plan, &step.id, limits, members)?,
-            (None, Start::No) => {
-                return Err(Error::input(format!(
-                    "{} has no sequence {}: it has ended, or was idle for over {} s. \
-                     A first request must set sequence_start.",
-                    quoted(&plan.wiring.model),
-                    step.id,
-                    seconds(limits.idle),
-                )));
+        self.change(|state| {
+            let number = match (state.find(&plan.wiring.model, &plan.wiring.version, &step.id), step.start) {
+                (Some(number), Start::No | Start::IfNew) => number,
+                (_, Start::Yes | Start::IfNew) => state.start(plan, &step.id, limits, members)?,
+                (None, Start::No) => {
+                    return Err(Error::input(format!(
+                        "{} has no sequence {}: it has ended, or was idle for over {} s. \
+                         A first request must set sequence_start.",
+                        quoted(&plan.wiring.model),
+                        step.id,
+                        seconds(limits.idle),
+                    )));
+                }
+            };
+            let (sequence, (_done, ended)) = (state.get(number), oneshot::channel());
+            sequence.steps += 1;
+            let previous = sequence.latest_step.replace(ended);
+            if step.ends {
+                state.close(number);
             }
-        };
-        let (sequence, (_done, ended)) = (state.get(number), oneshot::channel());
-        sequence.steps += 1;
-        let previous = sequence.latest_step.replace(ended);
-        if step.ends {
-            self.close(state, number);
-        }
-        Ok(Turn { sequences: self.clone(), number, start: step.start, previous, _done, has_succeeded: false })
+            Ok(Turn {
+                sequences: self.clone(),
+                number,
+                start: step.start,
+                previous,
+                _done,
+                has_succeeded: false,
+            })
+        })
     }
 
     pub fn end(&self, plan: &Plan, id: &SequenceId) {
-        let state = &mut *self.state.lock();
-        if let Some(number) = state.find(&plan.wiring.model, &plan.wiring.version, id) {
-            self.close(state, number);
-        }
+        self.change(|state| {
+            if let Some(number) = state.find(&plan.wiring.model, &plan.wiring.version, id) {
+                state.close(number);
+            }
+        });
     }
 
     /// Ends those that are idle, and those of models that are gone.
     pub fn expire(&self, is_offered: impl Fn(&str) -> bool) {
-        self.close_where(&mut self.state.lock(), |sequence| {
+        let is_due = |sequence: &Sequence<T>| {
             (sequence.steps == 0 && sequence.last_used.elapsed() > sequence.idle)
                 || !sequence.members.iter().any(|(plan, _)| is_offered(&plan.wiring.model))
-        });
+        };
+        self.change(|state| state.close_where(is_due));
     }
 
     /// Those that hold some sequence's state.
     pub fn hosts(&self) -> Vec<Name> {
         self.state.lock().by_host.keys().cloned().collect()
     }
+}
 
+impl<T> Sequences<T> {
+    /// Hosts are told of ends after the lock is released: one in this process then drops a workload's state,
+    /// which may run code of its own.
+    fn change<R>(&self, work: impl FnOnce(&mut State<T>) -> R) -> R {
+        let mut state = self.state.lock();
+        let (outcome, freed) = (work(&mut state), std::mem::take(&mut state.freed));
+        drop(state);
+        for (number, sequence) in freed {
+            sequence.hosts().for_each(|host| self.executor.end_sequence(number, host));
+        }
+        outcome
+    }
+}
+
+impl<T> Sequence<T> {
+    fn hosts(&self) -> impl Iterator<Item = &Name> {
+        self.routes.values().flat_map(|route| route.iter().flatten())
+    }
+}
+
+impl<T> State<T> {
     fn start(
-        &self,
-        state: &mut State<T>,
+        &mut self,
         plan: &Plan,
         id: &SequenceId,
         limits: Limits,
         members: Vec<Member<T>>,
     ) -> Result<u64> {
         for (member, _) in &members {
-            if let Some(earlier) = state.find(&member.wiring.model, &member.wiring.version, id) {
-                self.close(state, earlier);
+            if let Some(earlier) = self.find(&member.wiring.model, &member.wiring.version, id) {
+                self.close(earlier);
             }
         }
         if plan.sequences() >= limits.most {
             // The clients of lost ones may well have gone on under new ids, for which there must be room.
             let is_own = |(member, _): &Member<T>| member.wiring.model == plan.wiring.model;
-            self.close_where(state, |sequence| {
-                sequence.loss.is_some() && sequence.members.iter().any(is_own)
-            });
+            self.close_where(|sequence| sequence.loss.is_some() && sequence.members.iter().any(is_own));
         }
         if plan.sequences() >= limits.most {
             let (model, most) = (quoted(&plan.wiring.model), limits.most);
             let text = format!("{model} has its limit of {most} sequences; end one, or try again later.");
             return Err(Error::limit(text));
         }
-        state.next_number += 1;
+        self.next_number += 1;
         for (member, _) in &members {
             member.sequences.fetch_add(1, SeqCst);
-            state.open.entry((member.wiring.model.clone(), id.clone())).or_default().push(state.next_number);
+            self.open.entry((member.wiring.model.clone(), id.clone())).or_default().push(self.next_number);
         }
         let sequence = Sequence {
             id: id.clone(),
@@ -207,51 +238,47 @@ impl<T: Clone> Sequences<T> {
             is_closed: false,
             loss: None,
         };
-        state.all.insert(state.next_number, sequence);
-        Ok(state.next_number)
+        self.all.insert(self.next_number, sequence);
+        Ok(self.next_number)
     }
-}
 
-impl<T> Sequences<T> {
-    fn close_where(&self, state: &mut State<T>, is_due: impl Fn(&Sequence<T>) -> bool) {
-        let due = state.all.iter().filter(|(_, sequence)| !sequence.is_closed && is_due(sequence));
+    fn close_where(&mut self, is_due: impl Fn(&Sequence<T>) -> bool) {
+        let due = self.all.iter().filter(|(_, sequence)| !sequence.is_closed && is_due(sequence));
         for number in due.map(|(number, _)| *number).collect::<Vec<_>>() {
-            self.close(state, number);
+            self.close(number);
         }
     }
 
-    fn close(&self, state: &mut State<T>, number: u64) {
-        let sequence = state.all.get_mut(&number).expect("an open sequence is known");
+    fn close(&mut self, number: u64) {
+        let sequence = self.all.get_mut(&number).expect("an open sequence is known");
         sequence.is_closed = true;
         for (member, _) in &sequence.members {
             let key = (member.wiring.model.clone(), sequence.id.clone());
-            let versions = state.open.entry(key.clone()).or_default();
+            let versions = self.open.entry(key.clone()).or_default();
             versions.retain(|other| *other != number);
             if versions.is_empty() {
-                state.open.remove(&key);
+                self.open.remove(&key);
             }
         }
-        self.free_if_done(state, number);
+        self.free_if_done(number);
     }
 
-    fn free_if_done(&self, state: &mut State<T>, number: u64) {
-        if !state.get(number).is_closed || state.get(number).steps > 0 {
+    fn free_if_done(&mut self, number: u64) {
+        if !self.get(number).is_closed || self.get(number).steps > 0 {
             return;
         }
-        let sequence = state.all.remove(&number).expect("it was just there");
-        for host in sequence.routes.values().flat_map(|route| route.iter().flatten()) {
-            self.executor.end_sequence(number, host);
-            if state.by_host.get_mut(host).is_some_and(|count| std::mem::replace(count, *count - 1) == 1) {
-                state.by_host.remove(host);
+        let sequence = self.all.remove(&number).expect("it was just there");
+        for host in sequence.hosts() {
+            if self.by_host.get_mut(host).is_some_and(|count| std::mem::replace(count, *count - 1) == 1) {
+                self.by_host.remove(host);
             }
         }
         for (member, _) in &sequence.members {
             member.sequences.fetch_sub(1, SeqCst);
         }
+        self.freed.push((number, sequence));
     }
-}
 
-impl<T> State<T> {
     /// With no version, the one that started last.
     fn find(&self, model: &str, version: &str, id: &SequenceId) -> Option<u64> {
         let is_meant =
@@ -345,12 +372,13 @@ impl<T> Turn<T> {
 
 impl<T> Drop for Turn<T> {
     fn drop(&mut self) {
-        let state = &mut *self.sequences.state.lock();
-        let sequence = state.get(self.number);
-        if !self.has_succeeded {
-            sequence.loss.get_or_insert_with(|| "an earlier step failed, or was given up".into());
-        }
-        (sequence.steps, sequence.last_used) = (sequence.steps - 1, Instant::now());
-        self.sequences.free_if_done(state, self.number);
+        self.sequences.change(|state| {
+            let sequence = state.get(self.number);
+            if !self.has_succeeded {
+                sequence.loss.get_or_insert_with(|| "an earlier step failed, or was given up".into());
+            }
+            (sequence.steps, sequence.last_used) = (sequence.steps - 1, Instant::now());
+            state.free_if_done(self.number);
+        });
     }
 }

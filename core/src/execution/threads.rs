@@ -21,7 +21,7 @@ const MAIL: u64 = 1;
 const STACK_BYTES: usize = 8 << 20; // as Python's own threads have
 
 thread_local! {
-    /// The pool that this thread belongs to.
+    /// The pool in which this thread is about to look for work.
     static POOL: Cell<*const Threads> = const { Cell::new(std::ptr::null()) };
 }
 
@@ -154,6 +154,14 @@ impl Threads {
         watch(&epoll, std::os::fd::AsFd::as_fd(&signal), WORK)?;
         Ok(self.waiting.get_or_init(|| Waiting { epoll, signal }))
     }
+}
+
+/// A workload may wait for runs that it starts itself, so its thread must leave those to others.
+pub(super) fn occupied<T>(work: impl FnOnce() -> T) -> T {
+    let pool = POOL.replace(std::ptr::null());
+    let outcome = work();
+    POOL.set(pool);
+    outcome
 }
 
 /// By edges, so that each event wakes one thread.

@@ -1,6 +1,6 @@
 //! A link to another process, over one long-lived gRPC stream.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use super::mailbox::MailSlot;
 use crate::error::{Error, Result};
 use crate::execution::message::{Link, Message};
 use crate::proto::link::{Chunk, Frame, frame};
-use crate::server::grpc::{Incoming, Outgoing};
+use crate::server::grpc::Outgoing;
 use crate::tensor::Name;
 
 const FLUSH: Duration = Duration::from_millis(100);
@@ -56,10 +56,9 @@ impl StreamLink {
         let (outbox, items) = mpsc::unbounded_channel();
         (Self { peer, store, slot, outbox }, Outbox(items))
     }
-}
 
-impl Link for StreamLink {
-    fn send(&self, message: Message) {
+    /// Whether it has left already, as a datagram has.
+    fn post(&self, message: Message) -> bool {
         let (neighbour, mut streams) = (self.slot.as_ref().map(|_| &self.peer), Streams::new());
         let frame = encode(message, |name, value| self.store.export(name, value, neighbour, &mut streams));
         let frame = frame.encode_to_vec();
@@ -68,14 +67,22 @@ impl Link for StreamLink {
             let bulk =
                 Bulk { streams: streams.into_iter().collect(), written: 0, frame, store: self.store.clone() };
             let _ = self.outbox.send(Item::Bulk(bulk));
-        } else if !self.slot.as_ref().is_some_and(|slot| slot.post(&frame)) {
+        } else if self.slot.as_ref().is_some_and(|slot| slot.post(&frame)) {
+            return true;
+        } else {
             let _ = self.outbox.send(Item::Frame(frame));
         }
+        false
+    }
+}
+
+impl Link for StreamLink {
+    fn send(&self, message: Message) {
+        self.post(message);
     }
 
-    fn flush(&self) {
-        // A datagram is with the peer as soon as it is posted.
-        if self.slot.is_none() {
+    fn send_and_flush(&self, message: Message) {
+        if !self.post(message) {
             let (sender, written) = std::sync::mpsc::channel();
             let _ = self.outbox.send(Item::Flush(sender));
             let _ = written.recv_timeout(FLUSH);
@@ -131,25 +138,35 @@ impl Bulk {
     }
 }
 
-/// Gives `deliver` each frame with the tensors that came ahead of it, until the stream ends.
-pub async fn read_frames(stream: &mut Incoming, mut deliver: impl FnMut(Frame, &mut Streams)) -> Result<()> {
-    let (mut partial, mut whole) = (HashMap::<u64, Vec<u8>>::new(), Streams::new());
-    while let Some(message) = stream.message().await? {
-        let frame = Frame::decode(message.data).map_err(|_| Error::input("A frame of a link is damaged."))?;
-        let Some(frame::Kind::Chunk(chunk)) = &frame.kind else {
-            deliver(frame, &mut whole);
-            continue;
-        };
-        let data = partial.entry(chunk.stream).or_default();
-        let lacking =
-            (chunk.length as usize).checked_sub(data.len()).filter(|lacking| *lacking >= chunk.data.len());
-        let lacking =
-            lacking.ok_or_else(|| Error::input("A stream brought more bytes than its tensor has."))?;
+/// The reading end of a link. It puts together the tensors that come in chunks, one after another.
+#[derive(Default)]
+pub struct Inbox {
+    /// Those that are whole, and wait for their frames.
+    pub streams: Streams,
+    /// The number and length of the one that is coming, and its bytes so far.
+    partial: Option<((u64, u64), Vec<u8>)>,
+}
+
+impl Inbox {
+    /// Gives the message's frame, unless that is a chunk. An error is to end the link.
+    pub fn read(&mut self, message: Bytes) -> Result<Option<Frame>> {
+        let frame = Frame::decode(message).map_err(|_| Error::input("A frame of a link is damaged."))?;
+        let Some(frame::Kind::Chunk(chunk)) = &frame.kind else { return Ok(Some(frame)) };
+        let (tensor, mut data) = self.partial.take().unwrap_or(((chunk.stream, chunk.length), Vec::new()));
+        if tensor != (chunk.stream, chunk.length) {
+            return Err(Error::input("A stream began a tensor before it had ended the last."));
+        }
+        let lacking = chunk.length as usize - data.len();
+        if chunk.data.len() > lacking {
+            return Err(Error::input("A stream brought more bytes than its tensor has."));
+        }
         data.try_reserve_exact(lacking).map_err(|_| Error::limit("There is no memory for a tensor."))?;
         data.extend_from_slice(&chunk.data);
         if lacking == chunk.data.len() {
-            whole.extend(partial.remove(&chunk.stream).map(|data| (chunk.stream, data.into())));
+            self.streams.insert(chunk.stream, data.into());
+        } else {
+            self.partial = Some((tensor, data));
         }
+        Ok(None)
     }
-    Ok(())
 }

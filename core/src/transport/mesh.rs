@@ -17,7 +17,7 @@ use super::client::Client;
 pub use super::client::Credentials;
 use super::encoding::{decode, id_of};
 use super::handles::{HandleStore, Streams};
-use super::link::{Outbox, StreamLink, read_frames};
+use super::link::{Inbox, Outbox, StreamLink};
 use super::mailbox::Mailbox;
 use super::shared_memory::Root;
 use crate::error::{Error, Result};
@@ -180,8 +180,8 @@ impl Mesh {
     }
 
     fn add(self: &Arc<Self>, peer: Name) -> (Linked, Outbox) {
-        if self.links.contains(&peer) {
-            self.with_receiver(|own| own.peer_lost(&peer)); // the peer gave the old link up before this end noticed
+        if let Some(old) = self.links.get(&peer) {
+            self.lose(&peer, &old); // the peer gave it up before this end noticed
         }
         let (link, outbox) = StreamLink::new(&self.id, peer.clone(), self.store.clone());
         let link: Arc<dyn Link> = Arc::new(link);
@@ -190,15 +190,33 @@ impl Mesh {
         (Linked { mesh: self.clone(), peer, link }, outbox)
     }
 
+    /// The link goes first, so that nothing is sent by it after its loss has been dealt with.
+    fn lose(&self, peer: &Name, link: &Arc<dyn Link>) {
+        self.read_mail();
+        if self.links.remove(peer, link) {
+            self.with_receiver(|own| own.peer_lost(peer));
+            self.store.expire(Some(peer));
+        }
+    }
+
     async fn serve(
         &self,
         (_linked, outbox): (Linked, Outbox),
         incoming: &mut Incoming,
         outgoing: &mut Outgoing,
     ) -> Result<()> {
+        let read = async {
+            let mut inbox = Inbox::default();
+            while let Some(message) = incoming.message().await? {
+                if let Some(frame) = inbox.read(message.data)? {
+                    self.deliver(frame, &mut inbox.streams);
+                }
+            }
+            Ok(())
+        };
         tokio::select! {
             biased; // its last words may say what killed it
-            ended = read_frames(incoming, |frame, streams| self.deliver(frame, streams)) => ended,
+            ended = read => ended,
             ended = outbox.write_to(outgoing) => ended,
         }
     }
@@ -262,12 +280,7 @@ impl Mesh {
 
 impl Drop for Linked {
     fn drop(&mut self) {
-        let Self { mesh, peer, link } = self;
-        mesh.read_mail();
-        if mesh.links.remove(peer, link) {
-            mesh.with_receiver(|own| own.peer_lost(peer));
-            mesh.store.expire(Some(peer));
-        }
+        self.mesh.lose(&self.peer, &self.link);
     }
 }
 

@@ -3,7 +3,7 @@
 mod client;
 pub mod encoding;
 pub mod handles;
-mod link;
+pub mod link;
 pub mod mailbox;
 pub mod mesh;
 pub mod shared_memory;

@@ -334,7 +334,7 @@ fn join(execute: &mut Execute, mut earlier: Execute) {
     let payload = &mut execute.payload;
     payload.values.append(&mut earlier.payload.values);
     payload.times = payload.times.longer(earlier.payload.times);
-    payload.parts += earlier.payload.parts;
+    payload.parts = payload.parts.saturating_add(earlier.payload.parts);
     if let (Some(trace), Some(other)) = (&mut payload.trace, &mut earlier.payload.trace) {
         trace.spans.append(&mut other.spans);
     }

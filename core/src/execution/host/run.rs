@@ -7,6 +7,7 @@ use super::{Host, Partition, Queued};
 use crate::error::{Error, Result};
 use crate::execution::message::{Event, Execute, Message, Payload, Request};
 use crate::execution::span::{Clock, Span, Trace};
+use crate::execution::threads;
 use crate::execution::workload::{Run, Timing};
 use crate::tensor::{Name, Values, find};
 use crate::wording::quoted;
@@ -19,10 +20,8 @@ impl Host {
             state.health.began(&request.id, &partition.lane, start);
             self.wants(&state, &request.id)
         };
-        let outcome = is_wanted.then(|| {
-            let work = AssertUnwindSafe(|| self.execute(&partition, &mut execute, ready, start));
-            catch_unwind(work).unwrap_or_else(|panic| Err(Error::from_panic(panic)))
-        });
+        let work = || contain_panic(|| self.execute(&partition, &mut execute, ready, start));
+        let outcome = is_wanted.then(|| threads::occupied(work));
 
         let (end, mut state) = (Instant::now(), self.state.lock());
         let was_reported = state.health.ended(&request.id, start, end);
@@ -38,7 +37,8 @@ impl Host {
         if let Some(caller) = &request.caller {
             caller.free();
         }
-        let passed = outcome.map(|outputs| self.pass_on(&partition, &mut execute, &outputs?));
+        let passed =
+            outcome.map(|outputs| contain_panic(|| self.pass_on(&partition, &mut execute, &outputs?)));
         if let Some(Err(error)) = passed {
             self.fail(execute, error);
         }
@@ -57,8 +57,8 @@ impl Host {
             return Err(Error::deadline("The deadline passed while the request was queued."));
         }
         if let Some(driver) = request.watched.then(|| self.links.get(&request.id.driver)).flatten() {
-            driver.send(Message::notice(Event::Running, &self.id, request.id.clone()));
-            driver.flush(); // it must be out before a crash
+            // It must be out before a crash.
+            driver.send_and_flush(Message::notice(Event::Running, &self.id, request.id.clone()));
         }
         let listener = self.state.lock().listener.clone();
         let times_layers =
@@ -199,4 +199,8 @@ impl Host {
         }
         Ok(())
     }
+}
+
+fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(panic)))
 }
