@@ -18,26 +18,31 @@ pub struct Access {
 impl Access {
     /// `call` is a gRPC method, with or without its service. A REST route is named after its twin.
     pub fn check(&self, call: &str, authorization: &[u8]) -> Result<()> {
-        let name = call.rsplit('/').next().unwrap_or(call);
         let carries = |token: &String| match authorization.split_at_checked("Bearer ".len()) {
             Some((scheme, given)) => {
                 bool::from(given.ct_eq(token.as_bytes())) && scheme.eq_ignore_ascii_case(b"Bearer ")
             }
             None => false,
         };
-        if HEALTH.contains(&name)
-            || call.starts_with(HEALTH_SERVICE)
-            || self.control_token.as_ref().is_some_and(carries)
-        {
+        if is_health_check(call) || self.control_token.as_ref().is_some_and(carries) {
             return Ok(());
         }
         if !self.token.as_ref().is_none_or(carries) {
             return Err(Error::new(Code::Unauthenticated, "The token is missing or wrong."));
         }
-        if self.control_token.is_some() && CONTROL.contains(&name) {
+        if self.control_token.is_some() && CONTROL.contains(&name_of(call)) {
             let code = if self.token.is_some() { Code::PermissionDenied } else { Code::Unauthenticated };
             return Err(Error::new(code, "This call needs the control token."));
         }
         Ok(())
     }
+}
+
+/// It needs no token.
+pub fn is_health_check(call: &str) -> bool {
+    HEALTH.contains(&name_of(call)) || call.starts_with(HEALTH_SERVICE)
+}
+
+fn name_of(call: &str) -> &str {
+    call.rsplit('/').next().unwrap_or(call)
 }

@@ -25,6 +25,7 @@ use crate::tasks;
 use crate::wording::brief;
 
 const MAX_BUFFER_BYTES: usize = 256 << 10;
+const MAX_HEAD_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
 pub struct Route {
@@ -85,7 +86,7 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(server.patience);
-    builder.max_buf_size(MAX_BUFFER_BYTES).title_case_headers(true);
+    builder.max_buf_size(MAX_BUFFER_BYTES).max_header_size(MAX_HEAD_BYTES).title_case_headers(true);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), handler));
     if server.stopping.run_until_cancelled(&mut connection).await.is_none() {
         connection.as_mut().graceful_shutdown();

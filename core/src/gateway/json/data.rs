@@ -87,6 +87,7 @@ fn push_value(
     };
     match (dtype, peek) {
         (DType::Float16 | DType::Float32 | DType::Float64 | DType::BFloat16, _) if peek.is_num() => {
+            let start = reader.0.current_index();
             let value = reader.0.known_float(peek)?;
             macro_rules! push {
                 ($narrow:expr) => {{
@@ -101,7 +102,7 @@ fn push_value(
                 DType::BFloat16 => push!(bf16::from_f64(value)),
                 _ => push!(value),
             };
-            if is_infinite && value.is_finite() {
+            if is_infinite && !reader.0.slice_to_current(start).ends_with(b"Infinity") {
                 return Err(out_of_range());
             }
         }

@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 pub use self::idle_resets::WithoutIdleResets;
 pub use self::streams::{Incoming, Outgoing, Received};
+use super::access::is_health_check;
 use super::budget::Budget;
 use super::listener::{Server, Socket};
 use crate::error::{Code, Error, Result};
@@ -33,6 +34,8 @@ pub const TRANSIENT: (&str, &str) = ("dinfer-error-kind", "transient");
 
 const MAX_CALLS: u32 = 16_384;
 const MAX_METADATA_BYTES: usize = 32 << 10;
+/// Or clients with no token could use up the budget for requests, with a few small messages that swell.
+const MAX_HEALTH_CHECK_BYTES: usize = 64 << 10;
 /// Some clients write "never" as 99999999H, which 64 bits of nanoseconds do not hold.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 const PING_PERIOD: Duration = Duration::from_secs(1);
@@ -161,6 +164,9 @@ fn admit(server: &Server, service: &impl Service, call: &mut Call) -> Result<sup
         return Err(no_such_method());
     }
     server.access.check(call.head.uri.path(), text("authorization").unwrap_or_default())?;
+    if is_health_check(call.head.uri.path()) {
+        call.incoming.limit = call.incoming.limit.min(MAX_HEALTH_CHECK_BYTES);
+    }
     let mut charge = call.budget.for_request();
     charge.grow(size + size_of::<Call>())?;
     Ok(charge)
@@ -172,7 +178,8 @@ fn metadata_bytes(headers: &HeaderMap) -> usize {
 }
 
 pub fn parse_timeout(text: &[u8]) -> Option<Duration> {
-    let (unit, digits) = text.split_last().filter(|(_, digits)| digits.len() <= 8)?;
+    let (unit, digits) =
+        text.split_last().filter(|(_, digits)| digits.len() <= 8 && digits.iter().all(u8::is_ascii_digit))?;
     let count: u32 = std::str::from_utf8(digits).ok()?.parse().ok()?;
     let unit = match unit {
         b'H' => Duration::from_secs(3600),

@@ -33,7 +33,7 @@ pub struct Received {
 pub struct Incoming {
     body: RecvStream,
     unread: Bytes,
-    limit: usize,
+    pub(super) limit: usize,
     patience: Duration,
     encoding: Option<HeaderValue>,
     budget: Option<Arc<Budget>>,
