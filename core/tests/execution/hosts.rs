@@ -1,0 +1,301 @@
+//! An executor with hosts in its own process.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use dinfer_core::error::{Code, Error, Kind};
+use dinfer_core::execution::caller::Caller;
+use dinfer_core::execution::executor::Options;
+use dinfer_core::execution::message::{Event, Link, Message, Payload, RequestId};
+use dinfer_core::execution::plan::Plan;
+use dinfer_core::tasks;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use crate::rig::{Gate, Rig, job, number, one, plan, replicas, served, until, wait};
+
+/// A model that holds 0 at the gate, and notes what it has run.
+fn gated(rig: &Rig, model: &str) -> (Arc<Plan>, Gate, Arc<Mutex<Vec<u64>>>) {
+    let (gate, runs) = (Gate::default(), Arc::<Mutex<Vec<u64>>>::default());
+    let own = (gate.clone(), runs.clone());
+    let plan = rig.deploy(model, move |_, x, _| {
+        own.1.lock().push(x);
+        if x == 0 {
+            own.0.pass();
+        }
+        Ok(x)
+    });
+    (plan, gate, runs)
+}
+
+#[test]
+fn queued_runs_go_by_priority_and_those_that_expire_or_are_cancelled_never_run() {
+    let rig = Rig::new(1);
+    let (plan, gate, runs) = gated(&rig, "model");
+    let _first = rig.start(&plan, 0, served());
+    until(|| gate.arrivals() == 1);
+    let queue = |x, priority, deadline| {
+        let task = rig.start(&plan, x, Options { priority, deadline, ..served() });
+        until(|| rig.hosts[0].queued() == x as usize);
+        task
+    };
+    let (last, _others) = (queue(1, 0, None), [queue(2, 2, None), queue(3, 1, None), queue(4, 2, None)]);
+    let expired = queue(5, 1, Some(Instant::now()));
+    drop(queue(6, 1, None));
+    until(|| rig.hosts[0].queued() == 5);
+    gate.open();
+    wait(last).unwrap().unwrap();
+    assert_eq!(wait(expired).unwrap().unwrap_err().code, Code::DeadlineExceeded);
+    assert_eq!(*runs.lock(), [0, 3, 2, 4, 1]);
+}
+
+#[test]
+fn a_long_run_does_not_hold_up_another_model() {
+    let rig = Rig::new(1);
+    let ((long, gate, _), short) = (gated(&rig, "long"), rig.deploy("short", |_, x, _| Ok(x)));
+    let _held = rig.start(&long, 0, served());
+    until(|| gate.arrivals() == 1);
+    assert_eq!(rig.run(&short, 5, served()).unwrap(), (5, 1));
+    gate.open();
+}
+
+#[test]
+fn requests_behind_a_long_run_are_handed_back_and_that_run_is_left_alone() {
+    let rig = Rig::new(2);
+    let (plan, gate, runs) = gated(&rig, "model");
+    let long = rig.start(&plan, 0, served());
+    until(|| gate.arrivals() == 1);
+    // With as much load on the other host, the next request queues behind the long run.
+    let (other, other_gate, _) = gated(&rig, "other");
+    let _load = rig.start(&other, 0, served());
+    until(|| other_gate.arrivals() == 1);
+    assert_eq!(rig.run(&plan, 1, served()).unwrap(), (1, 2));
+    [gate, other_gate].iter().for_each(Gate::open);
+    assert_eq!(wait(long).unwrap().unwrap(), (0, 1));
+    assert_eq!(*runs.lock(), [0, 1]);
+}
+
+#[test]
+fn a_slow_run_is_hedged_only_if_it_uses_no_cpu_and_half_its_time_is_spent() {
+    let (gate, is_over) = (Gate::default(), Arc::new(AtomicBool::new(false)));
+    let start = |spins: bool, seconds: f64| {
+        let (rig, gate, is_over) = (Rig::new(2), gate.clone(), is_over.clone());
+        let plan = rig.deploy("model", move |place, _, _| {
+            if place == 0 {
+                while spins && !is_over.load(SeqCst) {
+                    std::hint::spin_loop();
+                }
+                gate.pass();
+            }
+            Ok(place as u64)
+        });
+        let deadline = Some(Instant::now() + Duration::from_secs_f64(seconds));
+        let task = rig.start(&plan, 0, Options { deadline, ..served() });
+        until(|| rig.hosts[0].blockage().is_some());
+        (rig, task)
+    };
+    let cases = [start(true, 4.0), start(false, 600.0), start(false, 4.4)];
+    until(|| {
+        cases.iter().for_each(|(rig, _)| rig.executor.ping());
+        cases[2].1.is_finished()
+    });
+    is_over.store(true, SeqCst);
+    gate.open();
+    assert_eq!(cases.map(|(_rig, task)| wait(task).unwrap().unwrap()), [(0, 1), (0, 1), (1, 2)]);
+}
+
+#[test]
+fn a_host_that_is_stopping_finishes_its_run_and_gets_no_more() {
+    let rig = Rig::new(2);
+    let ((plan, gate, _), place) =
+        (gated(&rig, "model"), rig.deploy("place", |place, _, _| Ok(place as u64)));
+    let running = rig.start(&plan, 0, served());
+    until(|| gate.arrivals() == 1);
+    rig.hosts[0].begin_stopping();
+    rig.executor.ping();
+    gate.open();
+    assert_eq!(wait(running).unwrap().unwrap(), (0, 1));
+    assert_eq!(rig.run(&place, 0, served()).unwrap(), (1, 1));
+}
+
+/// A host that answers only when the test does.
+#[derive(Default)]
+struct Silent(Mutex<Vec<RequestId>>);
+
+impl Link for Silent {
+    fn send(&self, message: Message) {
+        if let Message::Execute(execute) = message {
+            self.0.lock().push(execute.request.id.clone());
+        }
+    }
+}
+
+impl Silent {
+    fn join(rig: &Rig, plan: &Plan, hosts: &[&str]) -> Arc<Self> {
+        let silent = Arc::<Self>::default();
+        rig.links.insert("silent".into(), silent.clone());
+        rig.executor.route(plan, Some(Ok(replicas(&[hosts]))));
+        silent
+    }
+
+    fn request(&self) -> RequestId {
+        until(|| !self.0.lock().is_empty());
+        self.0.lock().remove(0)
+    }
+}
+
+#[test]
+fn requests_leave_a_host_that_answers_no_pings() {
+    let rig = Rig::new(1);
+    let plan = rig.deploy("model", |_, x, _| Ok(x));
+    let silent = Silent::join(&rig, &plan, &["silent", "host0"]);
+    let task = rig.start(&plan, 3, served());
+    silent.request();
+    (0..4).for_each(|_| rig.executor.ping());
+    assert!(rig.executor.is_healthy("silent"));
+    rig.executor.ping();
+    assert_eq!(wait(task).unwrap().unwrap(), (3, 2));
+}
+
+#[test]
+fn a_request_waits_for_a_lost_host_to_be_replaced() {
+    let rig = Rig::new(2);
+    let plan = rig.deploy("model", |place, _, _| Ok(place as u64));
+    let silent = Silent::join(&rig, &plan, &["silent"]);
+    let task = rig.start(&plan, 0, served());
+    silent.request();
+    rig.links.remove("silent", &(silent as Arc<dyn Link>));
+    rig.executor.peer_lost(&"silent".into());
+    assert!(!rig.executor.is_ready(&plan).unwrap());
+    rig.executor.route(&plan, Some(Ok(replicas(&[&["host1"]]))));
+    assert_eq!(wait(task).unwrap().unwrap(), (1, 2));
+}
+
+#[test]
+fn a_transient_error_is_tried_elsewhere_and_at_most_six_times() {
+    let (rig, runs) = (Rig::new(2), Arc::new(AtomicUsize::new(0)));
+    let own = runs.clone();
+    let plan = rig.deploy("model", move |place, x, _| {
+        own.fetch_add(1, SeqCst);
+        if place as u64 == x { Ok(x) } else { Err(Error::unavailable("Not now.").of_kind(Kind::Transient)) }
+    });
+    assert_eq!(rig.run(&plan, 1, served()).unwrap(), (1, 2));
+    assert_eq!(rig.run(&plan, 9, served()).unwrap_err().text, "Not now.");
+    assert_eq!(runs.load(SeqCst), 2 + 6);
+}
+
+#[test]
+fn a_panic_fails_one_request() {
+    let rig = Rig::new(1);
+    let plan = rig.deploy("model", |_, x, _| if x == 3 { panic!("three") } else { Ok(x) });
+    let tasks: Vec<_> = (0..8).map(|x| rig.start(&plan, x, served())).collect();
+    for (x, task) in tasks.into_iter().enumerate() {
+        match wait(task).unwrap() {
+            Ok((y, _)) => assert!(y == x as u64 && x != 3),
+            Err(error) => assert!(x == 3 && error.code == Code::Internal && error.text.contains("three")),
+        }
+    }
+}
+
+#[test]
+fn a_caller_runs_its_partition_on_its_own_thread() {
+    let (rig, thread, caller) = (Rig::new(1), std::thread::current().id(), Caller::current());
+    let plan = rig.deploy("model", move |_, _, _| Ok((std::thread::current().id() == thread).into()));
+    let mut job = job(&plan, 0, Options { caller: Some(caller.clone()), ..served() });
+    let outputs = caller.block_on(rig.executor.run(&mut job), || Err("it had to wait"));
+    assert_eq!(number(&outputs.unwrap().unwrap(), "y"), 1);
+}
+
+#[test]
+fn a_workload_can_call_another_model_on_its_own_host() {
+    for lends_its_thread in [false, true] {
+        let rig = Rig::new(1);
+        let (inner, executor) = (rig.deploy("inner", |_, x, _| Ok(2 * x)), rig.executor.clone());
+        let outer = rig.deploy("outer", move |_, x, _| {
+            let caller = Caller::current();
+            let mut job =
+                job(&inner, x, Options { caller: lends_its_thread.then(|| caller.clone()), ..served() });
+            let park = || {
+                std::thread::park();
+                Ok::<_, Error>(())
+            };
+            Ok(number(&caller.block_on(executor.run(&mut job), park)??, "y") + 1)
+        });
+        let tasks: Vec<_> = (0..5).map(|x| rig.start(&outer, x, served())).collect();
+        let answers: Vec<_> = tasks.into_iter().map(|task| wait(task).unwrap().unwrap().0).collect();
+        assert_eq!(answers, [1, 3, 5, 7, 9]);
+    }
+}
+
+fn parts_of(mut receiver: mpsc::Receiver<dinfer_core::tensor::Values>) -> Vec<u64> {
+    std::iter::from_fn(|| wait(receiver.recv())).map(|part| number(&part, "y")).collect()
+}
+
+#[test]
+fn an_answer_in_parts_needs_a_stream_and_is_never_begun_again() {
+    let rig = Rig::new(2);
+    let plan = rig.deploy("model", |_, x, run| {
+        (0..3).for_each(|part| (run.send_part)(one("y", part)));
+        if x == 0 { Err(Error::unavailable("Not now.").of_kind(Kind::Transient)) } else { Ok(x) }
+    });
+    for (x, expected) in [(7, Some((7, 1))), (0, None)] {
+        let (sender, receiver) = mpsc::channel(1);
+        let task = rig.start(&plan, x, Options { parts: Some(sender), ..served() });
+        assert_eq!(parts_of(receiver), [0, 1, 2]);
+        assert_eq!(wait(task).unwrap().ok(), expected);
+    }
+    assert!(rig.run(&plan, 7, served()).unwrap_err().text.contains("ask on a stream"));
+}
+
+#[test]
+fn parts_keep_their_order_however_their_messages_come() {
+    let (rig, plan) = (Rig::new(0), plan("model"));
+    let silent = Silent::join(&rig, &plan, &["silent"]);
+    for seed in 0..20 {
+        let (sender, receiver) = mpsc::channel(1);
+        let task = rig.start(&plan, 0, Options { parts: Some(sender), ..served() });
+        let id = silent.request();
+        let mut messages: Vec<_> = (0..5).map(|n| Message::Part(id.clone(), n, one("y", n.into()))).collect();
+        messages.push(Message::Result(id, Payload { values: one("y", 9), parts: 5, ..Payload::default() }));
+        fastrand::Rng::with_seed(seed).shuffle(&mut messages);
+        for message in messages {
+            rig.executor.send(message);
+            wait(tasks::spawn(async {})).unwrap(); // the job has its turn between any two
+        }
+        assert_eq!(parts_of(receiver), [0, 1, 2, 3, 4], "seed {seed}");
+        assert_eq!(wait(task).unwrap().unwrap(), (9, 1));
+    }
+}
+
+#[test]
+fn notices_that_overtake_each_other_do_not_keep_a_request() {
+    let (rig, plan) = (Rig::new(0), plan("model"));
+    let (silent, host) = (Silent::join(&rig, &plan, &["silent"]), "silent".into());
+    let task = rig.start(&plan, 0, served());
+    let id = silent.request();
+    rig.executor.send(Message::notice(Event::Ran, &host, id.clone()));
+    rig.executor.send(Message::notice(Event::Running, &host, id));
+    task.abort();
+    wait(task).unwrap_err();
+    rig.executor.send(Message::notice(Event::Healthy, &host, RequestId::default()));
+    assert_eq!(Arc::strong_count(&plan), 1);
+}
+
+#[test]
+fn the_error_of_a_request_that_is_over_is_dropped_outside_the_drivers_lock() {
+    struct Finalizer(Rig);
+    impl Drop for Finalizer {
+        fn drop(&mut self) {
+            assert!(self.0.executor.is_healthy("host0"));
+        }
+    }
+    let rig = Rig::new(1);
+    let executor = rig.executor.clone();
+    let error = Error { cause: Some(Arc::new(Finalizer(rig))), ..Error::internal("") };
+    let failure =
+        Message::Failure { id: RequestId::default(), error, host: "host0".into(), spans: Vec::new() };
+    let thread = std::thread::spawn(move || executor.send(failure));
+    until(|| thread.is_finished());
+    thread.join().unwrap();
+}

@@ -1,0 +1,13 @@
+//! Execution and transport, with workloads written in Rust.
+
+mod frames;
+mod handles;
+mod hosts;
+mod lane;
+mod mesh;
+mod quarantine;
+mod random_plans;
+mod retry;
+mod rig;
+mod router;
+mod sequences;

@@ -1,0 +1,118 @@
+use std::time::{Duration, Instant};
+
+use dinfer_core::error::Code;
+use dinfer_core::execution::message::Link;
+use dinfer_core::execution::quarantine::Record;
+
+use crate::rig::{Gate, Rig, number, one, served, until, wait};
+
+/// A record, with times in seconds.
+struct Timed(Record, Instant);
+
+impl Timed {
+    fn new() -> Self {
+        Self(Record::default(), Instant::now())
+    }
+
+    /// Gives the input of the probe.
+    fn blame(&mut self, x: u64, crashes: u32, time: f64) -> Option<u64> {
+        let probe = self.0.blame("model", &one("x", x), crashes, self.1 + Duration::from_secs_f64(time));
+        probe.map(|(inputs, _)| number(&inputs, "x"))
+    }
+
+    fn refusal(&mut self, x: u64, time: f64) -> Option<Code> {
+        self.0
+            .check("model", &one("x", x), self.1 + Duration::from_secs_f64(time))
+            .err()
+            .map(|error| error.code)
+    }
+}
+
+#[test]
+fn inputs_are_barred_at_their_third_crash_and_crashes_close_together_are_one() {
+    let mut record = Timed::new();
+    for time in [0.0, 0.1, 0.2, 1.0] {
+        record.blame(1, 1, time);
+    }
+    assert_eq!(record.refusal(1, 1.0), None);
+    record.blame(1, 1, 2.0);
+    assert_eq!((record.refusal(1, 61.0), record.refusal(2, 61.0)), (Some(Code::InvalidArgument), None));
+    assert_eq!(record.refusal(1, 63.0), None);
+}
+
+#[test]
+fn a_bar_doubles_up_to_an_hour() {
+    let (mut record, mut time) = (Timed::new(), 0.0);
+    record.0.succeeded(&one("x", 7), &[]);
+    for bar in [60.0, 120.0, 240.0, 480.0, 960.0, 1920.0, 3600.0, 3600.0] {
+        assert_eq!(record.blame(1, 2, time), Some(7));
+        time += bar + 1.0;
+        assert_eq!(
+            (record.refusal(1, time - 2.0), record.refusal(1, time)),
+            (Some(Code::InvalidArgument), None)
+        );
+    }
+}
+
+#[test]
+fn a_model_is_barred_when_its_good_request_crashes_too_or_three_inputs_have_with_none() {
+    let (mut proven, mut unproven) = (Timed::new(), Timed::new());
+    proven.0.succeeded(&one("x", 7), &[]);
+    for x in 0..3 {
+        assert_eq!(unproven.refusal(9, 0.0), None);
+        assert_eq!((proven.blame(x, 2, 0.0), unproven.blame(x, 2, 0.0)), (Some(7), None));
+    }
+    assert_eq!(proven.refusal(9, 0.0), None);
+    assert_eq!(proven.blame(7, 2, 0.0), None);
+    for mut record in [proven, unproven] {
+        assert_eq!(
+            (record.refusal(9, 59.0), record.refusal(9, 61.0)),
+            (Some(Code::FailedPrecondition), None)
+        );
+    }
+}
+
+#[test]
+fn inputs_that_succeed_between_their_crashes_are_never_barred() {
+    for seed in 0..20 {
+        let (mut random, mut record, mut time) = (fastrand::Rng::with_seed(seed), Timed::new(), 0.0);
+        let mut strikes = [0; 4];
+        record.0.succeeded(&one("x", 0), &[]);
+        for _ in 0..200 {
+            let x = random.usize(..4);
+            time += random.f64() * 5.0;
+            if random.u8(..4) == 0 {
+                record.blame(99, 2, time);
+            } else if strikes[x] < 2 && random.bool() {
+                strikes[x] += 1;
+                record.blame(x as u64, 1, time);
+            } else {
+                strikes[x] = 0;
+                record.0.succeeded(&one("x", x as u64), &[]);
+            }
+            assert_eq!(record.refusal(x as u64, time), None, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn only_the_request_that_was_running_at_two_losses_is_quarantined() {
+    let (rig, gate) = (Rig::new(3), Gate::default());
+    let own = gate.clone();
+    let plan = rig.deploy("model", move |_, x, _| {
+        if x == 13 {
+            own.pass();
+        }
+        Ok(x)
+    });
+    rig.executor.peer_lost(&"another".into()); // the first crash is blamed on nobody
+    let poison = rig.start(&plan, 13, served());
+    for place in 0..2 {
+        until(|| gate.arrivals() == place + 1);
+        rig.lose(place);
+    }
+    assert!(wait(poison).unwrap().unwrap_err().text.contains("This request is quarantined"));
+    assert_eq!(rig.run(&plan, 1, served()).unwrap(), (1, 1));
+    assert_eq!(gate.arrivals(), 2);
+    gate.open();
+}
