@@ -6,20 +6,15 @@ import gzip
 import json
 import math
 import socket
-import tracemalloc
 
 import grpc
 import psutil
 import pytest
-from dinfer.gateway.inputs import decode_inputs
-from dinfer.gateway.regions import Regions
-from dinfer.gateway.rest_tensors import decode_request
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 import dinfer
-from dinfer.runtime.signature import Signature
 from dinfer.wire import rpc
 from dinfer.wire.address import split_address
 from dinfer.wire.pool import POOL
@@ -79,7 +74,6 @@ def server(ray_address, tmp_path_factory):
         grpc.insecure_channel(running.address) as running.channel,
         dinfer.Client(running.address) as client,
     ):
-        running.signature = Signature(running.plans["model"].graph)
         yield running
         assert post(running, GOOD).status == 200
         wait_until_idle(client)
@@ -119,18 +113,6 @@ def post(server, body, headers=None, path="/v2/models/model/infer"):
     return response
 
 
-@contextlib.contextmanager
-def allocating_little():
-    """NumPy reports to tracemalloc too, even the memory that it never touches."""
-    tracemalloc.start()
-    try:
-        with contextlib.suppress(dinfer.Error):
-            yield
-        assert tracemalloc.get_traced_memory()[1] < 1 << 19
-    finally:
-        tracemalloc.stop()
-
-
 @settings(max_examples=150)
 @given(shape=shapes, length=st.sampled_from([0, 4, 7, 8]), place=st.integers(0, 2), typed=st.booleans())
 @example(shape=[2**27, 2], length=8, place=0, typed=False)
@@ -152,10 +134,6 @@ def test_a_shape_that_the_data_does_not_fill_is_refused(server, shape, length, p
     data, text = request.SerializeToString(), json.dumps(body).encode()
     assert call(server, data) in ({"OK"} if fits and (typed or length != 7) else CALLERS_FAULT)
     assert (post(server, text).status == 200) == fits or max(x) > 2**18  # too many to classify
-    with allocating_little():
-        decode_inputs(request, request.raw_input_contents, server.signature, Regions(True), LIMIT)
-    with allocating_little():
-        decode_request(text, len(text))
 
 
 @settings(max_examples=150)
@@ -206,8 +184,6 @@ def test_binary_sizes_that_are_not_so(server, claimed, header):
     body["inputs"][0]["parameters"] = {"binary_data_size": claimed}
     head = json.dumps(body).encode()
     assert post(server, head + bytes(8), {JSON_LENGTH: str(len(head) if header is None else header)}).error
-    with allocating_little():
-        decode_request(head + bytes(8), len(head))
 
 
 @settings(max_examples=100)

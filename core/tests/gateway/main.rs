@@ -1,0 +1,15 @@
+//! The gateway and its ports. Every random test is seeded, so a failure comes again.
+
+mod access;
+mod admission;
+mod batching;
+mod budgets;
+mod classification;
+mod compression;
+mod fuzz;
+mod idle_resets;
+mod json;
+mod ports;
+mod protobuf;
+mod regions;
+mod support;
