@@ -90,9 +90,7 @@ class _Context:
 
     async def run(self) -> None:
         handler = self._handler
-        request = self._requests() if handler.request_streaming else await self.read()
-        if request is grpc.aio.EOF:
-            raise UnimplementedError("This call takes exactly one message.")
+        request = self._requests() if handler.request_streaming else await self.read(only=True)
         behave = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
         if hasattr(running := behave(request, self), "__aiter__"):
             async for message in running:
@@ -102,8 +100,8 @@ class _Context:
         else:
             await self.write(await running)
 
-    async def read(self) -> Any:
-        data = await _unless_ended(self._call.read())
+    async def read(self, only: bool = False) -> Any:
+        data = await _unless_ended(self._call.read(only))
         return grpc.aio.EOF if data is None else self._handler.request_deserializer(data)
 
     async def write(self, message: Any) -> None:

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::inference::{Gateway, Inference};
 use super::protobuf::{parse_request, write_reply, write_stream_failure};
 use crate::error::{Code, Error, Result};
-use crate::server::budget::{Budget, Charge};
+use crate::server::budget::{Budget, Charge, Room};
 use crate::server::grpc::{Call, Outgoing, Received};
 use crate::tasks::{self, in_proportion};
 
@@ -78,22 +78,29 @@ pub async fn stream_infer(
 
 async fn begin(
     gateway: &Arc<Gateway>,
-    Received { data, charge: _read }: Received,
+    Received { data, charge }: Received,
     deadline: Option<Instant>,
     headers: &HeaderMap,
     budget: &Arc<Budget>,
-) -> Result<(Inference, Charge)> {
+) -> Result<(Inference, Option<Room>)> {
     // Raw tensors are hardly touched, but typed ones are read value by value.
     let size = data.len();
     let request = in_proportion(size / 16, || parse_request(data))?;
     let size = if request.raw.is_empty() { size } else { size / 16 };
-    let room = budget.room_for(gateway.expected_bytes(&request)).await;
-    Ok((in_proportion(size, || gateway.begin(request, deadline, headers)), room))
+    // It is admitted first, so that what waits for room is in the queue, and an overload is refused at once.
+    let inference = in_proportion(size, || gateway.begin(request, deadline, headers));
+    drop(charge);
+    let Some((model, input_bytes)) = inference.demand() else {
+        budget.caught_up().await;
+        return Ok((inference, None));
+    };
+    let room = budget.room_for(&model.plan.wiring.model, || model.sizes.answer_to(input_bytes)).await;
+    Ok((inference, room))
 }
 
 async fn finish(
     inference: Inference,
-    _room: Charge,
+    _room: Option<Room>,
     budget: &Arc<Budget>,
     on_stream: bool,
 ) -> Result<Answer> {

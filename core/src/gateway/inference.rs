@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
@@ -121,12 +120,6 @@ impl Gateway {
         std::mem::take(&mut *self.ended.lock())
     }
 
-    /// About how large the answer will be.
-    pub fn expected_bytes(&self, request: &Request) -> usize {
-        let catalogue = self.catalogue.read();
-        catalogue.find(&request.model, &request.version).map_or(0, |model| model.answer_bytes.load(Relaxed))
-    }
-
     /// Nothing is awaited before a request is queued, so the steps of one stream keep their order.
     pub fn begin(
         self: &Arc<Self>,
@@ -164,6 +157,12 @@ impl Inference {
         (self.request.model.clone(), self.request.id.clone())
     }
 
+    /// Its model and the bytes of its inputs, unless it was refused.
+    pub fn demand(&self) -> Option<(Arc<Model>, usize)> {
+        let admitted = self.admitted.as_ref().filter(|_| self.outcome.is_none())?;
+        Some((self.model.as_ref()?.0.clone(), total_size(&admitted.job.order.inputs)))
+    }
+
     /// `write` turns the reply into what is sent.
     pub async fn run<T>(mut self, write: impl FnOnce(Reply<'_>) -> Result<T>) -> Result<T> {
         if let Some(Err(refusal)) = &self.outcome {
@@ -187,8 +186,7 @@ impl Inference {
         };
         let answered = Instant::now();
         let written = results.and_then(|results| {
-            let latest = model.answer_bytes.load(Relaxed);
-            model.answer_bytes.store(total_size(&results).max(latest / 2), Relaxed);
+            model.sizes.note(total_size(&admitted.job.order.inputs), total_size(&results));
             write(Reply { model, id: &self.request.id, outputs: answer(&admitted.wanted, &results, model)? })
         });
         if written.is_ok() {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -82,14 +82,45 @@ pub struct Model {
     pub sequence_models: Vec<Name>,
     pub statistics: Arc<Mutex<Statistics>>,
     pub batcher: Option<Arc<Batcher>>,
-    /// About the size of its largest answer of late.
-    pub answer_bytes: AtomicUsize,
+    pub sizes: RecentSizes,
+}
+
+/// About the bytes of a model's largest request and answer of late.
+pub struct RecentSizes {
+    input: AtomicUsize,
+    answer: AtomicUsize,
+}
+
+impl RecentSizes {
+    /// The least that is assumed at first. A stream then begins with only a few requests under way.
+    const UNKNOWN_ANSWER_BYTES: usize = 1 << 20;
+
+    pub fn new(outputs: &[Port]) -> Self {
+        let least = |port: &Port| {
+            port.shape
+                .iter()
+                .flatten()
+                .flatten()
+                .fold(port.dtype.size(), |bytes, size| bytes.saturating_mul(*size))
+        };
+        let answer = outputs.iter().map(least).fold(0, usize::saturating_add);
+        Self { input: 0.into(), answer: answer.clamp(Self::UNKNOWN_ANSWER_BYTES, u32::MAX as usize).into() }
+    }
+
+    pub fn note(&self, input: usize, answer: usize) {
+        for (recent, bytes) in [(&self.input, input), (&self.answer, answer)] {
+            recent.store(bytes.max(recent.load(Relaxed) / 2), Relaxed);
+        }
+    }
+
+    /// A request that is far larger than those of late may have an answer to match.
+    pub fn answer_to(&self, input: usize) -> usize {
+        let answer = self.answer.load(Relaxed);
+        if input / 2 > self.input.load(Relaxed) { answer.max(input) } else { answer }
+    }
 }
 
 impl Model {
-    /// Until it has given one. A stream then has only a few requests under way at first.
-    pub const UNKNOWN_ANSWER_BYTES: usize = 1 << 20;
-
     pub fn input(&self, name: &str) -> Result<&Port> {
         find_port(&self.inputs, name, "input", "takes")
     }

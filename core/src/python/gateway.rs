@@ -12,7 +12,7 @@ use super::execution::{PyExecutor, PyPlan, names, spans_list};
 use crate::execution::sequences::Limits;
 use crate::gateway::batching::{Batcher, Rules};
 use crate::gateway::inference::{Ended, Gateway, Settings};
-use crate::gateway::models::{Catalogue, Model, Policy, Port, Sizes, TimeoutLimits};
+use crate::gateway::models::{Catalogue, Model, Policy, Port, RecentSizes, Sizes, TimeoutLimits};
 use crate::gateway::regions::Region;
 use crate::tasks::{self, Task};
 use crate::tensor::{DType, Name};
@@ -182,16 +182,17 @@ impl PyGateway {
                 .then(|| Limits { idle: duration(own.sequence_timeout), most: own.max_sequences }),
             has_contract: offer.contract.is_some(),
         };
+        let outputs: Vec<Port> = ports(outputs)?;
         Ok(PyModel(Arc::new(Model {
             plan: plan.0.clone(),
             inputs: ports(inputs)?,
-            outputs: ports(outputs)?,
+            sizes: RecentSizes::new(&outputs),
+            outputs,
             policy,
             sequence_models: names(offer.sequence_models),
             batcher: queues
                 .then(|| Batcher::new(rules, self.gateway.executor.clone(), Arc::clone(&statistics))),
             statistics,
-            answer_bytes: Model::UNKNOWN_ANSWER_BYTES.into(),
         })))
     }
 

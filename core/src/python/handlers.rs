@@ -21,6 +21,9 @@ const MOST_OPTION_BYTES: usize = 64 << 10;
 
 type Answer<T> = oneshot::Sender<Result<T>>;
 
+/// Whether the call takes exactly one message, and where the next is to go.
+type Read = (bool, Answer<Option<Vec<u8>>>);
+
 enum Write {
     Message(Vec<u8>, Answer<()>),
     Finish(Result<()>),
@@ -51,8 +54,9 @@ impl Handlers {
         })?;
         let read = async {
             let mut _latest: Option<Charge> = None;
-            while let Some(answer) = asked.recv().await {
-                let message = incoming.message().await;
+            while let Some((is_only, answer)) = asked.recv().await {
+                let message =
+                    if is_only { incoming.only_message().await.map(Some) } else { incoming.message().await };
                 let _ = answer.send(message.map(|message| {
                     let message = message?;
                     _latest = message.charge;
@@ -72,7 +76,7 @@ impl Handlers {
                         let charge = budget.for_answer(message.len())?;
                         outgoing.send(vec![message.into()], Some(charge)).await?;
                         // A client that takes no answers must not be given more and more.
-                        drop(budget.room_for(0).await);
+                        budget.caught_up().await;
                         let _ = sent.send(Ok(()));
                     }
                     Some(Write::Finish(outcome)) => return outcome,
@@ -111,7 +115,7 @@ pub struct PyCall {
     #[pyo3(get)]
     method: String,
     deadline: Option<Instant>,
-    reads: mpsc::UnboundedSender<Answer<Option<Vec<u8>>>>,
+    reads: mpsc::UnboundedSender<Read>,
     writes: mpsc::UnboundedSender<Write>,
     ended: CancellationToken,
 }
@@ -123,9 +127,10 @@ impl PyCall {
         self.deadline.map(|deadline| (deadline - Instant::now()).as_secs_f64())
     }
 
-    fn read<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    #[pyo3(signature = (only = false))]
+    fn read<'py>(&self, py: Python<'py>, only: bool) -> PyResult<Bound<'py, PyAny>> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.reads.send(answer);
+        let _ = self.reads.send((only, answer));
         promise(py, async { answered.await.map_err(|_| gone())? })
     }
 

@@ -8,9 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use crate::error::{Error, Result};
+use crate::tensor::Name;
 
 /// An answer of up to this size needs no room kept for it, so a small model never waits for a large one.
 const SMALL_BYTES: usize = 64 << 10;
@@ -34,11 +37,10 @@ impl Limits {
 #[derive(Clone, Copy)]
 enum Use {
     Request,
-    Expected,
     Unsent,
 }
 
-type Counts = [AtomicUsize; 3];
+type Counts = [AtomicUsize; 2];
 
 pub struct Totals {
     limits: Limits,
@@ -49,7 +51,24 @@ pub struct Totals {
 pub struct Budget {
     totals: Arc<Totals>,
     counts: Counts,
+    /// Each model's own, so that the runs of a slow one keep no room from another.
+    expected: Mutex<FxHashMap<Name, Arc<Expected>>>,
     freed: Notify,
+}
+
+/// The answers that one connection expects of one model.
+#[derive(Default)]
+struct Expected {
+    bytes: AtomicUsize,
+    /// Room is given in order, or the later steps of a sequence could take all of it and wait for an earlier one.
+    turn: tokio::sync::Mutex<()>,
+}
+
+/// It is kept for an answer until it is dropped.
+pub struct Room {
+    budget: Arc<Budget>,
+    expected: Arc<Expected>,
+    bytes: usize,
 }
 
 /// Its bytes count until it is dropped.
@@ -65,7 +84,12 @@ impl Totals {
     }
 
     pub fn open(self: &Arc<Self>) -> Arc<Budget> {
-        Arc::new(Budget { totals: self.clone(), counts: Counts::default(), freed: Notify::new() })
+        Arc::new(Budget {
+            totals: self.clone(),
+            counts: Counts::default(),
+            expected: Mutex::default(),
+            freed: Notify::new(),
+        })
     }
 }
 
@@ -75,15 +99,37 @@ impl Budget {
         self.charge(Use::Request, 0)
     }
 
-    /// Waits until the connection has room for an answer of about this size. One answer always fits.
-    pub async fn room_for(self: &Arc<Self>, expected: usize) -> Charge {
-        let expected = if expected > SMALL_BYTES { expected } else { 0 };
+    /// Waits until the connection has room for a model's answer. One answer always fits.
+    ///
+    /// `size` is asked again after each wait, since the answers that came meanwhile tell of it.
+    pub async fn room_for(self: &Arc<Self>, model: &Name, size: impl Fn() -> usize) -> Option<Room> {
+        if size() <= SMALL_BYTES {
+            self.caught_up().await;
+            return None;
+        }
+        let expected = self.expected.lock().entry(model.clone()).or_default().clone();
+        let _turn = expected.turn.lock().await;
+        self.until(|| self.fits(expected.bytes.load(SeqCst), size())).await;
+        let bytes = size();
+        expected.bytes.fetch_add(bytes, SeqCst);
+        Some(Room { budget: self.clone(), expected: expected.clone(), bytes })
+    }
+
+    /// Waits while the connection is over its limit of unsent answers.
+    pub async fn caught_up(&self) {
+        self.until(|| self.fits(0, 0)).await;
+    }
+
+    fn fits(&self, kept: usize, more: usize) -> bool {
+        let ([own, all], [most, most_in_all]) = (self.held(Use::Unsent), self.totals.limits.answers);
+        own + kept == 0 || (own + kept + more <= most && all <= most_in_all)
+    }
+
+    async fn until(&self, condition: impl Fn() -> bool) {
         loop {
             let freed = pin!(self.freed.notified());
-            let ([own, all], [most, most_in_all]) = (self.held(Use::Unsent), self.totals.limits.answers);
-            let kept = if expected > 0 { self.held(Use::Expected)[0] } else { 0 };
-            if own + kept == 0 || (own + kept + expected <= most && all <= most_in_all) {
-                return self.charge(Use::Expected, expected);
+            if condition() {
+                return;
             }
             freed.await;
         }
@@ -159,6 +205,13 @@ impl Charge {
         [&self.budget.counts, &self.budget.totals.counts]
             .into_iter()
             .map(|counts| &counts[self.purpose as usize])
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.expected.bytes.fetch_sub(self.bytes, SeqCst);
+        self.budget.freed.notify_waiters();
     }
 }
 
