@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::gateway::grpc::{INFER, STREAM_INFER, infer, stream_infer};
 use crate::gateway::inference::Gateway;
 use crate::gateway::rest;
-use crate::server::access::Access;
+use crate::server::access::{Access, is_health_check};
 use crate::server::listener::Server;
 use crate::server::tls::Files;
 use crate::server::{grpc, http};
@@ -39,6 +39,8 @@ struct GatewayCalls {
     gateway: Option<Arc<Gateway>>,
     stopping: CancellationToken,
     handlers: Handlers,
+    /// These need no token, so they must not take the places of other calls.
+    health_checks: Handlers,
 }
 
 impl grpc::Service for GatewayCalls {
@@ -48,6 +50,7 @@ impl grpc::Service for GatewayCalls {
         match (call.head.uri.path(), &self.gateway) {
             (INFER, Some(gateway)) => infer(gateway, call).await,
             (STREAM_INFER, Some(gateway)) => Box::pin(stream_infer(gateway, call, &self.stopping)).await,
+            (method, _) if is_health_check(method) => Box::pin(self.health_checks.grpc(call)).await,
             _ => Box::pin(self.handlers.grpc(call)).await,
         }
     }
@@ -120,10 +123,11 @@ impl PyServer {
         gateway: Option<&PyGateway>,
     ) -> PyResult<u16> {
         let (gateway, stopping) = (gateway.map(|own| own.gateway.clone()), self.0.stopping.clone());
+        let health_checks = Handlers::new(on_call.clone_ref(tls.py()));
         self.serve_grpc(
             address.into(),
             tls,
-            GatewayCalls { gateway, stopping, handlers: Handlers::new(on_call) },
+            GatewayCalls { gateway, stopping, handlers: Handlers::new(on_call), health_checks },
         )
     }
 
