@@ -168,6 +168,12 @@ impl Driver {
     }
 
     pub fn receive(&self, mut message: Message) {
+        if let Message::Notice { event: Event::Joining, sender, request, .. } = &message {
+            if !self.state.lock().entries.contains_key(&key(request)) {
+                self.links.send(sender, Message::Cancel(request.clone()));
+            }
+            return;
+        }
         let state = &mut *self.state.lock();
         match &mut message {
             Message::Result(id, payload) => self.gather(state, key(id), payload),

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use dinfer_core::error::{Code, Error, Kind};
 use dinfer_core::execution::caller::Caller;
 use dinfer_core::execution::executor::Options;
-use dinfer_core::execution::message::{Event, Link, Message, Payload, RequestId};
+use dinfer_core::execution::message::{Event, Execute, Link, Message, Payload, Request, RequestId};
 use dinfer_core::execution::plan::Plan;
+use dinfer_core::execution::workload::PartitionSpec;
 use dinfer_core::tasks;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use crate::rig::{Gate, Rig, job, number, one, plan, replicas, served, until, wait};
+use crate::rig::{Gate, Rig, job, number, one, plan, replicas, served, spec, until, wait, workload};
 
 /// A model that holds 0 at the gate, and notes what it has run.
 fn gated(rig: &Rig, model: &str) -> (Arc<Plan>, Gate, Arc<Mutex<Vec<u64>>>) {
@@ -280,6 +281,25 @@ fn notices_that_overtake_each_other_do_not_keep_a_request() {
     wait(task).unwrap_err();
     rig.executor.send(Message::notice(Event::Healthy, &host, RequestId::default()));
     assert_eq!(Arc::strong_count(&plan), 1);
+}
+
+#[test]
+fn inputs_whose_cancellation_was_lost_are_dropped_at_a_ping_and_no_others() {
+    let (rig, plan) = (Rig::new(1), plan("model"));
+    rig.hosts[0].load(PartitionSpec { inputs: 2, ..spec("model") }, workload(|inputs, _| Ok(inputs)));
+    rig.executor.route(&plan, Some(Ok(replicas(&[&["host0"]]))));
+    let id = RequestId { driver: "driver".into(), number: 0, attempt: 7 };
+    let request = Arc::new(Request { id, plan_id: "model".into(), ..Request::default() });
+    let payload = Payload { values: one("x", 0), ..Payload::default() };
+    rig.hosts[0].send(Message::Execute(Execute { request, partition: 0, payload }));
+    assert_eq!(rig.hosts[0].queued(), 1);
+    rig.executor.ping();
+    assert_eq!(rig.hosts[0].queued(), 0);
+
+    let _wanted = rig.start(&plan, 0, served());
+    until(|| rig.hosts[0].queued() == 1);
+    rig.executor.ping();
+    assert_eq!(rig.hosts[0].queued(), 1);
 }
 
 #[test]

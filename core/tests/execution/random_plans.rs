@@ -1,4 +1,4 @@
-//! Random plans on replicated stages, over links that reorder messages, with failures, losses and cancellations.
+//! Random plans on replicated stages, over links that reorder messages, with faults and cancellations.
 
 use std::collections::HashSet;
 use std::sync::Arc;

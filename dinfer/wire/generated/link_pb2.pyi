@@ -321,6 +321,8 @@ class Notice(_message.Message):
         STALLED: Notice._Event.ValueType  # 7
         LINK_LOST: Notice._Event.ValueType  # 8
         """What was on its way to or from `peer` may be lost."""
+        JOINING: Notice._Event.ValueType  # 9
+        """It follows for the oldest request that waits for inputs. A driver that has given that up cancels it again."""
 
     class Event(_Event, metaclass=_EventEnumTypeWrapper): ...
     EVENT_UNSPECIFIED: Notice.Event.ValueType  # 0
@@ -336,6 +338,8 @@ class Notice(_message.Message):
     STALLED: Notice.Event.ValueType  # 7
     LINK_LOST: Notice.Event.ValueType  # 8
     """What was on its way to or from `peer` may be lost."""
+    JOINING: Notice.Event.ValueType  # 9
+    """It follows for the oldest request that waits for inputs. A driver that has given that up cancels it again."""
 
     EVENT_FIELD_NUMBER: _builtins.int
     SENDER_FIELD_NUMBER: _builtins.int

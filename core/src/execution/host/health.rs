@@ -109,6 +109,10 @@ impl Host {
                 notices.push(Message::notice(event, &self.id, run.request.clone()));
             }
         }
+        // If its cancellation was lost with a link, the rest of its inputs will never come.
+        let joining = state.joining.keys().map(|(id, _)| id).filter(|id| id.driver == *driver);
+        let oldest = joining.min_by_key(|id| (id.number, id.attempt));
+        notices.extend(oldest.map(|id| Message::notice(Event::Joining, &self.id, id.clone())));
         drop(state);
         notices.into_iter().for_each(|notice| self.links.send(driver, notice));
     }
