@@ -1,8 +1,9 @@
 //! What the ports of one server have in common: their limits, their connections, and how they stop.
 
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -17,12 +18,13 @@ use tokio_util::task::TaskTracker;
 
 use super::access::Access;
 use super::budget::{Limits, Totals};
-use crate::tasks;
+use crate::{log, tasks};
 
 const BACKLOG: u32 = 4096;
 const MAX_CONNECTIONS: u64 = 16_384;
 /// For links, shared memory, clients' regions and Ray. It is never over half of what the process may have.
 const SPARE_DESCRIPTORS: u64 = 1024;
+const WARNING_PERIOD: Duration = Duration::from_secs(60);
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -43,6 +45,7 @@ pub struct Server {
 
 impl Server {
     pub fn new(access: Access, max_message_bytes: usize, patience: Duration) -> Arc<Self> {
+        raise_descriptor_limit();
         Arc::new(Self {
             access,
             max_message_bytes,
@@ -50,7 +53,7 @@ impl Server {
             budgets: Totals::new(Limits::with_requests_of(max_message_bytes)),
             stopping: CancellationToken::new(),
             stopped: CancellationToken::new(),
-            places: Arc::new(Semaphore::new(connection_limit())),
+            places: Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)),
             connections: TaskTracker::new(),
         })
     }
@@ -72,12 +75,20 @@ impl Server {
         let (listener, this, serve) = (socket.listen(BACKLOG)?, self.clone(), Arc::new(serve));
         let port = listener.local_addr()?.port();
         self.connections.spawn(async move {
+            let mut next_warning = Instant::now();
             while let Some(accepted) = this.stopping.run_until_cancelled(listener.accept()).await {
                 let Ok((tcp, _)) = accepted else {
                     tasks::sleep(Duration::from_millis(50)).await; // there may be no descriptor for now
                     continue;
                 };
-                let Ok(place) = this.places.clone().try_acquire_owned() else { continue };
+                let place = this.places.clone().try_acquire_owned().ok();
+let Some(place) = place.filter(|_| leaves_spare_descriptors(&tcp)) else {
+                    if Instant::now() >= next_warning {
+                        next_warning = Instant::now() + WARNING_PERIOD;
+log::warn(format!("Port {port} is closing new connections. The server takes at most {MAX_CONNECTIONS}, and fewer if `ulimit -n` is low."));
+                    }
+                    continue;
+                };
                 let (server, tls, serve) = (this.clone(), tls.clone(), serve.clone());
                 this.connections.spawn(this.stopped.clone().run_until_cancelled_owned(async move {
                     if let Some(Some(socket)) =
@@ -109,20 +120,23 @@ impl Server {
             .and_then(|()| sockopt::set_tcp_keepidle(&tcp, Duration::from_secs(60)))
             .and_then(|()| sockopt::set_tcp_keepintvl(&tcp, Duration::from_secs(10)))
             .and_then(|()| sockopt::set_tcp_user_timeout(&tcp, 120_000));
-        timeout(self.patience, tcp.readable()).await.ok()?.ok()?;
+        timeout(self.patience, tcp.peek(&mut [0])).await.ok()?.ok()?;
         let Some(config) = tls else { return Some(Box::new(tcp)) };
         let handshake = Box::pin(TlsAcceptor::from(config).accept(tcp));
         Some(Box::new(timeout(self.patience, handshake).await.ok()?.ok()?))
     }
 }
 
-/// It first takes as many descriptors as the system allows it.
-fn connection_limit() -> usize {
+fn raise_descriptor_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + SPARE_DESCRIPTORS);
+    let wanted = maximum.unwrap_or(u64::MAX).min(MAX_CONNECTIONS + 2 * SPARE_DESCRIPTORS);
     if current.is_some_and(|current| current < wanted) {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
     }
+}
+
+/// The system gives out the lowest free number, so that tells how many are taken, by whatever part of the process.
+fn leaves_spare_descriptors(tcp: &TcpStream) -> bool {
     let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    MAX_CONNECTIONS.min(allowed - SPARE_DESCRIPTORS.min(allowed / 2)) as usize
+    (tcp.as_raw_fd() as u64) < allowed - SPARE_DESCRIPTORS.min(allowed / 2)
 }

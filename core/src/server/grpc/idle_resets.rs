@@ -1,7 +1,8 @@
 //! Hides from `h2` a reset of a stream that was never opened, for which it would end the connection.
 //!
 //! grpcio below 1.68 sends one when a call is cancelled or expires before its headers leave, and the other
-//! calls on its channel must not fail for that.
+//! calls on its channel must not fail for that. It also hides DATA frames that say nothing, of which `h2` takes
+//! only a hundred in a connection's life.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -11,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 const PREFACE_BYTES: usize = 24;
 const HEADER_BYTES: usize = 9;
+const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 /// A receiver must ignore a frame of a type that it does not know.
@@ -42,6 +44,7 @@ impl<S> WithoutIdleResets<S> {
             match header[3] {
                 HEADERS => self.highest_opened = self.highest_opened.max(stream),
                 RST_STREAM if stream > self.highest_opened => header[3] = UNKNOWN,
+                DATA if header[..5] == [0; 5] => header[3] = UNKNOWN, // no length and no flag
                 _ => {}
             }
             self.to_skip = HEADER_BYTES + u32::from_be_bytes([0, header[0], header[1], header[2]]) as usize;

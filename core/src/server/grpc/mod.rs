@@ -32,6 +32,9 @@ pub const SEND_BUFFER_BYTES: usize = 1 << 20;
 /// The trailer of an error that a backend has called transient.
 pub const TRANSIENT: (&str, &str) = ("dinfer-error-kind", "transient");
 
+/// `h2` ends a connection whose unread frames lack this much of 256 bytes each. A window full of the smallest
+/// requests, sent ahead on streams, must fit.
+const SMALL_FRAME_BUDGET: usize = 8 * CONNECTION_WINDOW as usize;
 const MAX_CALLS: u32 = 16_384;
 const MAX_METADATA_BYTES: usize = 32 << 10;
 /// Or clients with no token could use up the budget for requests, with a few small messages that swell.
@@ -71,9 +74,10 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
     builder.max_concurrent_streams(MAX_CALLS).max_header_list_size(2 * MAX_METADATA_BYTES as u32);
     // Clients with short deadlines reach the crate's limits on resets honestly.
     builder.max_pending_accept_reset_streams(MAX_CALLS as usize).max_local_error_reset_streams(None);
-    builder.max_concurrent_reset_streams(MAX_CALLS as usize);
+    builder.max_concurrent_reset_streams(MAX_CALLS as usize).data_frame_budget(SMALL_FRAME_BUDGET);
     let handshake = builder.handshake::<_, Bytes>(WithoutIdleResets::new(socket));
-    let Ok(Ok(mut connection)) = timeout(server.patience, handshake).await else { return };
+    let greeted = server.stopping.run_until_cancelled(timeout(server.patience, handshake)).await;
+    let Some(Ok(Ok(mut connection))) = greeted else { return };
 
     let (budget, pings) = (server.budgets.open(), connection.ping_pong().filter(|_| S::PINGS));
     let mut alive = std::pin::pin!(keep_alive(pings));
