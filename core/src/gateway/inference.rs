@@ -177,14 +177,20 @@ impl Inference {
             .max_batch
             .filter(|most| *most > 0)
             .map_or(1, |_| rows_of(&admitted.job.order.inputs).max(1));
+        let end = timeout.map(|timeout| self.start + timeout);
         let results = tokio::select! {
             biased;
             results = admitted.run(&self.gateway.executor, model, rows) => results,
-            () = tasks::sleep_until(timeout.map(|timeout| self.start + timeout)) => {
-                Err(Error::deadline(format!("The request's timeout of {} s expired.", seconds(timeout.unwrap_or_default()))))
-            }
+            () = tasks::sleep_until(end) => Err(Error::deadline("")),
         };
         let answered = Instant::now();
+        // Timers tick in milliseconds, so a worker may notice first.
+        let results = results.map_err(|error| match timeout {
+            Some(timeout) if error.code == Code::DeadlineExceeded && end <= Some(answered) => {
+                Error::deadline(format!("The request's timeout of {} s expired.", seconds(timeout)))
+            }
+            _ => error,
+        });
         let written = results.and_then(|results| {
             model.sizes.note(total_size(&admitted.job.order.inputs), total_size(&results));
             write(Reply { model, id: &self.request.id, outputs: answer(&admitted.wanted, &results, model)? })
