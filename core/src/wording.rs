@@ -40,8 +40,10 @@ pub fn format_shape<T: Display>(shape: &[T]) -> String {
     format!("[{}]", shape.iter().map(T::to_string).collect::<Vec<_>>().join(", "))
 }
 
+/// As Python's `g` format has it.
 pub fn seconds(duration: Duration) -> String {
-    (duration.as_micros() as f64 / 1e6).to_string()
+    let value = duration.as_micros() as f64 / 1e6;
+    if value > 0.0 && value < 1e-4 { format!("{value:e}").replace("e-", "e-0") } else { value.to_string() }
 }
 
 /// As one line that fits a trailer.

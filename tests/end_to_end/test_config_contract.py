@@ -32,6 +32,13 @@ OPTIONAL = """(float[2] x, optional(float[2]) extra) => (float[2] y) {
     a = Neg(x) has = OptionalHasElement(extra) one = Cast<to = 1>(has) y = Add(a, one) }"""
 QUEUE = "dynamic_batching { default_queue_policy { allow_timeout_override: true } }"
 NAMES = "{'names': {0: 'person', 1: 'vélo'}}"
+# The model's own shape, max_batch_size, dims and reshape; then a request's shape, and what the model sees.
+RESHAPES = {
+    "fixed": ("1, 3, 4", 0, [3, 4], [1, 3, 4], (3, 4), (1, 3, 4)),
+    "flat": ("n", 8, [1], [], (5, 1), (5,)),
+    "moved": ("n, 2, m", 8, [-1, 1, 2], [2, -1], (3, 7, 1, 2), (3, 2, 7)),
+    "empty": ("n, m", 0, [-1, 1, -1], [-1, -1], (0, 1, 3), (0, 3)),
+}
 X, PAIR = floats(2, 3), np.float32([1, 2])
 
 
@@ -58,6 +65,12 @@ def folder(tmp_path_factory):
     config = listed("input", "pair", [2], "reshape { shape: [1, 2] }") + listed("input", "w", [1])
     config += listed("output", "s", [1]) + listed("output", "product", [2], "reshape { shape: [1, 2] }")
     add_model(folder, "lite", lite(scratch), config)
+    for name, (own, most, dims, shape, *_) in RESHAPES.items():
+        sides = (
+            listed(*side, dims, f"reshape {{ shape: {shape} }}") for side in [("input", "x"), ("output", "y")]
+        )
+        text = f"(float[{own}] x) => (float[{own}] y) {{ y = CumSum(x, axis) }}"
+        add_model(folder, name, text, f"max_batch_size: {most}" + "".join(sides), axis=np.array(-1))
     add_model(folder, "planned", THREE, "max_batch_size: 8" + TWO_OF_THREE, files={"dinfer.yaml": "plan: p"})
     planning = command(f"plan {onnx_file(scratch, THREE)} --stages 3 --out {folder}/planned/p")
     assert planning.status == 0, planning.err
@@ -232,6 +245,14 @@ def test_parameters_and_platform(server):
     assert (config.platform, config.backend) == ("onnxruntime_onnx", "onnxruntime")
     with by_grpc.InferenceServerClient(server.address) as client:
         assert client.get_model_metadata("completed").platform == "onnxruntime_onnx"
+
+
+@pytest.mark.parametrize("name", RESHAPES)
+def test_a_reshape_applies_both_ways(server, name):
+    *_, given, inner = RESHAPES[name]
+    x = np.arange(np.prod(given), dtype=np.float32).reshape(given)
+    with dinfer.Client(server.address) as client:
+        assert_same(client.infer(name, {"x": x}), y=x.reshape(inner).cumsum(-1).reshape(given))
 
 
 def test_a_timeout_is_ignored(infer):

@@ -6,7 +6,7 @@ import pytest
 import dinfer
 from dinfer.repository import Folder
 from dinfer.repository.contract import bind, typical_shapes, without_unlisted_outputs
-from tests.support.models import floats, onnx_model
+from tests.support.models import onnx_model
 from tests.support.repositories import put
 from tests.support.triton import listed
 
@@ -113,12 +113,9 @@ def test_the_server_s_maximum_batch_is_only_a_default(tmp_path):
         ("n, m", 0, [-1, 1, -1], [-1, -1], (0, 1, 3), (0, 3)),
     ],
 )
-def test_a_reshape_applies_both_ways(tmp_path, own, most, dims, shape, given, inner):
+def test_a_reshape_applies_to_the_typical_shapes(tmp_path, own, most, dims, shape, given, inner):
     config = f"max_batch_size: {most}" + both(dims, dims, f"reshape {{ shape: {shape} }}")
     graph, contract, _ = bound(tmp_path, f"(float[{own}] x) => (float[{own}] y) {{ y = Neg(x) }}", config)
-    x = floats(*given)
-    np.testing.assert_array_equal(contract.for_model({"x": x})["x"], x.reshape(inner), strict=True)
-    np.testing.assert_array_equal(contract.outputs["y"].for_clients(x.reshape(inner)), x, strict=True)
     assert typical_shapes(graph, contract, {"x": given}) == {"x": inner}
 
 
