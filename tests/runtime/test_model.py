@@ -1,10 +1,12 @@
 """`dinfer.load`, as its user sees it."""
 
+import contextlib
 import gc
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,8 +112,18 @@ def test_a_closed_model_says_so(model):
 BRANCHES = "(float[2] x) => (float[2] y) { a = Neg(x) b = Abs(x) y = Add(a, b) }"
 
 
+def run_threads():
+    """They are the core's, so `threading` does not know of them."""
+    found = set()
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # it has just ended
+            if name.read_text().strip() == "dinfer-run":
+                found.add(name.parent.name)
+    return found
+
+
 def test_independent_branches_run_at_once_and_leave_no_thread(tmp_path, monkeypatch):
-    threads = set(threading.enumerate())
+    threads = run_threads()
     options = {"one.ops": "Neg", "two.ops": "Abs", "mock.layer_ms": 10_000}
     model = dinfer.load(
         onnx_file(tmp_path, BRANCHES),
@@ -123,9 +135,10 @@ def test_independent_branches_run_at_once_and_leave_no_thread(tmp_path, monkeypa
         meeting = threading.Barrier(2, timeout=20)  # in place of the mocks' sleep
         patch.setattr(time, "sleep", lambda _seconds: meeting.wait())
         assert model.run({"x": [-1, 2]})["y"].tolist() == [2, 0]
+    assert run_threads() - threads
     del model
     gc.collect()
-    wait_until(lambda: set(threading.enumerate()) <= threads)
+    wait_until(lambda: run_threads() <= threads)
 
 
 def test_the_mock_lasts_its_time_a_layer_one_run_at_a_time(tmp_path):
