@@ -132,6 +132,7 @@ class ModelManager:
             if found[name] != model.vouched and not self._repository.contains(found[name]):
                 raise ForbiddenError(f"The files of {name!r} link to outside the repository.")
             model.unloaded, model.failures = False, {}
+            self._repository.trust(found[name])
             failures = list(self._update(name, found[name]).failures.values())
             self._announce()
         if failures:

@@ -100,23 +100,28 @@ def pick_signature(graphs: Mapping[str, Graph], signature: str | None, label: st
 
 def files_of(path: Path) -> list[Path]:
     """A model's file and those that it names, present or not. One that cannot be parsed names none."""
+    return [path, *data_files_of(path)]
+
+
+def data_files_of(path: Path) -> dict[Path, str]:
+    """The files that a model names, each with the SHA-1 that it states for it, if any."""
     try:
         status = path.stat()
         named = _locations(path, (status.st_ino, status.st_size, status.st_ctime_ns))
-        return [path, *(data_files.place_of(path, location) for location in named)]
+        return {data_files.place_of(path, location): named[location] for location in sorted(named)}
     except (OSError, ModelError):
-        return [path]
+        return {}
 
 
 @functools.lru_cache(4096)
-def _locations(path: Path, _state: object) -> list[str]:
+def _locations(path: Path, _state: object) -> Mapping[str, str]:
     if _recognise(path, str(path)) != "onnx":
-        return []
+        return {}
     from dinfer.dialects.onnx.external import locations
 
     with path.open("rb") as file, contextlib.suppress(ModelError, DecodeError, RecursionError):
-        return sorted(locations(file))
-    return []
+        return locations(file)
+    return {}
 
 
 def _unreadable(error: OSError, label: str) -> Error:

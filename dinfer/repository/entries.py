@@ -82,6 +82,9 @@ class Repository(Protocol):
 
     def read(self, version: Version) -> Mapping[str, Graph]: ...
 
+    def trust(self, stamp: Stamp) -> None:
+        """Takes these files to belong together, even if only some have changed since they were read."""
+
     def contains(self, stamp: Stamp) -> bool:
         """Whether these files really lie within it, wherever their links lead."""
 

@@ -11,7 +11,7 @@ from dinfer.errors import ModelError, UnavailableError, listing
 from dinfer.graph import Graph
 from dinfer.repository.entries import DEEPEST, Configuration, Entry, Stamp, Version, stamp_of
 from dinfer.repository.own_config import OWN_CONFIG, read_own_config
-from dinfer.repository.snapshot import read_snapshot
+from dinfer.repository.snapshot import Snapshots
 from dinfer.repository.triton_config import TRITON_CONFIG, read_triton_config
 
 _SUFFIXES = (".onnx", ".tflite")
@@ -22,7 +22,7 @@ class Folder:
     """It asks `os.path` about files, since `Path` raises for one that may not be looked at."""
 
     def __init__(self, path: Path, may_change: bool = False) -> None:
-        self._may_change = may_change
+        self._snapshots = Snapshots(may_change)
         self._path = Path(os.path.abspath(path))  # links are kept, as one may be pointed elsewhere later
         self._places: Mapping[str, list[Path]] = {}
 
@@ -63,7 +63,10 @@ class Folder:
             raise ModelError(
                 f"{version.source} has {names}; expected model.onnx, model.tflite or one other such file."
             )
-        return read_snapshot(version, self._may_change)
+        return self._snapshots.read(version)
+
+    def trust(self, stamp: Stamp) -> None:
+        self._snapshots.trust(stamp)
 
     def contains(self, stamp: Stamp) -> bool:
         root = os.path.realpath(self._path)

@@ -8,15 +8,15 @@ from dinfer.dialects.files import files_of
 from dinfer.graph import Graph
 from dinfer.network import ModelSource
 from dinfer.repository.entries import Configuration, Entry, Stamp, Version, stamp_of
-from dinfer.repository.snapshot import read_snapshot
+from dinfer.repository.snapshot import Snapshots
 
 
 class SingleModel:
     def __init__(self, source: ModelSource, name: str, may_change: bool) -> None:
         """It is read at once, so that a wrong file is reported before anything is started."""
-        self._source, self._name, self._may_change = source, name, may_change
+        self._source, self._name, self._snapshots = source, name, Snapshots(may_change)
         self._latest = self._version()
-        self.graphs = read_snapshot(self._latest, may_change)
+        self.graphs = self._snapshots.read(self._latest)
 
     def scan(self) -> Mapping[str, Stamp]:
         return {self._name: self._version().stamp}
@@ -26,8 +26,11 @@ class SingleModel:
 
     def read(self, version: Version) -> Mapping[str, Graph]:
         if version != self._latest:
-            self.graphs, self._latest = read_snapshot(version, self._may_change), version
+            self.graphs, self._latest = self._snapshots.read(version), version
         return self.graphs
+
+    def trust(self, stamp: Stamp) -> None:
+        self._snapshots.trust(stamp)
 
     def contains(self, stamp: Stamp) -> bool:
         return True

@@ -1,5 +1,6 @@
 """Reads a version as the scan found it, and not one that is being written."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,17 +9,26 @@ from dinfer.dialects.copies import changed
 from dinfer.dialects.files import files_of
 from dinfer.graph import Graph
 from dinfer.network import read_graphs
-from dinfer.repository.entries import Version, stamp_of
+from dinfer.repository.entries import Stamp, Version, stamp_of
+from dinfer.repository.together import ReadTogether
 from dinfer.repository.writing import check_finished
 
 
-def read_snapshot(version: Version, may_change: bool = False) -> Mapping[str, Graph]:
-    """Where files are not expected to change, whoever started the server has said that they are finished."""
-    if not isinstance(version.source, str | os.PathLike):
-        return read_graphs(version.source)
-    if may_change:
-        check_finished(files_of(Path(version.source)))
-    graphs = read_graphs(version.source)
-    if stamp_of(file for file, *_ in version.stamp) != version.stamp:
-        raise changed(version.source)
-    return graphs
+class Snapshots:
+    def __init__(self, may_change: bool) -> None:
+        """Where files are not expected to change, whoever started the server has said that they are whole."""
+        self._may_change, self._together = may_change, ReadTogether()
+
+    def read(self, version: Version) -> Mapping[str, Graph]:
+        if not isinstance(version.source, str | os.PathLike):
+            return read_graphs(version.source)
+        if self._may_change:
+            check_finished(files_of(Path(version.source)))
+        with self._together.reading(Path(version.source)) if self._may_change else contextlib.nullcontext():
+            graphs = read_graphs(version.source)
+            if stamp_of(file for file, *_ in version.stamp) != version.stamp:
+                raise changed(version.source)
+        return graphs
+
+    def trust(self, stamp: Stamp) -> None:
+        self._together.forget([file for file, *_ in stamp])

@@ -23,7 +23,7 @@ from tests.support.engines import own_engine
 from tests.support.load import steady_load
 from tests.support.models import onnx_model
 from tests.support.processes import wait_until
-from tests.support.repositories import WIDTH, counter, put, rows, scaler
+from tests.support.repositories import WIDTH, counter, put, rows, scaler, scaler_with_external_data
 
 CLASSIFIER = f"""
 name: "classifier"
@@ -192,6 +192,28 @@ def test_a_file_overwritten_in_place_half_copied_and_deleted_and_then_a_worker_k
         wait_until(lambda: "has no VERSION" in index(watched, "m").get("", ""))
         kill_worker(watched, "m")
     assert ask(watched, "m") == ("1", 5)
+
+
+def test_a_graph_and_its_weights_that_are_overwritten_in_turn_are_never_mixed(watched, tmp_path):
+    for factor in (1, 2, 3):
+        scaler_with_external_data(tmp_path / f"{factor}/model.onnx", factor, "weights")
+    folder = shutil.copytree(tmp_path / "1", watched.folder / "m/1")
+    until_index(watched, "m", "1")
+
+    def problems():
+        return [model["problem"] for model in watched.client.status()["models"]]
+
+    def copy_only_the_weights(factor):
+        shutil.copy(tmp_path / f"{factor}/weights", folder)
+        wait_until(lambda: any("'weights', but not 'model.onnx'" in str(problem) for problem in problems()))
+        assert ask(watched, "m") == ("1", factor - 1)
+
+    copy_only_the_weights(2)
+    shutil.copy(tmp_path / "2/model.onnx", folder)
+    wait_until(lambda: ask(watched, "m") == ("1", 2))
+    copy_only_the_weights(3)
+    watched.triton.load_model("m")
+    assert ask(watched, "m") == ("1", 3)
 
 
 def test_a_file_is_not_read_while_it_grows(watched, caplog):

@@ -39,12 +39,13 @@ class ExternalData:
             raise ModelError(f"the external data of {tensor!r}, {location!r}, {error}") from error
 
 
-def locations(file: BinaryIO) -> set[str]:
-    """The other files that a model names. It reads none of the model's weights."""
+def locations(file: BinaryIO) -> dict[str, str]:
+    """The other files that a model names, each with the SHA-1 that it states, if any. It reads no weights."""
     model = parse_skeleton(FileSlices(file))
     nodes = walk(itertools.chain(model.graph.node, *(function.node for function in model.functions)))
     attributes = [attribute for node in nodes for attribute in node.attribute]
     graphs = [model.graph, *(each.g for each in attributes if each.HasField("g"))]
     tensors = [*(item for graph in graphs for item in graph.initializer), *(each.t for each in attributes)]
-    entries = (entry for tensor in tensors for entry in tensor.external_data)
-    return {os.fsdecode(entry.value) for entry in entries if entry.key == "location"} - {THIS_FILE}
+    entries = ({entry.key: os.fsdecode(entry.value) for entry in each.external_data} for each in tensors)
+    named = (each for each in entries if each.get("location", THIS_FILE) != THIS_FILE)
+    return {each["location"]: each.get("checksum", "") for each in named}
