@@ -3,12 +3,15 @@
 //! Handing a run to another thread and back costs as much as a small model. So the thread that asked runs
 //! each partition itself, unless it is busy with another branch.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 use parking_lot::Mutex;
+
+use super::host::Turn;
 
 pub(super) type Work = Box<dyn FnOnce() + Send>;
 
@@ -53,7 +56,24 @@ impl Caller {
     }
 
     /// Drives the future on this thread. `park` must park the thread, and may give the wait up.
+    ///
+    /// If the thread is running a workload, that lends its turn meanwhile.
     pub fn block_on<T, E>(
+        self: &Arc<Self>,
+        future: impl Future<Output = T>,
+        mut park: impl FnMut() -> Result<(), E>,
+    ) -> Result<T, E> {
+        let Some(turn) = Turn::lend() else { return self.drive(future, park) };
+        let mut outcome = catch_unwind(AssertUnwindSafe(|| self.drive(future, &mut park)));
+        // The workload cannot go on without its turn, even to fail.
+        let mut reclaimed = turn.reclaim();
+        while let Err(reason) = self.drive(&mut reclaimed, &mut park) {
+            outcome = Ok(Err(reason));
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    fn drive<T, E>(
         self: &Arc<Self>,
         future: impl Future<Output = T>,
         mut park: impl FnMut() -> Result<(), E>,

@@ -1,6 +1,5 @@
 //! The driver starts each attempt at a job, gathers its results, and ends it if its route breaks.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
@@ -9,7 +8,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::message::{Event, Execute, Links, Message, Payload, Request, RequestId, Times};
+use super::executor::Options;
+use super::message::{Event, Execute, Links, Message, Payload, Producer, Request, RequestId, Times};
+use super::parts::Parts;
 use super::plan::{Plan, Replicas};
 use super::router::Router;
 use super::span::{Span, Trace, now_ns};
@@ -66,10 +67,8 @@ struct Entry {
     times: Times,
     spans: Vec<Span>,
     reports_left: usize,
-    /// Messages may overtake each other, so parts wait here for those before them.
-    parts: BTreeMap<u32, Values>,
-    parts_taken: u32,
-    parts_due: u32,
+    /// None if its caller takes only a whole answer.
+    parts: Option<Parts>,
     is_stalled: bool,
     has_ended: bool,
     waker: Option<Waker>,
@@ -84,6 +83,8 @@ pub(super) struct State {
     /// What each host has said that it is running.
     running: FxHashMap<(Name, Key), Arc<Order>>,
     unanswered: FxHashMap<Name, u32>,
+    /// For each host whose link has been lost: the number of the first job since then.
+    pub first_since_loss: FxHashMap<Name, u64>,
     next_number: u64,
 }
 
@@ -109,9 +110,9 @@ impl Driver {
         replicas: Replicas,
         shunned: &[Name],
         may_move: bool,
-        traced: bool,
+        options: &Options,
     ) -> Result<Attempt<'_>> {
-        let wiring = &order.plan.wiring;
+        let (wiring, traced) = (&order.plan.wiring, options.traced);
         let mut feeds = Vec::with_capacity(wiring.feeds.len());
         for feed in &wiring.feeds {
             let lacks = |name: &Name| Error::input(format!("The request lacks the input {}.", quoted(name)));
@@ -144,9 +145,7 @@ impl Driver {
             times: Times::default(),
             spans: Vec::new(),
             reports_left: wiring.reports,
-            parts: BTreeMap::new(),
-            parts_taken: 0,
-            parts_due: 0,
+            parts: options.parts.as_ref().map(|_| Parts::default()),
             is_stalled: false,
             has_ended: false,
             waker: None,
@@ -174,15 +173,12 @@ impl Driver {
             }
             return;
         }
+        if let Message::Part(id, producer, values) = message {
+            return self.keep_part(id, producer, values);
+        }
         let state = &mut *self.state.lock();
         match &mut message {
             Message::Result(id, payload) => self.gather(state, key(id), payload),
-            Message::Part(id, place, values) => {
-                if let Some(entry) = state.entries.get_mut(&key(id)) {
-                    entry.parts.insert(*place, std::mem::take(values));
-                    entry.wake();
-                }
-            }
             Message::Failure { id, error, host, spans } => {
                 match error.kind {
                     Kind::Transient => state.router.avoid(host.clone(), AVOID_AFTER_ERROR),
@@ -198,22 +194,23 @@ impl Driver {
             Message::Notice { event, sender, request, peer } => {
                 self.heed(state, *event, sender.clone(), request, peer)
             }
-            Message::Execute(_) | Message::Cancel(_) | Message::EndSequence { .. } => {}
+            _ => {}
         }
     }
 
     /// To be called twice a second. Pings are counted, not timed, since this process may have been paused.
     pub fn ping(&self) {
         for (peer, link) in self.links.all().into_iter().filter(|(peer, _)| *peer != self.id) {
-            {
+            let number = {
                 let state = &mut *self.state.lock();
                 let unanswered = state.unanswered.entry(peer.clone()).or_default();
                 *unanswered += 1;
                 if *unanswered > PINGS_UNANSWERED {
                     self.route_round(state, &peer, None);
                 }
-            }
-            link.send(Message::notice(Event::Ping, &self.id, RequestId::default()));
+                state.first_since_loss.get(&peer).copied().unwrap_or_default()
+            };
+            link.send(Message::notice(Event::Ping, &self.id, RequestId { number, ..RequestId::default() }));
         }
     }
 
@@ -227,6 +224,7 @@ impl Driver {
         let state = &mut *self.state.lock();
         state.router.forget(peer);
         state.unanswered.remove(peer);
+        state.first_since_loss.insert(peer.clone(), state.next_number);
         let lost = Error::unavailable("A worker was lost during the request.");
         self.end_where(state, lost, |_, entry| entry.request.route.contains(peer));
     }
@@ -237,6 +235,28 @@ impl Driver {
         own.flat_map(|entry| entry.request.route.iter().cloned()).collect()
     }
 
+    fn keep_part(&self, id: RequestId, producer: Producer, values: Values) {
+        let mut state = self.state.lock();
+        if let Some(entry) = state.entries.get_mut(&key(&id)).filter(|entry| !entry.has_ended)
+            && let Some(parts) = &mut entry.parts
+        {
+            let released = parts.push(producer, values);
+            entry.wake();
+            drop(state);
+            return self.let_proceed(&id, released);
+        }
+        let unwanted = Error::input("The model gives its answer in several parts; ask on a stream.");
+        self.end(&mut state, key(&id), Some(&unwanted));
+        drop(state);
+        self.links.send(&producer.host, Message::Cancel(id));
+    }
+
+    fn let_proceed(&self, id: &RequestId, producers: Vec<Producer>) {
+        for Producer { host, partition } in producers {
+            self.links.send(&host, Message::Proceed(id.clone(), partition));
+        }
+    }
+
     fn gather(&self, state: &mut State, key: Key, payload: &mut Payload) {
         let Some(entry) = state.entries.get_mut(&key).filter(|entry| !entry.has_ended) else { return };
         if let Some(mut trace) = payload.trace.take() {
@@ -245,7 +265,6 @@ impl Driver {
         }
         entry.outputs.append(&mut payload.values);
         entry.times = entry.times.longer(payload.times);
-        entry.parts_due = entry.parts_due.saturating_add(payload.parts);
         entry.reports_left -= 1;
         if entry.reports_left == 0 {
             state.running.retain(|(_, running), _| *running != key); // RAN may have overtaken RUNNING
@@ -318,10 +337,8 @@ impl Driver {
 
     fn end(&self, state: &mut State, key: Key, error: Option<&Error>) {
         let Some(entry) = state.entries.get_mut(&key) else { return };
-        if let Some(error) = error.filter(|_| !entry.is_whole()) {
-            (entry.failure, entry.parts_due) = (Some(error.clone()), 0);
-        }
         if !std::mem::replace(&mut entry.has_ended, true) {
+            entry.failure = error.cloned();
             state.router.close_route(&entry.request.route);
             entry.spans.extend(entry.start_ns.map(|start_ns| Span {
                 kind: "request".into(),
@@ -338,11 +355,6 @@ impl Driver {
 }
 
 impl Entry {
-    /// Whether all that it will give has come.
-    fn is_whole(&self) -> bool {
-        self.has_ended && self.parts_taken + self.parts.len() as u32 >= self.parts_due
-    }
-
     fn wake(&mut self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();
@@ -356,11 +368,12 @@ impl Attempt<'_> {
         let mut state = self.driver.state.lock();
         let entry =
             state.entries.get_mut(&key(&self.request.id)).expect("only the attempt removes its entry");
-        if let Some(values) = entry.parts.remove(&entry.parts_taken) {
-            entry.parts_taken += 1;
+        if let Some((values, released)) = entry.parts.as_mut().and_then(Parts::pop) {
+            drop(state);
+            self.driver.let_proceed(&self.request.id, released);
             return Poll::Ready(Progress::Part(values));
         }
-        if entry.is_whole() {
+        if entry.has_ended {
             let result = entry.failure.take().map_or_else(|| Ok(std::mem::take(&mut entry.outputs)), Err);
             let (times, spans) = (entry.times, std::mem::take(&mut entry.spans));
             return Poll::Ready(Progress::Ended(Outcome { result, times, spans }));

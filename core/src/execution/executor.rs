@@ -14,12 +14,13 @@ use tokio::sync::{Notify, mpsc};
 use super::caller::Caller;
 pub use super::driver::Order;
 use super::driver::{Attempt, Driver, PATIENCE, Progress};
+use super::host::Turn;
 use super::message::{Link, Links, Message, Request, RequestId, SequenceStep, Times};
 use super::plan::{Plan, Replicas};
 use super::quarantine::WATCH;
 use super::retry::{Budget, Failures, Retry};
 use super::span::Span;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::tasks;
 use crate::tensor::{Name, Values};
 
@@ -65,13 +66,16 @@ pub struct Job {
     /// It leaves a busy host only once, or it would be chased from host to host.
     has_moved: bool,
     has_given_parts: bool,
+    is_nested: bool,
 }
 
 impl Job {
     pub fn new(plan: Arc<Plan>, inputs: Values, outputs: Vec<Name>, options: Options) -> Self {
         let order = Arc::new(Order { plan, inputs, outputs, number: OnceLock::new(), crashes: 0.into() });
         let (report, last_route) = Default::default();
-        Self { order, options, report, last_route, has_moved: false, has_given_parts: false }
+        // An attempt that has given parts cannot be begun again elsewhere, so it never leaves its hosts.
+        let (has_moved, is_nested) = (options.parts.is_some(), Turn::is_held());
+        Self { order, options, report, last_route, has_moved, has_given_parts: false, is_nested }
     }
 
     /// Until when it would wait for lost workers, from now.
@@ -119,7 +123,9 @@ impl Executor {
     }
 
     pub fn locate(&self, machines: FxHashMap<Name, Name>, has_rivals: bool) {
-        self.driver.state.lock().router.locate(machines, has_rivals);
+        let mut state = self.driver.state.lock();
+        state.first_since_loss.retain(|host, _| machines.contains_key(host));
+        state.router.locate(machines, has_rivals);
     }
 
     /// Whether every stage has a host. Fails if the plan takes no requests anyway.
@@ -204,17 +210,10 @@ impl Executor {
             .await;
             match progress {
                 Progress::Part(values) => {
-                    attempts = vec![attempts.swap_remove(index)];
-                    (job.has_given_parts, job.has_moved) = (true, true);
-                    let unwanted =
-                        || Error::input("The model gives its answer in several parts; ask on a stream.");
-                    job.options
-                        .parts
-                        .as_ref()
-                        .ok_or_else(unwanted)?
-                        .send(values)
-                        .await
-                        .map_err(|_| unwanted())?;
+                    job.has_given_parts = true;
+                    let reader = job.options.parts.as_ref().expect("only a job with a reader is given parts");
+                    let gone = |_| Error::new(Code::Cancelled, "The reader of the answer has gone.");
+                    reader.send(values).await.map_err(gone)?;
                 }
                 Progress::Stalled if !job.has_moved => {
                     job.has_moved = true;
@@ -259,11 +258,12 @@ impl Executor {
             sequence: options.sequence.clone(),
             watched: self.watching_until.lock().is_some_and(|until| Instant::now() < until),
             layers: options.layers,
-            caller: options.caller.clone(),
+            nested: job.is_nested,
+            // A thread that is stopped in a run could not read that run's parts.
+            caller: options.caller.clone().filter(|_| options.parts.is_none()),
             ..Request::default()
         };
-        let attempt =
-            self.driver.start(order, request, replicas, &job.hosts_to_shun(), may_move, options.traced)?;
+        let attempt = self.driver.start(order, request, replicas, &job.hosts_to_shun(), may_move, options)?;
         job.report.attempts += 1;
         job.last_route.clone_from(&attempt.request.route);
         Ok(attempt)

@@ -12,7 +12,7 @@ use crate::error::Error;
 pub use crate::proto::link::notice::Event;
 use crate::tensor::{Name, Values};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId {
     pub driver: Name,
     pub number: u64,
@@ -46,6 +46,8 @@ pub struct Request {
     pub watched: bool,
     /// Whether its spans, if it has a trace, include layers.
     pub layers: bool,
+    /// Whether a workload is waiting for it.
+    pub nested: bool,
     /// The thread that waits for the answer, if that is in this process.
     pub caller: Option<Arc<Caller>>,
 }
@@ -69,8 +71,6 @@ pub struct Payload {
     pub values: Values,
     pub times: Times,
     pub trace: Option<Box<Trace>>,
-    /// In a result: how many parts were sent before it.
-    pub parts: u32,
 }
 
 /// Some or all of one partition's inputs.
@@ -80,12 +80,20 @@ pub struct Execute {
     pub payload: Payload,
 }
 
+/// The run that sent a part of an answer.
+pub struct Producer {
+    pub host: Name,
+    pub partition: u32,
+}
+
 pub enum Message {
     Execute(Execute),
     /// One partition's share of the outputs.
     Result(RequestId, Payload),
-    /// One of the answers that a workload gives before its last, with its place among them.
-    Part(RequestId, u32, Values),
+    /// One of the answers that a workload gives before its last. The run then sends nothing until `Proceed`.
+    Part(RequestId, Producer, Values),
+    /// The driver has the latest part from this partition, and room for another.
+    Proceed(RequestId, u32),
     Failure {
         id: RequestId,
         error: Error,

@@ -10,6 +10,7 @@ pub mod executor;
 pub mod host;
 pub mod lane;
 pub mod message;
+mod parts;
 pub mod plan;
 pub mod quarantine;
 pub mod retry;

@@ -10,7 +10,8 @@ use crate::tensor::{Name, Values};
 /// What one partition keeps of one sequence. Only its workload knows what that is.
 pub type Memory = Box<dyn Any + Send>;
 
-/// A compiled partition. It may itself run jobs on an executor, and so call other models.
+/// A compiled partition. It may call other models, by running jobs in `Caller::block_on` on the thread of its
+/// run. It may then be entered again during such a call, by a request that another workload is waiting for.
 pub trait Workload: Send + Sync {
     fn run(&self, inputs: Values, run: &mut Run<'_>) -> Result<Values>;
 }
@@ -21,8 +22,9 @@ pub struct Run<'a> {
     pub memory: Option<&'a mut Option<Memory>>,
     /// If there is one, the workload is to time its layers.
     pub timing: Option<Timing>,
-    /// Sends the driver a part of the answer, ahead of the outputs that the run returns.
-    pub send_part: &'a mut dyn FnMut(Values),
+    /// Sends the driver a part of the answer, ahead of the outputs that the run returns. It blocks while the
+    /// reader is too far behind, and fails once the request is cancelled or its deadline has passed.
+    pub send_part: &'a mut dyn FnMut(Values) -> Result<()>,
 }
 
 pub struct Timing {

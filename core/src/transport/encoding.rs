@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::error::{Code, Error, Kind, Result};
-use crate::execution::message::{Execute, Message, Payload, Request, RequestId, SequenceStep, Times};
+use crate::execution::message::{
+    Execute, Message, Payload, Producer, Request, RequestId, SequenceStep, Times,
+};
 use crate::execution::span::Trace;
 use crate::proto::link::{self as pb, Frame, TensorHandle, frame};
 use crate::tensor::{Name, Value};
@@ -27,13 +29,16 @@ pub fn encode(message: Message, export: impl FnMut(&str, &Value) -> TensorHandle
                 sequence_continues: request.sequence.as_ref().is_some_and(|step| step.continues),
                 watched: request.watched,
                 layers: request.layers,
+                nested: request.nested,
             };
             (request.id.clone(), Some(payload), frame::Kind::Execute(execute))
         }
         Message::Result(id, payload) => (id, Some(payload), frame::Kind::Result(true)),
-        Message::Part(id, place, values) => {
-            (id, Some(Payload { values, ..Payload::default() }), frame::Kind::Part(place))
+        Message::Part(id, Producer { host, partition }, values) => {
+            let producer = pb::Producer { host: host.to_string(), partition };
+            (id, Some(Payload { values, ..Payload::default() }), frame::Kind::Part(producer))
         }
+        Message::Proceed(id, partition) => (id, None, frame::Kind::Proceed(partition)),
         Message::Failure { id, error, host, spans } => {
             let (transient, busy) = (error.kind == Kind::Transient, error.kind == Kind::Busy);
             let (code, text, host) = (error.code as u32, brief(&error.text), host.to_string());
@@ -67,7 +72,6 @@ fn encode_payload(payload: Payload, mut export: impl FnMut(&str, &Value) -> Tens
             sent_ns: trace.sent_ns,
             spans: trace.spans,
         }),
-        parts: payload.parts,
     }
 }
 
@@ -104,12 +108,16 @@ pub fn decode(
                     .map(|number| SequenceStep { number, continues: execute.sequence_continues }),
                 watched: execute.watched,
                 layers: execute.layers,
+                nested: execute.nested,
                 caller: None,
             };
             Message::Execute(Execute { request: Arc::new(request), partition: execute.partition, payload })
         }
         Some(frame::Kind::Result(_)) => Message::Result(id, payload),
-        Some(frame::Kind::Part(place)) => Message::Part(id, place, payload.values),
+        Some(frame::Kind::Part(pb::Producer { host, partition })) => {
+            Message::Part(id, Producer { host: host.into(), partition }, payload.values)
+        }
+        Some(frame::Kind::Proceed(partition)) => Message::Proceed(id, partition),
         Some(frame::Kind::Failure(failure)) => {
             let kind = match (failure.transient, failure.busy) {
                 (true, _) => Kind::Transient,
@@ -148,5 +156,5 @@ fn decode_payload(
         Box::new(Trace { source: source.into(), source_partition, sent_ns, spans, ways })
     });
     let times = Times { queue_ns: payload.queue_ns, compute_ns: payload.compute_ns };
-    Ok(Payload { values, times, trace, parts: payload.parts })
+    Ok(Payload { values, times, trace })
 }

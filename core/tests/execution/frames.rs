@@ -7,7 +7,7 @@ use bytes::Bytes;
 use dinfer_core::error::{Error, Kind};
 use dinfer_core::execution::executor::Options;
 use dinfer_core::execution::message::{
-    Event, Execute, Link, Message, Payload, Request, RequestId, SequenceStep, Times,
+    Event, Execute, Link, Message, Payload, Producer, Request, RequestId, SequenceStep, Times,
 };
 use dinfer_core::execution::span::{Span, Trace};
 use dinfer_core::proto::link::{Chunk, Frame, frame};
@@ -31,10 +31,10 @@ fn payload(large: usize) -> Payload {
     let spans = vec![Span { kind: "run".into(), ..Span::default() }];
     let trace =
         Trace { source: "host0".into(), source_partition: Some(1), sent_ns: 5, spans, ways: Vec::new() };
-    Payload { values, times: Times { queue_ns: 1, compute_ns: 2 }, trace: Some(Box::new(trace)), parts: 1 }
+    Payload { values, times: Times { queue_ns: 1, compute_ns: 2 }, trace: Some(Box::new(trace)) }
 }
 
-const KINDS: usize = 8;
+const KINDS: usize = 9;
 
 fn message(kind: usize, id: RequestId, deadline: Option<Instant>, large: usize) -> Message {
     let failure = |kind| {
@@ -55,16 +55,18 @@ fn message(kind: usize, id: RequestId, deadline: Option<Instant>, large: usize) 
                 sequence: Some(SequenceStep { number: 3, continues: false }),
                 watched: true,
                 layers: true,
+                nested: true,
                 caller: None,
             };
             Message::Execute(Execute { request: Arc::new(request), partition: 0, payload: payload(large) })
         }
         1 => Message::Result(id, payload(large)),
-        2 => Message::Part(id, 0, payload(large).values),
+        2 => Message::Part(id, Producer { host: "host0".into(), partition: 1 }, payload(large).values),
         3 => failure(Kind::Transient),
         4 => failure(Kind::Busy),
         5 => Message::Cancel(id),
         6 => Message::EndSequence { driver: id.driver, number: 3 },
+        7 => Message::Proceed(id, 1),
         _ => Message::Notice {
             event: Event::Stalled,
             sender: "host0".into(),
@@ -144,13 +146,13 @@ fn damage(bytes: &mut Vec<u8>, random: &mut Rng) {
 fn exaggerate(frame: &mut Frame, random: &mut Rng) {
     let extreme = random.choice([0, 1 << 31, u32::MAX.into(), 1 << 63, u64::MAX]).unwrap();
     match (random.u8(..5), &mut frame.kind, &mut frame.payload) {
-        (0, _, Some(payload)) => (payload.parts, payload.queue_ns) = (extreme as u32, extreme),
+        (0, _, Some(payload)) => payload.queue_ns = extreme,
         (1, _, Some(payload)) => payload.tensors[0].shape.extend([extreme, random.u64(..2)]),
         (2, _, Some(payload)) => payload.tensors.truncate(2),
         (_, Some(frame::Kind::Execute(execute)), _) => {
             execute.seconds_left = random.choice([f64::NAN, f64::INFINITY, -1.0, extreme as f64]);
         }
-        (_, Some(frame::Kind::Part(place)), _) => *place = extreme as u32,
+        (_, Some(frame::Kind::Part(producer)), _) => producer.partition = extreme as u32,
         (_, Some(frame::Kind::Notice(notice)), _) => notice.event = random.i32(-1..10),
         _ => {}
     }

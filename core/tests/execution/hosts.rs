@@ -10,9 +10,7 @@ use dinfer_core::execution::executor::Options;
 use dinfer_core::execution::message::{Event, Execute, Link, Message, Payload, Request, RequestId};
 use dinfer_core::execution::plan::Plan;
 use dinfer_core::execution::workload::PartitionSpec;
-use dinfer_core::tasks;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
 
 use crate::rig::{Gate, Rig, job, number, one, plan, replicas, served, spec, until, wait, workload};
 
@@ -209,64 +207,35 @@ fn a_caller_runs_its_partition_on_its_own_thread() {
 }
 
 #[test]
-fn a_workload_can_call_another_model_on_its_own_host() {
-    for lends_its_thread in [false, true] {
-        let rig = Rig::new(1);
-        let (inner, executor) = (rig.deploy("inner", |_, x, _| Ok(2 * x)), rig.executor.clone());
-        let outer = rig.deploy("outer", move |_, x, _| {
-            let caller = Caller::current();
-            let mut job =
-                job(&inner, x, Options { caller: lends_its_thread.then(|| caller.clone()), ..served() });
-            let park = || {
-                std::thread::park();
-                Ok::<_, Error>(())
-            };
-            Ok(number(&caller.block_on(executor.run(&mut job), park)??, "y") + 1)
-        });
-        let tasks: Vec<_> = (0..5).map(|x| rig.start(&outer, x, served())).collect();
-        let answers: Vec<_> = tasks.into_iter().map(|task| wait(task).unwrap().unwrap().0).collect();
-        assert_eq!(answers, [1, 3, 5, 7, 9]);
-    }
-}
-
-fn parts_of(mut receiver: mpsc::Receiver<dinfer_core::tensor::Values>) -> Vec<u64> {
-    std::iter::from_fn(|| wait(receiver.recv())).map(|part| number(&part, "y")).collect()
-}
-
-#[test]
-fn an_answer_in_parts_needs_a_stream_and_is_never_begun_again() {
-    let rig = Rig::new(2);
-    let plan = rig.deploy("model", |_, x, run| {
-        (0..3).for_each(|part| (run.send_part)(one("y", part)));
-        if x == 0 { Err(Error::unavailable("Not now.").of_kind(Kind::Transient)) } else { Ok(x) }
-    });
-    for (x, expected) in [(7, Some((7, 1))), (0, None)] {
-        let (sender, receiver) = mpsc::channel(1);
-        let task = rig.start(&plan, x, Options { parts: Some(sender), ..served() });
-        assert_eq!(parts_of(receiver), [0, 1, 2]);
-        assert_eq!(wait(task).unwrap().ok(), expected);
-    }
-    assert!(rig.run(&plan, 7, served()).unwrap_err().text.contains("ask on a stream"));
-}
-
-#[test]
-fn parts_keep_their_order_however_their_messages_come() {
-    let (rig, plan) = (Rig::new(0), plan("model"));
-    let silent = Silent::join(&rig, &plan, &["silent"]);
-    for seed in 0..20 {
-        let (sender, receiver) = mpsc::channel(1);
-        let task = rig.start(&plan, 0, Options { parts: Some(sender), ..served() });
-        let id = silent.request();
-        let mut messages: Vec<_> = (0..5).map(|n| Message::Part(id.clone(), n, one("y", n.into()))).collect();
-        messages.push(Message::Result(id, Payload { values: one("y", 9), parts: 5, ..Payload::default() }));
-        fastrand::Rng::with_seed(seed).shuffle(&mut messages);
-        for message in messages {
-            rig.executor.send(message);
-            wait(tasks::spawn(async {})).unwrap(); // the job has its turn between any two
+fn a_cancellation_costs_no_more_with_a_long_queue() {
+    let rig = Rig::new(1);
+    let (_, gate, _) = gated(&rig, "model");
+    rig.hosts[0].load(PartitionSpec { inputs: 2, ..spec("join") }, workload(|inputs, _| Ok(inputs)));
+    let send = |model: &str, number| {
+        let id = RequestId { driver: "driver".into(), number, attempt: 0 };
+        let request = Arc::new(Request { id: id.clone(), plan_id: model.into(), ..Request::default() });
+        let payload = Payload { values: one("x", 0), ..Payload::default() };
+        rig.hosts[0].send(Message::Execute(Execute { request, partition: 0, payload }));
+        id
+    };
+    let mut numbers = 0..;
+    let mut quickest = |waiting| {
+        for number in numbers.by_ref().take(waiting) {
+            ["model", "join"].into_iter().for_each(|model| _ = send(model, number));
         }
-        assert_eq!(parts_of(receiver), [0, 1, 2, 3, 4], "seed {seed}");
-        assert_eq!(wait(task).unwrap().unwrap(), (9, 1));
-    }
+        let cancel = |number| {
+            let (id, start) = (send("model", number), Instant::now());
+            rig.hosts[0].send(Message::Cancel(id));
+            start.elapsed()
+        };
+        numbers.by_ref().take(100).map(cancel).min().unwrap()
+    };
+    let (short, long) = (quickest(20), quickest(8000));
+    assert_eq!(rig.hosts[0].queued(), 2 * 8020 - 1);
+    assert!(long < 10 * short, "{long:?} against {short:?}");
+    rig.hosts[0].peer_lost(&"driver".into());
+    assert_eq!(rig.hosts[0].queued(), 0);
+    gate.open();
 }
 
 #[test]

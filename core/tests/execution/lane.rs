@@ -12,7 +12,7 @@ fn runs_start_by_priority_and_arrival_while_there_is_a_turn() {
             match random.u8(..7) {
                 0..3 => {
                     let priority = random.u64(..4);
-                    lane.push(run, priority);
+                    lane.push(run, priority, false);
                     waiting.push((if priority == 0 { u64::MAX } else { priority }, run));
                     waiting.sort();
                 }
@@ -36,10 +36,28 @@ fn runs_start_by_priority_and_arrival_while_there_is_a_turn() {
 }
 
 #[test]
+fn only_nested_runs_borrow_a_turn_and_its_lender_has_it_back_first() {
+    let (mut lane, now) = (Lane::new(1), Instant::now());
+    lane.push("lender", 0, false);
+    assert_eq!(lane.start(now), Some("lender"));
+    lane.push("next", 1, false);
+    lane.lend();
+    assert_eq!(lane.start(now), None);
+    ["first", "second"].into_iter().for_each(|run| _ = lane.push(run, 0, true));
+    assert_eq!((lane.start(now), lane.start(now)), (Some("first"), None));
+    let mut reclaimed = lane.reclaim();
+    assert!(reclaimed.try_recv().is_err());
+    lane.finish(now, None);
+    assert_eq!((reclaimed.try_recv(), lane.start(now)), (Ok(()), None));
+    lane.finish(now, None);
+    assert_eq!(lane.start(now), Some("second"));
+}
+
+#[test]
 fn a_lane_is_blocked_only_when_every_turn_has_lasted_far_longer_than_is_typical() {
     let (mut lane, start) = (Lane::new(2), Instant::now());
     let at = |milliseconds| start + Duration::from_millis(milliseconds);
-    (0..4).for_each(|run| lane.push(run, 0));
+    (0..4).for_each(|run| _ = lane.push(run, 0, false));
     lane.start(at(0));
     assert!(!lane.is_blocked(at(9000)));
     lane.start(at(50));

@@ -5,6 +5,8 @@ mod handles;
 mod hosts;
 mod lane;
 mod mesh;
+mod nested;
+mod parts;
 mod quarantine;
 mod random_plans;
 mod retry;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use dinfer_core::error::Result;
 use dinfer_core::execution::executor::{Executor, Job, Options};
 use dinfer_core::execution::host::{Host, Settings};
-use dinfer_core::execution::message::Links;
+use dinfer_core::execution::message::{Link, Links};
 use dinfer_core::execution::plan::{Destination, Plan, Replicas, Wiring};
 use dinfer_core::execution::retry::Retry;
 use dinfer_core::execution::threads::Hooks;
@@ -71,8 +71,11 @@ pub fn workload(
 }
 
 pub fn host(id: &str, links: &Arc<Links>) -> Arc<Host> {
-    let settings =
-        Settings { name: "mock".into(), concurrency: 1, lane_per_model: true, hooks: Hooks::default() };
+    host_with(id, links, true)
+}
+
+fn host_with(id: &str, links: &Arc<Links>, lane_per_model: bool) -> Arc<Host> {
+    let settings = Settings { name: "mock".into(), concurrency: 1, lane_per_model, hooks: Hooks::default() };
     Host::new(id.into(), links.clone(), settings)
 }
 
@@ -120,9 +123,13 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(hosts: usize) -> Self {
+        Self::with_lanes(hosts, true)
+    }
+
+    pub fn with_lanes(hosts: usize, lane_per_model: bool) -> Self {
         let links = Arc::<Links>::default();
         let ids: Vec<Name> = (0..hosts).map(|place| format!("host{place}").into()).collect();
-        let hosts = ids.iter().map(|id| host(id, &links)).collect();
+        let hosts = ids.iter().map(|id| host_with(id, &links, lane_per_model)).collect();
         Self { executor: Executor::new("driver".into(), links.clone(), true), links, hosts, ids }
     }
 
@@ -150,6 +157,14 @@ impl Rig {
 
     pub fn run(&self, plan: &Arc<Plan>, x: u64, options: Options) -> Result<(u64, u32)> {
         wait(self.start(plan, x, options)).unwrap()
+    }
+
+    /// Both ends lose their link, and have it again after `meanwhile`.
+    pub fn relink(&self, place: usize, meanwhile: impl FnOnce()) {
+        self.hosts[place].peer_lost(&"driver".into());
+        self.lose(place);
+        meanwhile();
+        self.links.insert(self.ids[place].clone(), self.hosts[place].clone());
     }
 
     pub fn lose(&self, place: usize) {

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use dinfer_core::error::{Code, Error, Result};
 use dinfer_core::execution::caller::Caller;
 use dinfer_core::execution::executor::Options;
-use dinfer_core::execution::message::Link;
+use dinfer_core::execution::message::{Execute, Link, Message, Payload, Request, RequestId, SequenceStep};
 use dinfer_core::execution::plan::Plan;
 use dinfer_core::execution::sequences::{Limits, SequenceId, Sequences, Start, Step, Turn};
 use dinfer_core::tasks;
 
-use crate::rig::{Rig, job, number, served, until, wait};
+use crate::rig::{Gate, Rig, job, number, one, served, until, wait};
 
 const BAD: u64 = u64::MAX;
 
@@ -128,6 +128,42 @@ fn a_sequence_never_goes_on_without_its_state() {
     assert!(model.step(0, Start::No, 2).unwrap_err().text.contains("is lost, since its worker failed"));
     assert!(model.step(1, Start::No, 2).unwrap_err().text.contains("is gone from partition 0"));
     assert_eq!(model.step(2, Start::No, 2).unwrap(), 12);
+}
+
+#[test]
+fn state_does_not_outlive_a_link_that_is_remade_during_its_step() {
+    let (mut model, gate) = (Folding::new(1, 1), Gate::default());
+    let own = gate.clone();
+    model.plan = model.rig.deploy("model", move |_, x, run| {
+        own.pass();
+        **run.memory.as_mut().unwrap() = Some(Box::new(x));
+        Ok(x)
+    });
+    let (turn, mut job) = (model.enter(1, Start::Yes, true).unwrap(), job(&model.plan, 1, served()));
+    let step = tasks::spawn(async move { turn.run(&mut job).await });
+    until(|| gate.arrivals() == 1);
+    model.rig.relink(0, || drop(wait(step).unwrap().unwrap_err()));
+    gate.open();
+    until(|| model.rig.hosts[0].blockage().is_none());
+    assert_eq!(model.live(), [0]);
+}
+
+#[test]
+fn the_state_of_a_step_that_comes_after_its_link_is_remade_is_freed_at_a_ping_and_no_other() {
+    let model = Folding::new(1, 9);
+    model.step(0, Start::Yes, 1).unwrap();
+    model.rig.relink(0, || {});
+    model.step(1, Start::Yes, 1).unwrap();
+    // As the host of an earlier stage would send it.
+    let id = RequestId { driver: "driver".into(), number: 0, attempt: 0 };
+    let sequence = Some(SequenceStep { number: 99, continues: false });
+    let request = Arc::new(Request { id, plan_id: "model".into(), sequence, ..Request::default() });
+    let payload = Payload { values: one("x", 0), ..Payload::default() };
+    model.rig.hosts[0].send(Message::Execute(Execute { request, partition: 0, payload }));
+    until(|| model.live() == [2] && model.rig.hosts[0].blockage().is_none());
+    model.rig.executor.ping();
+    assert_eq!(model.live(), [1]);
+    assert_eq!(model.step(1, Start::No, 2).unwrap(), 12);
 }
 
 #[test]

@@ -153,12 +153,9 @@ class Payload(_message.Message):
     QUEUE_NS_FIELD_NUMBER: _builtins.int
     COMPUTE_NS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
-    PARTS_FIELD_NUMBER: _builtins.int
     queue_ns: _builtins.int
     """What the request has spent so far, on the longest path to here."""
     compute_ns: _builtins.int
-    parts: _builtins.int
-    """How many parts of the answer were sent on the way to here."""
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorHandle]: ...
     @_builtins.property
@@ -172,11 +169,10 @@ class Payload(_message.Message):
         queue_ns: _builtins.int = ...,
         compute_ns: _builtins.int = ...,
         trace: _telemetry_pb2.Trace | None = ...,
-        parts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "parts", b"parts", "queue_ns", b"queue_ns", "tensors", b"tensors", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "queue_ns", b"queue_ns", "tensors", b"tensors", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -200,6 +196,7 @@ class Execute(_message.Message):
     SEQUENCE_CONTINUES_FIELD_NUMBER: _builtins.int
     WATCHED_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    NESTED_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     plan_id: _builtins.str
     partition: _builtins.int
@@ -214,6 +211,8 @@ class Execute(_message.Message):
     """Tell the driver before and after each run, so that it knows what was running if the worker dies."""
     layers: _builtins.bool
     """With a trace: record a span for each layer too."""
+    nested: _builtins.bool
+    """Whether a workload is waiting for it. It may then take a turn that such a workload has lent."""
     @_builtins.property
     def route(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The id of the worker that was chosen for each stage."""
@@ -241,10 +240,11 @@ class Execute(_message.Message):
         sequence_continues: _builtins.bool = ...,
         watched: _builtins.bool = ...,
         layers: _builtins.bool = ...,
+        nested: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "seconds_left", b"seconds_left", "sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "layers", b"layers", "model", b"model", "outputs", b"outputs", "partition", b"partition", "plan_id", b"plan_id", "priority", b"priority", "replaceable", b"replaceable", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "sequence_continues", b"sequence_continues", "watched", b"watched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "layers", b"layers", "model", b"model", "nested", b"nested", "outputs", b"outputs", "partition", b"partition", "plan_id", b"plan_id", "priority", b"priority", "replaceable", b"replaceable", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "sequence_continues", b"sequence_continues", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
@@ -256,6 +256,30 @@ class Execute(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sequence) -> _WhichOneofReturnType__sequence | None: ...
 
 Global___Execute: _TypeAlias = Execute  # noqa: Y015
+
+@_typing.final
+class Producer(_message.Message):
+    """The run that sent a part of an answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    partition: _builtins.int
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        partition: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "partition", b"partition"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Producer: _TypeAlias = Producer  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):
@@ -312,7 +336,9 @@ class Notice(_message.Message):
         RUNNING: Notice._Event.ValueType  # 1
         RAN: Notice._Event.ValueType  # 2
         PING: Notice._Event.ValueType  # 3
-        """From a driver. HTTP/2's own pings are answered even while an engine hangs."""
+        """From a driver. HTTP/2's own pings are answered even while an engine hangs. Requests below the id's number
+        began before the link was last lost, and any state that they have left is to be freed.
+        """
         AVOID_ME: Notice._Event.ValueType  # 4
         """The answers to PING. The first names the request that has run longest, which is to stay."""
         HEALTHY: Notice._Event.ValueType  # 5
@@ -329,7 +355,9 @@ class Notice(_message.Message):
     RUNNING: Notice.Event.ValueType  # 1
     RAN: Notice.Event.ValueType  # 2
     PING: Notice.Event.ValueType  # 3
-    """From a driver. HTTP/2's own pings are answered even while an engine hangs."""
+    """From a driver. HTTP/2's own pings are answered even while an engine hangs. Requests below the id's number
+    began before the link was last lost, and any state that they have left is to be freed.
+    """
     AVOID_ME: Notice.Event.ValueType  # 4
     """The answers to PING. The first names the request that has run longest, which is to stay."""
     HEALTHY: Notice.Event.ValueType  # 5
@@ -379,15 +407,16 @@ class Frame(_message.Message):
     END_SEQUENCE_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    PROCEED_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """Each side's first frame has its id."""
     result: _builtins.bool
     """One partition's share of the outputs."""
-    part: _builtins.int
-    """One of the answers that a workload gives before its last, by its place among them."""
     cancel: _builtins.bool
     end_sequence: _builtins.int
     """Frees the state of the sequence with this number at the id's driver."""
+    proceed: _builtins.int
+    """The driver has the latest part from this partition, and room for another."""
     @_builtins.property
     def id(self) -> Global___RequestId: ...
     @_builtins.property
@@ -396,6 +425,10 @@ class Frame(_message.Message):
 
     @_builtins.property
     def execute(self) -> Global___Execute: ...
+    @_builtins.property
+    def part(self) -> Global___Producer:
+        """One of the answers that a workload gives before its last. The run then sends nothing until `proceed`."""
+
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -410,18 +443,19 @@ class Frame(_message.Message):
         hello: _builtins.str = ...,
         execute: Global___Execute | None = ...,
         result: _builtins.bool = ...,
-        part: _builtins.int = ...,
+        part: Global___Producer | None = ...,
         failure: Global___Failure | None = ...,
         cancel: _builtins.bool = ...,
         end_sequence: _builtins.int = ...,
         notice: Global___Notice | None = ...,
         chunk: Global___Chunk | None = ...,
+        proceed: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "chunk", b"chunk", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "chunk", b"chunk", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "proceed", b"proceed", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "chunk", b"chunk", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "chunk", b"chunk", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "proceed", b"proceed", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "execute", "result", "part", "failure", "cancel", "end_sequence", "notice", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "execute", "result", "part", "failure", "cancel", "end_sequence", "notice", "chunk", "proceed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

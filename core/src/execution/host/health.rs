@@ -47,6 +47,10 @@ impl Health {
         place.is_some_and(|place| self.running.remove(place).is_reported)
     }
 
+    pub fn requests(&self) -> impl Iterator<Item = &RequestId> {
+        self.running.iter().map(|run| &run.request)
+    }
+
     fn slow_after(&self) -> Duration {
         SLOW.max(SLOW_FACTOR * self.slowest)
     }
@@ -110,8 +114,7 @@ impl Host {
             }
         }
         // If its cancellation was lost with a link, the rest of its inputs will never come.
-        let joining = state.joining.keys().map(|(id, _)| id).filter(|id| id.driver == *driver);
-        let oldest = joining.min_by_key(|id| (id.number, id.attempt));
+        let oldest = state.joining.keys().map(|(id, _)| id).find(|id| id.driver == *driver);
         notices.extend(oldest.map(|id| Message::notice(Event::Joining, &self.id, id.clone())));
         drop(state);
         notices.into_iter().for_each(|notice| self.links.send(driver, notice));

@@ -1,20 +1,23 @@
 //! The partition host: it joins each partition's inputs, queues its runs, and passes the results on.
 
 mod health;
+mod parts;
 mod run;
+mod turn;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::Hash;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::health::Blockage;
 use self::health::Health;
+pub(super) use self::turn::Turn;
 use super::caller::Work;
-use super::lane::Lane;
+use super::lane::{Lane, Place};
 use super::message::{Event, Execute, Link, Links, Message, RequestId};
 use super::span::Span;
 use super::threads::{Hooks, Threads};
@@ -33,6 +36,8 @@ const REVIEW_PERIOD: Duration = Duration::from_millis(50);
 
 /// A driver, and its number for the sequence.
 type SequenceKey = (Name, u64);
+/// A request, and one of its partitions.
+type RunKey = (RequestId, u32);
 /// It is given the spans of every run, and says whether it wants those of layers.
 pub type Listener = (Arc<dyn Fn(&[Span]) + Send + Sync>, bool);
 
@@ -50,7 +55,14 @@ struct Partition {
     workload: Box<dyn Workload>,
     lane: Name,
     totals: Mutex<Totals>,
-    sequences: Mutex<FxHashMap<SequenceKey, Memory>>,
+    sequences: Mutex<FxHashMap<SequenceKey, Kept>>,
+}
+
+struct Kept {
+    /// None during a step.
+    memory: Option<Memory>,
+    /// The number of its latest step's request.
+    request: u64,
 }
 
 /// A run that has all its inputs.
@@ -64,8 +76,12 @@ struct Queued {
 #[derive(Default)]
 struct State {
     partitions: FxHashMap<(Name, u32), Arc<Partition>>,
-    joining: FxHashMap<(RequestId, u32), Execute>,
+    joining: BTreeMap<RunKey, Execute>,
     lanes: FxHashMap<Name, Lane<Queued>>,
+    /// Where each run waits, for its cancellation.
+    places: BTreeMap<RunKey, (Name, Place)>,
+    /// The runs that have sent a part, and have not been told to proceed.
+    parts_under_way: FxHashSet<RunKey>,
     queued_runs: usize,
     queued_bytes: usize,
     cancelled: Recent<RequestId>,
@@ -93,6 +109,8 @@ pub struct Host {
     pub threads: Arc<Threads>,
     /// Nothing of a workload's is dropped under this lock, since that may run code of its own.
     state: Mutex<State>,
+    /// Runs wait on this to send their next part.
+    producers: Condvar,
 }
 
 impl Host {
@@ -105,6 +123,7 @@ impl Host {
             links: links.clone(),
             this: this.clone(),
             state: Mutex::default(),
+            producers: Condvar::new(),
         });
         links.insert(id, host.clone());
         host
@@ -202,9 +221,13 @@ impl Host {
         state.queued_bytes += size;
         let (name, now) = (partition.lane.clone(), Instant::now());
         let lane = state.lanes.entry(name.clone()).or_insert_with(|| Lane::new(self.settings.concurrency));
-        lane.push(Queued { partition, execute, ready: now, size }, request.priority);
-        let is_blocked = lane.is_blocked(now);
-        let next = state.start(&name, now);
+        let place =
+            lane.push(Queued { partition, execute, ready: now, size }, request.priority, request.nested);
+        let (is_blocked, next) = (lane.is_blocked(now), lane.start(now));
+        if lane.holds(place) {
+            state.places.insert((request.id.clone(), index), (name, place));
+        }
+        next.iter().for_each(|queued| state.dequeued(queued));
         let may_move = next.is_none() && request.replaceable.contains(&self.id);
         let starts_reviews = may_move && !std::mem::replace(&mut state.is_reviewing, true);
         drop(state);
@@ -261,15 +284,27 @@ impl Host {
         }
     }
 
-    /// Drops what waits of the requests that nobody wants any more.
-    fn discard(&self, is_unwanted: impl Fn(&RequestId) -> bool) {
-        let mut state = self.state.lock();
-        let joining: Vec<_> = state.joining.extract_if(|(id, _), _| is_unwanted(id)).collect();
-        let is_due = |queued: &Queued| is_unwanted(&queued.execute.request.id);
-        let waiting: Vec<_> = state.lanes.values_mut().flat_map(|lane| lane.remove_where(is_due)).collect();
+    /// Drops what waits of these requests, and stops their runs from sending parts.
+    fn cancel(&self, requests: impl IntoIterator<Item = RequestId>) {
+        let (mut guard, mut joining, mut waiting) = (self.state.lock(), Vec::new(), Vec::new());
+        let state = &mut *guard;
+        for id in requests {
+            joining.extend(remove_request(&mut state.joining, &id));
+            let places = remove_request(&mut state.places, &id).into_iter();
+            waiting.extend(places.filter_map(|(lane, place)| state.lanes.get_mut(&lane)?.remove(place)));
+            state.cancelled.insert(id);
+        }
         waiting.iter().for_each(|queued| state.dequeued(queued));
-        drop(state);
-        drop((joining, waiting));
+        drop(guard);
+        self.producers.notify_all();
+    }
+
+    /// Frees the state that the driver's requests below this number have left, or are about to leave.
+    fn free_sequences(&self, driver: &Name, below: u64) {
+        let is_due = |key: &SequenceKey, kept: &mut Kept| key.0 == *driver && kept.request < below;
+        for partition in self.partitions() {
+            let _memories: Vec<_> = partition.sequences.lock().extract_if(is_due).collect();
+        }
     }
 
     fn fail(&self, execute: Execute, error: Error) {
@@ -283,9 +318,10 @@ impl Link for Host {
     fn send(&self, message: Message) {
         match message {
             Message::Execute(execute) => self.accept(execute),
-            Message::Cancel(id) => {
-                self.state.lock().cancelled.insert(id.clone());
-                self.discard(|other| *other == id);
+            Message::Cancel(id) => self.cancel([id]),
+            Message::Proceed(id, partition) => {
+                self.state.lock().parts_under_way.remove(&(id, partition));
+                self.producers.notify_all();
             }
             Message::EndSequence { driver, number } => {
                 let key = (driver, number);
@@ -294,16 +330,25 @@ impl Link for Host {
                     let _memory = partition.sequences.lock().remove(&key);
                 }
             }
-            Message::Notice { event: Event::Ping, sender, .. } => self.answer_ping(&sender),
+            Message::Notice { event: Event::Ping, sender, request, .. } => {
+                self.answer_ping(&sender);
+                if request.number > 0 {
+                    // A step may come from another host after the end of its sequence was lost with a link.
+                    self.free_sequences(&sender, request.number);
+                }
+            }
             _ => {}
         }
     }
 
     fn peer_lost(&self, peer: &Name) {
-        self.discard(|id| id.driver == *peer);
-        for partition in self.partitions() {
-            let _memories: Vec<_> = partition.sequences.lock().extract_if(|key, _| key.0 == *peer).collect();
-        }
+        let state = self.state.lock();
+        let waiting = state.joining.keys().chain(state.places.keys()).map(|(id, _)| id);
+        let own: Vec<_> =
+            waiting.chain(state.health.requests()).filter(|id| id.driver == *peer).cloned().collect();
+        drop(state);
+        self.cancel(own);
+        self.free_sequences(peer, u64::MAX);
         for (_, link) in self.links.all() {
             let (sender, peer) = (self.id.clone(), peer.clone());
             link.send(Message::Notice {
@@ -326,7 +371,16 @@ impl State {
     fn dequeued(&mut self, queued: &Queued) {
         self.queued_runs -= 1;
         self.queued_bytes -= queued.size;
+        if !self.places.is_empty() {
+            self.places.remove(&(queued.execute.request.id.clone(), queued.execute.partition));
+        }
     }
+}
+
+fn remove_request<T>(runs: &mut BTreeMap<RunKey, T>, id: &RequestId) -> Vec<T> {
+    let keys: Vec<_> =
+        runs.range((id.clone(), 0)..=(id.clone(), u32::MAX)).map(|(key, _)| key.clone()).collect();
+    keys.iter().filter_map(|key| runs.remove(key)).collect()
 }
 
 /// The times become those of the longer branch.
@@ -334,7 +388,6 @@ fn join(execute: &mut Execute, mut earlier: Execute) {
     let payload = &mut execute.payload;
     payload.values.append(&mut earlier.payload.values);
     payload.times = payload.times.longer(earlier.payload.times);
-    payload.parts = payload.parts.saturating_add(earlier.payload.parts);
     if let (Some(trace), Some(other)) = (&mut payload.trace, &mut earlier.payload.trace) {
         trace.spans.append(&mut other.spans);
     }

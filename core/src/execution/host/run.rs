@@ -1,27 +1,30 @@
 //! One run of a partition, from its turn to the messages that carry its outputs.
 
+use std::collections::hash_map::Entry;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Host, Partition, Queued};
+use super::{Host, Kept, Partition, Queued, SequenceKey, Turn};
 use crate::error::{Error, Result};
 use crate::execution::message::{Event, Execute, Message, Payload, Request};
 use crate::execution::span::{Clock, Span, Trace};
 use crate::execution::threads;
-use crate::execution::workload::{Run, Timing};
+use crate::execution::workload::{Memory, Run, Timing};
 use crate::tensor::{Name, Values, find};
 use crate::wording::quoted;
 
 impl Host {
-    pub(super) fn run(&self, Queued { partition, mut execute, ready, .. }: Queued, turn: Instant) {
+    pub(super) fn run(self: Arc<Self>, Queued { partition, mut execute, ready, .. }: Queued, turn: Instant) {
         let (request, start) = (execute.request.clone(), Instant::now());
         let is_wanted = {
             let mut state = self.state.lock();
             state.health.began(&request.id, &partition.lane, start);
             self.wants(&state, &request.id)
         };
+        let held = Turn { host: self.clone(), partition: partition.clone() };
         let work = || contain_panic(|| self.execute(&partition, &mut execute, ready, start));
-        let outcome = is_wanted.then(|| threads::occupied(work));
+        let outcome = is_wanted.then(|| threads::occupied(|| held.hold(work)));
 
         let (end, mut state) = (Instant::now(), self.state.lock());
         let was_reported = state.health.ended(&request.id, start, end);
@@ -67,12 +70,16 @@ impl Host {
         let crossed = partition.spec.boundary.iter().filter_map(|name| find(&inputs, name));
         let boundary_bytes: usize = crossed.map(|value| value.size()).sum();
 
+        let (index, mut has_parts) = (partition.spec.index, false);
         let mut send_part = |values| {
-            self.links.send(&request.id.driver, Message::Part(request.id.clone(), payload.parts, values));
-            payload.parts += 1;
+            has_parts = true;
+            self.send_part(request, index, values)
         };
         let timing = times_layers.then(|| Timing { start, end: start, layers: Vec::new() });
-        let (outcome, timing) = self.in_sequence(partition, request, inputs, timing, &mut send_part);
+        let (mut outcome, timing) = self.in_sequence(partition, request, inputs, timing, &mut send_part);
+        if has_parts {
+            outcome = self.await_room(request, index).and(outcome);
+        }
 
         let end = Instant::now();
         let queue_ns = (start - ready).as_nanos() as u64;
@@ -89,7 +96,7 @@ impl Host {
         drop(totals);
 
         if payload.trace.is_some() || listener.is_some() {
-            let spans = self.spans(request, partition.spec.index, [ready, start, end], timing);
+            let spans = self.spans(request, index, [ready, start, end], timing);
             listener.inspect(|(listen, _)| listen(&spans));
             if let Some(trace) = &mut payload.trace {
                 trace.spans.extend(spans.into_iter().filter(|span| request.layers || span.kind != "layer"));
@@ -105,32 +112,48 @@ impl Host {
         request: &Request,
         inputs: Values,
         timing: Option<Timing>,
-        send_part: &mut dyn FnMut(Values),
+        send_part: &mut dyn FnMut(Values) -> Result<()>,
     ) -> (Result<Values>, Option<Timing>) {
         let key = request.sequence.as_ref().map(|step| (request.id.driver.clone(), step.number));
-        let mut memory = key.as_ref().and_then(|key| partition.sequences.lock().remove(key));
-        if memory.is_none()
+        let mut memory = key.as_ref().and_then(|key| self.take_memory(partition, key, request));
+        let is_gone = memory.is_none()
             && partition.spec.keeps_state
-            && request.sequence.as_ref().is_some_and(|s| s.continues)
-        {
+            && request.sequence.as_ref().is_some_and(|s| s.continues);
+        let mut run = Run { memory: key.is_some().then_some(&mut memory), timing, send_part };
+        let outcome = if is_gone {
             let text = format!(
                 "The state of this sequence is gone from partition {} of {}: the sequence has ended, or its \
                  worker was lost or replaced. Start a new one.",
                 partition.spec.index,
                 quoted(&request.model),
             );
-            return (Err(Error::model(text)), timing);
-        }
-        let mut run = Run { memory: key.is_some().then_some(&mut memory), timing, send_part };
-        let outcome = (partition.workload.run(inputs, &mut run), run.timing);
-        if let (Some(key), Some(memory)) = (key, memory) {
-            // It is put back first, so that an end that comes meanwhile finds it or is found here.
-            partition.sequences.lock().insert(key.clone(), memory);
-            if self.state.lock().ended.contains(&key) || !self.links.contains(&key.0) {
-                let _memory = partition.sequences.lock().remove(&key);
+            Err(Error::model(text))
+        } else {
+            contain_panic(|| partition.workload.run(inputs, &mut run))
+        };
+        let timing = run.timing;
+        if let Some(key) = key
+            && let Entry::Occupied(mut kept) = partition.sequences.lock().entry(key)
+        {
+            std::mem::swap(&mut kept.get_mut().memory, &mut memory);
+            if kept.get().memory.is_none() {
+                kept.remove();
             }
         }
-        outcome
+        (outcome, timing)
+    }
+
+    /// It leaves an empty entry. Whatever frees the sequence during the step removes that, and so nothing is kept.
+    fn take_memory(&self, partition: &Partition, key: &SequenceKey, request: &Request) -> Option<Memory> {
+        let empty = Kept { memory: None, request: request.id.number };
+        let kept = partition.sequences.lock().insert(key.clone(), empty);
+        let state = self.state.lock();
+        let is_over = state.ended.contains(key) || !self.wants(&state, &request.id);
+        drop(state);
+        if is_over {
+            partition.sequences.lock().remove(key);
+        }
+        kept?.memory
     }
 
     fn spans(
@@ -165,7 +188,7 @@ impl Host {
     }
 
     fn pass_on(&self, partition: &Partition, done: &mut Execute, outputs: &Values) -> Result<()> {
-        let (spec, request, Payload { times, trace, parts, .. }) =
+        let (spec, request, Payload { times, trace, .. }) =
             (&partition.spec, &done.request, &mut done.payload);
         let mut payload_of = |names: &mut dyn Iterator<Item = &Name>| {
             let lacks = |name: &Name| {
@@ -178,7 +201,7 @@ impl Host {
             // The first message takes all the spans, so that none arrives twice.
             let trace =
                 trace.as_mut().map(|own| Trace::leaving(&self.id, Some(spec.index), own.spans.split_off(0)));
-            Ok::<_, Error>(Payload { values, times: *times, trace, parts: std::mem::take(parts) })
+            Ok::<_, Error>(Payload { values, times: *times, trace })
         };
         for destination in &spec.destinations {
             let stage = destination.stage;
