@@ -14,6 +14,7 @@ from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from dinfer.errors import UsageError
@@ -36,19 +37,21 @@ class Tracer:
         ours = Resource.create({"service.name": "dinfer", "service.version": version("dinfer")})
         try:
             resource = ours.merge(OTELResourceDetector().detect())
-            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            self._provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False)
             self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         except Exception as error:
             raise UsageError(f"OpenTelemetry cannot use its OTEL_ variables: {error}") from None
         self._tracer = self._provider.get_tracer("dinfer", version("dinfer"))
+        self._unsampled = TracerProvider(ALWAYS_OFF, resource, shutdown_on_exit=False).get_tracer("dinfer")
         self._propagator = TraceContextTextMapPropagator()
         self._address_of = address_of
 
-    def begin(self, context: Sequence[str], start_ns: int) -> trace.Span:
-        """The request's own span. It records nothing unless the sampler picks it."""
+    def begin(self, context: Sequence[str], start_ns: int, sampled: bool) -> trace.Span:
+        """The request's own span. One that is not sampled only has ids, for the log."""
         carrier = dict(zip(("traceparent", "tracestate"), context, strict=True))
         parent = self._propagator.extract({key: value for key, value in carrier.items() if value}, Context())
-        return self._tracer.start_span("infer", parent, trace.SpanKind.SERVER, start_time=start_ns)
+        tracer = self._tracer if sampled else self._unsampled
+        return tracer.start_span("infer", parent, trace.SpanKind.SERVER, start_time=start_ns)
 
     def end(self, span: trace.Span, fields: Mapping[str, Any], hops: Sequence[Span], end_ns: int) -> None:
         """`fields` are those of the request's line in the log."""

@@ -37,6 +37,7 @@ class Ended(NamedTuple):
     queue_ns: int
     compute_ns: int
     spans: Sequence[Span]
+    traced: bool
 
 
 class RequestLog:
@@ -49,11 +50,11 @@ class RequestLog:
     def record(self, ended: Ended) -> None:
         failed, end_ns = ended.status != "OK", ended.start_ns + ended.total_ns
         logged = self._every_request or (failed and self._has_room(ended))
-        span = self.tracer.begin(ended.trace_context, ended.start_ns) if self.tracer else None
-        if not logged and not (span and span.is_recording()):
+        if not logged and not ended.traced:
             return
         fields = _fields(ended)
-        if self.tracer is not None and span is not None:
+        if self.tracer is not None:
+            span = self.tracer.begin(ended.trace_context, ended.start_ns, ended.traced)
             self.tracer.end(span, fields, ended.spans, end_ns)
             if (context := span.get_span_context()).is_valid:
                 fields |= {"trace_id": f"{context.trace_id:032x}", "span_id": f"{context.span_id:016x}"}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dinfer.errors import UsageError
 from dinfer.gateway.access import Access
-from dinfer.gateway.tracing import trace_variables
+from dinfer.gateway.tracing import Sampling, sampling_of, trace_variables
 from dinfer.planner.settings import check_counts
 from dinfer.wire.address import UsualPort, check_port_is_free, is_loopback, join_address, split_address
 from dinfer.wire.rpc import MAX_MESSAGE_BYTES
@@ -55,6 +55,10 @@ class GatewaySettings:
         ports = [port for port in (self.grpc_port, self.http_port, self.metrics_port) if port]
         if len(set(ports)) < len(ports):
             raise UsageError(f"gRPC, HTTP and metrics each need a port of their own, not {ports}.")
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return sampling_of(self.trace_variables) if self.trace_variables else None
 
     def check_can_listen(self, insecure: bool) -> None:
         if self.access.token is None and not insecure and not is_loopback(self.host):

@@ -1,14 +1,27 @@
-"""Whether OpenTelemetry's standard variables ask for traces. This much needs no extra."""
+"""Which requests OpenTelemetry's standard variables ask to have traced. This much needs no extra."""
 
+import contextlib
+import logging
 import os
 from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from dinfer.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 PREFIX = "OTEL_"
 
 _MODULES = ("opentelemetry.sdk.trace", "opentelemetry.exporter.otlp.proto.grpc")
+
+
+class Sampling(NamedTuple):
+    """The share of requests that are traced, by what their header `traceparent` says."""
+
+    without_parent: float
+    parent_sampled: float
+    parent_not_sampled: float
 
 
 def trace_variables() -> Mapping[str, str]:
@@ -30,6 +43,28 @@ def trace_variables() -> Mapping[str, str]:
             f"Run `pip install 'dinfer[otel]'`, {way_out}."
         )
     return variables
+
+
+def sampling_of(variables: Mapping[str, str]) -> Sampling:
+    """The core samples in the SDK's place. As there, a value that is not valid gives way to the default."""
+    name = variables.get("OTEL_TRACES_SAMPLER", "parentbased_always_on").strip().lower()
+    root = name.removeprefix("parentbased_")
+    if root == "traceidratio":
+        share = _ratio(variables.get("OTEL_TRACES_SAMPLER_ARG", "1"))
+    elif root in ("always_on", "always_off"):
+        share = float(root == "always_on")
+    else:
+        logger.warning("OTEL_TRACES_SAMPLER names no known sampler, %r, so the default is used.", name[:40])
+        return sampling_of({})
+    return Sampling(share, share, share) if root == name else Sampling(share, 1.0, 0.0)
+
+
+def _ratio(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    logger.warning("OTEL_TRACES_SAMPLER_ARG must be from 0 to 1, not %r, so 1 is used.", text[:40])
+    return 1.0
 
 
 def _exporter_setting(variables: Mapping[str, str], name: str) -> str:

@@ -13,7 +13,7 @@ from dinfer.errors import InputError, NotFoundError, UsageError
 from dinfer.gateway import outbox
 from dinfer.gateway.request_log import LINES_PER_WINDOW, Ended, RequestLog
 from dinfer.gateway.server import Gateway
-from dinfer.gateway.tracing import trace_variables
+from dinfer.gateway.tracing import sampling_of, trace_variables
 from tests.support.collector import collecting
 from tests.support.processes import wait_until
 
@@ -52,17 +52,43 @@ def test_a_missing_extra_and_another_protocol_are_explained(monkeypatch):
         trace_variables()
 
 
-def failed(error, model="m"):
-    return Ended(model, "", None, ("", ""), time.time_ns(), 1000, error.code, str(error), 0, 0, 0, ())
+@pytest.mark.parametrize("argument", [None, "0", "0.25", "2", "nan", "some"])
+@pytest.mark.parametrize("root", ["always_on", "always_off", "TraceIdRatio", "unknown"])
+@pytest.mark.parametrize("prefix", ["", "parentbased_"])
+def test_the_shares_that_are_sampled_are_the_sdk_s(prefix, root, argument):
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+
+    variables = {"OTEL_TRACES_SAMPLER": prefix + root} | (
+        {"OTEL_TRACES_SAMPLER_ARG": argument} if argument else {}
+    )
+    os.environ.update(variables)
+    sampler = TracerProvider(shutdown_on_exit=False).sampler
+
+    def share(flags):
+        parent = (
+            trace.INVALID_SPAN_CONTEXT
+            if flags is None
+            else trace.SpanContext(1, 1, True, trace.TraceFlags(flags))
+        )
+        context = trace.set_span_in_context(trace.NonRecordingSpan(parent))
+        return sum(sampler.should_sample(context, n << 61, "").decision.is_sampled() for n in range(8)) / 8
+
+    assert sampling_of(variables) == (share(None), share(1), share(0))
 
 
-def test_by_default_every_request_is_traced_and_an_older_environment_is_forgotten():
+def failed(error, model="m", traced=False):
+    return Ended(model, "", None, ("", ""), time.time_ns(), 1000, error.code, str(error), 0, 0, 0, (), traced)
+
+
+def test_only_sampled_requests_are_exported_and_an_older_environment_is_forgotten():
     from dinfer.gateway.otel import Tracer
 
-    os.environ["OTEL_TRACES_SAMPLER"] = "always_off"  # as its Ray's might have
+    os.environ["OTEL_SERVICE_NAME"] = "older"  # as its Ray's might have
     with collecting() as collector:
         tracer = Tracer({"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint}, lambda _worker: None)
-        RequestLog(False, tracer).record(failed(NotFoundError("No.")))
+        for traced in (False, True):
+            RequestLog(False, tracer).record(failed(NotFoundError("No."), traced=traced))
         tracer.close()
         (span,) = wait_until(lambda: collector.spans)
     assert (span.name, span.parent, span.failed) == ("infer", "", True)

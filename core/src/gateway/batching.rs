@@ -228,7 +228,8 @@ impl Batcher {
         self.statistics.lock().ran(rows.iter().sum(), batch.report.times.compute_ns);
         for (member, mut share) in members.into_iter().zip(shares) {
             share.retain(|(name, _)| member.order.outputs.contains(name));
-            let mut report = Report { attempts: 1, ..batch.report.clone() };
+            let spans = if member.options.traced { batch.report.spans.clone() } else { Vec::new() };
+            let mut report = Report { attempts: 1, times: batch.report.times, spans };
             report.times.queue_ns += (start - member.since).as_nanos() as u64;
             let _ = member.answer.send((share, report));
         }
@@ -291,7 +292,8 @@ fn joined(members: &[Waiting]) -> Option<Job> {
     outputs.dedup();
     let deadlines: Option<Vec<_>> = members.iter().map(|member| member.options.deadline).collect();
     let deadline = deadlines.and_then(|deadlines| deadlines.into_iter().max());
-    let options = Options { deadline, retry: Retry::Never, ..first.options.clone() };
+    let traced = members.iter().any(|member| member.options.traced);
+    let options = Options { deadline, traced, retry: Retry::Never, ..first.options.clone() };
     Some(Job::new(first.order.plan.clone(), inputs, outputs, options))
 }
 

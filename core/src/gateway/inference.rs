@@ -12,6 +12,7 @@ use super::models::{Catalogue, Model, TimeoutLimits};
 use super::outputs::{Wanted, answer, tensors_of, wanted_outputs};
 use super::regions::Regions;
 use super::request::{Reply, Request};
+use super::sampling::Sampling;
 use crate::error::{Code, Error, Result};
 use crate::execution::executor::{Executor, Job, Options, Report};
 use crate::execution::plan::Hold;
@@ -34,9 +35,10 @@ pub struct Settings {
     pub max_queue: usize,
     pub max_queue_bytes: usize,
     pub allow_client_shm: bool,
-    /// Failures are always reported.
+    /// Failures and traced requests are always reported.
     pub reports_successes: bool,
-    pub traces: bool,
+    /// None if traces are off.
+    pub sampling: Option<Sampling>,
 }
 
 /// What the log and the traces are told of a request.
@@ -48,6 +50,7 @@ pub struct Ended {
     pub version: Option<Name>,
     /// The headers `traceparent` and `tracestate`.
     pub trace_context: [String; 2],
+    pub traced: bool,
     pub start_ns: i64,
     pub total: Duration,
     pub error: Option<Error>,
@@ -71,6 +74,7 @@ pub struct Inference {
     gateway: Arc<Gateway>,
     request: Request,
     trace_context: [String; 2],
+    traced: bool,
     start: Instant,
     deadline: Option<Instant>,
     model: Option<(Arc<Model>, Hold)>,
@@ -131,13 +135,16 @@ impl Gateway {
             let value = headers.get(name).filter(|value| value.len() <= LONGEST_TRACE_HEADER);
             value.and_then(|value| value.to_str().ok()).unwrap_or_default().into()
         };
-        let trace_context =
-            if self.settings.traces { ["traceparent", "tracestate"].map(header) } else { Default::default() };
+        let sampling = self.settings.sampling;
+        let trace_context: [String; 2] =
+            sampling.map(|_| ["traceparent", "tracestate"].map(header)).unwrap_or_default();
+        let traced = sampling.is_some_and(|sampling| sampling.picks(&trace_context[0]));
         let (gateway, start) = (self.clone(), Instant::now());
         let mut inference = Inference {
             gateway,
             request,
             trace_context,
+            traced,
             start,
             deadline,
             model: None,
@@ -239,7 +246,7 @@ impl Inference {
             deadline: timeouts[0].map(|timeout| self.start + timeout).into_iter().chain(self.deadline).min(),
             priority: priority.unwrap_or(policy.default_priority),
             retry: Retry::Served,
-            traced: gateway.settings.traces,
+            traced: self.traced,
             ..Options::default()
         };
 
@@ -303,7 +310,7 @@ impl Drop for Inference {
         match (&error, &self.model) {
             (Some(error), Some((model, _))) => model.statistics.lock().failed(error.code, now - self.start),
             (Some(error), None) => *gateway.unserved.lock().entry(error.code).or_default() += 1,
-            (None, _) if !gateway.settings.reports_successes => return,
+            (None, _) if !gateway.settings.reports_successes && !self.traced => return,
             (None, _) => {}
         }
         let (ended, left_out) = &mut *gateway.ended.lock();
@@ -316,6 +323,7 @@ impl Drop for Inference {
             client_id: self.request.id.chars().take(200).collect(),
             version: self.model.as_ref().map(|(model, _)| model.plan.wiring.version.clone()),
             trace_context: std::mem::take(&mut self.trace_context),
+            traced: self.traced,
             start_ns: now_ns() - (now - self.start).as_nanos() as i64,
             total: now - self.start,
             error,

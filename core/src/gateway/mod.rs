@@ -15,4 +15,5 @@ pub mod protobuf;
 pub mod regions;
 pub mod request;
 pub mod rest;
+pub mod sampling;
 pub mod statistics;

@@ -14,6 +14,7 @@ use crate::gateway::batching::{Batcher, Rules};
 use crate::gateway::inference::{Ended, Gateway, Settings};
 use crate::gateway::models::{Catalogue, Model, Policy, Port, RecentSizes, Sizes, TimeoutLimits};
 use crate::gateway::regions::Region;
+use crate::gateway::sampling::Sampling;
 use crate::tasks::{self, Task};
 use crate::tensor::{DType, Name};
 
@@ -56,13 +57,13 @@ struct PolicyTable {
 }
 
 #[derive(FromPyObject)]
-struct SettingsTable<'py> {
+struct SettingsTable {
     max_request_bytes: usize,
     max_queue: usize,
     max_queue_bytes: usize,
     allow_client_shm: bool,
     log_requests: bool,
-    trace_variables: Bound<'py, PyAny>,
+    sampling: Option<(f64, f64, f64)>,
 }
 
 fn ports(tables: Vec<PortTable>) -> PyResult<Vec<Port>> {
@@ -125,17 +126,18 @@ pub struct PyGateway {
 #[pymethods]
 impl PyGateway {
     #[new]
-    fn new(executor: &PyExecutor, settings: SettingsTable<'_>) -> PyResult<Self> {
+    fn new(executor: &PyExecutor, settings: SettingsTable) -> PyResult<Self> {
         let SettingsTable { max_request_bytes, max_queue, max_queue_bytes, allow_client_shm, .. } = settings;
-        let traces = settings.trace_variables.is_truthy()?;
-        let reports_successes = traces || settings.log_requests;
+        let sampling = settings.sampling.map(|(without_parent, parent_sampled, parent_not_sampled)| {
+            Sampling { without_parent, parent_sampled, parent_not_sampled }
+        });
         let settings = Settings {
             max_request_bytes,
             max_queue,
             max_queue_bytes,
             allow_client_shm,
-            reports_successes,
-            traces,
+            reports_successes: settings.log_requests,
+            sampling,
         };
         let gateway = Gateway::new(executor.executor.clone(), settings);
         let watched = gateway.clone();
@@ -220,18 +222,22 @@ impl PyGateway {
 
     fn take_ended<'py>(&self, py: Python<'py>) -> PyResult<(Vec<Bound<'py, PyAny>>, u64)> {
         let (all, left_out) = self.gateway.take_ended();
-        let fields = |Ended { model, client_id, version, trace_context, start_ns, total, error, report }| {
-            let (status, text) = error.map_or(("OK", String::new()), |error| (error.code.name(), error.text));
-            let ran = (
-                report.attempts,
-                report.times.queue_ns,
-                report.times.compute_ns,
-                spans_list(py, &report.spans)?,
-            );
-            let (version, total_ns) = (version.map(|version| version.to_string()), total.as_nanos() as u64);
-            let fields = (model, client_id, version, trace_context, start_ns, total_ns, status, text);
-            fields.into_pyobject(py)?.add(ran)
-        };
+        let fields =
+            |Ended { model, client_id, version, trace_context, traced, start_ns, total, error, report }| {
+                let (status, text) =
+                    error.map_or(("OK", String::new()), |error| (error.code.name(), error.text));
+                let ran = (
+                    report.attempts,
+                    report.times.queue_ns,
+                    report.times.compute_ns,
+                    spans_list(py, &report.spans)?,
+                    traced,
+                );
+                let (version, total_ns) =
+                    (version.map(|version| version.to_string()), total.as_nanos() as u64);
+                let fields = (model, client_id, version, trace_context, start_ns, total_ns, status, text);
+                fields.into_pyobject(py)?.add(ran)
+            };
         Ok((all.into_iter().map(fields).collect::<PyResult<_>>()?, left_out))
     }
 

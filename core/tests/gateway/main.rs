@@ -12,4 +12,5 @@ mod json;
 mod ports;
 mod protobuf;
 mod regions;
+mod sampling;
 mod support;

@@ -61,7 +61,7 @@ pub fn settings() -> Settings {
         max_queue_bytes: 2 << 30,
         allow_client_shm: true,
         reports_successes: false,
-        traces: false,
+        sampling: None,
     }
 }
 
