@@ -57,16 +57,7 @@ def infer(
         outputs = tensor_flags.pick_tensors("output", outputs, output_name, {})
         files = tensor_outputs.OutputFileList("-w", write, outputs)
         check_writable(files.paths)
-        sets = tensor_flags.input_sets(
-            inputs,
-            data=data,
-            names=input_name,
-            shapes=input_shape,
-            quantize=quantize,
-            scale=scale,
-            mean=mean,
-            std=std,
-        )
+        sets = tensor_flags.input_sets(inputs, data, input_name, input_shape, quantize, scale, mean, std)
         if len(sets) > 1 or len(files.paths) > len(outputs):
             raise UsageError("There is one request, so -d takes one set of inputs and -w one of outputs.")
         results = client.infer(

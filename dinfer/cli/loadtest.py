@@ -79,15 +79,7 @@ def loadtest(
         inputs, outputs = tensor_flags.served_tensors(metadata)
         loadtest_run.check_shapes(inputs, typical)
         sets = tensor_flags.input_sets(
-            inputs,
-            data=data,
-            names=input_name,
-            shapes=input_shape,
-            quantize=quantize,
-            scale=scale,
-            mean=mean,
-            std=std,
-            typical=typical,
+            inputs, data, input_name, input_shape, quantize, scale, mean, std, typical=typical
         )
         outputs = tensor_flags.pick_tensors("output", outputs, output_name, {})
         files = tensor_flags.split_list(expect)

@@ -49,7 +49,6 @@ Std = Annotated[str | None, typer.Option("--std", metavar="X|R,G,B", help="For i
 
 def input_sets(
     inputs: Sequence["TensorInfo"],
-    *,
     data: list[str] | None = None,
     names: list[str] | None = None,
     shapes: list[str] | None = None,
@@ -57,6 +56,7 @@ def input_sets(
     scale: str | None = None,
     mean: str | None = None,
     std: str | None = None,
+    *,
     typical: Mapping[str, "Shape"] | None = None,
     aliases: Mapping[str, str] | None = None,
 ) -> list[dict[str, "Array"]]:

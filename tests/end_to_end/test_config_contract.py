@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tritonclient.grpc as by_grpc
-import tritonclient.http as by_http
 from google.protobuf.json_format import ParseDict
 
 import dinfer
@@ -81,17 +80,6 @@ def folder(tmp_path_factory):
 def server(ray_address, folder):
     with dinfer.serve(folder, replicas=1, allow_model_control=True, allow_fault_injection=True) as running:
         yield running
-
-
-@pytest.fixture(params=[by_grpc, by_http], ids=["grpc", "http"])
-def api(request):
-    return request.param
-
-
-@pytest.fixture
-def client(server, api):
-    with api.InferenceServerClient(server.address if api is by_grpc else server.http_address) as opened:
-        yield opened
 
 
 @pytest.fixture

@@ -46,17 +46,6 @@ def server(ray_address, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(params=[by_grpc, by_http], ids=["grpc", "http"])
-def api(request):
-    return request.param
-
-
-@pytest.fixture
-def client(server, api):
-    with api.InferenceServerClient(server.address if api is by_grpc else server.http_address) as opened:
-        yield opened
-
-
 @pytest.fixture
 def described(client, api):
     """Makes a call, and gives its answer as JSON. gRPC's has 64-bit numbers as strings."""
