@@ -62,7 +62,7 @@ class Listener:
             return Response(request.body, "text/plain")
 
         limits = dict.fromkeys(["max_request_bytes", "max_queue", "max_queue_bytes"], LIMIT)
-        settings = SimpleNamespace(**limits, allow_client_shm=False, log_requests=False, trace_variables={})
+        settings = SimpleNamespace(**limits, allow_client_shm=False, log_requests=False, sampling=None)
         gateway = _core.Gateway(_core.Executor("0", _core.Links()), settings)
         routes = Routes([Route("*", "/echo", "Echo", echo)])
         return (

@@ -7,6 +7,7 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 
 import grpc
 import psutil
@@ -14,7 +15,18 @@ import pytest
 import trustme
 
 from tests.support.certificates import client_context, issue
-from tests.support.frames import PREFACE, STREAMS, RawClient, call, connect, message
+from tests.support.frames import (
+    CONTINUATION,
+    HEADERS,
+    PREFACE,
+    SETTINGS,
+    STREAMS,
+    RawClient,
+    call,
+    connect,
+    frame,
+    message,
+)
 from tests.support.listener import LIMIT, Listener
 from tests.support.processes import ROOT, wait_until
 from tests.support.triton import fetch
@@ -28,6 +40,18 @@ UNFINISHED_HTTP = [
     POST + b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n",
     POST + b"Content-Length: 0\r\n\r\n",  # which is answered, and then idle
     POST + b"Content-Length: 0\r\n\r\n" + POST,
+]
+GREETING = PREFACE + frame(SETTINGS)
+UNFINISHED_GRPC = [
+    b"",
+    PREFACE[:9],
+    PREFACE,
+    GREETING[:-1],
+    GREETING + call(1, "echo")[:4],
+    GREETING + call(1, "echo")[:20],
+    GREETING + call(1, "echo", b"abc")[:-1],
+    GREETING + frame(HEADERS, 0, 1),
+    GREETING + frame(HEADERS, 0, 1) + frame(CONTINUATION, 0, 1),
 ]
 
 
@@ -43,9 +67,35 @@ def all_are_closed(beginnings):
 
 
 def test_silent_and_half_sent_connections_are_closed():
-    with Listener(patience=0.3) as listener:
+    with Listener(patience=0.3) as listener, RawClient(listener.address) as idle:
         beginnings = [(listener.http_address, sent) for sent in UNFINISHED_HTTP]
-        assert all_are_closed(beginnings + [(listener.address, sent) for sent in (b"", PREFACE[:9])])
+        assert all_are_closed(beginnings + [(listener.address, sent) for sent in UNFINISHED_GRPC])
+        idle.send(call(1, "echo"))
+        assert idle.answer(1).status == "OK"
+
+
+def test_a_frame_that_comes_slowly_is_waited_for():
+    with Listener(patience=0.5) as listener, RawClient(listener.address) as client:
+        sent = call(1, "echo")
+        for byte in sent[:24]:
+            client.send(bytes([byte]))
+            time.sleep(0.05)
+        client.send(sent[24:])
+        assert client.answer(1).status == "OK"
+
+
+def test_an_idle_connection_takes_little_memory():
+    line, count = [sys.executable, "-m", "tests.support.listener"], 800
+    with (
+        subprocess.Popen(line, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        address, process = server.stdout.readline().split()[0], psutil.Process(server.pid)
+        stack.enter_context(RawClient(address)).settle()
+        before = process.memory_info().rss
+        for _ in range(count):
+            stack.enter_context(RawClient(address)).settle()
+        assert (process.memory_info().rss - before) / count < 18 << 10
 
 
 def test_unfinished_tls_handshakes_are_closed(tmp_path):

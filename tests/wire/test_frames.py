@@ -2,6 +2,7 @@
 
 import gzip
 
+import psutil
 import pytest
 
 from tests.support.frames import (
@@ -86,11 +87,18 @@ def test_a_message_in_frames_of_one_byte(client, filler):
     assert client.answer(3).data == message(body)
 
 
-def test_a_window_full_of_small_frames_may_wait_unread(client):
+@pytest.mark.parametrize("size", [1, 32])
+def test_small_frames_may_wait_unread_and_take_little_more_than_their_bytes(listener, size):
     """As when requests of a few values are sent ahead on a stream, faster than their model runs."""
-    client.send(opening(3, "lag"), frame(DATA, 0, 3, message(bytes(27))) * 65_000)
-    client.settle()
-    client.send(reset(3))
+    sent = opening(1, "lag") + in_pieces(1, message(bytes(995)) * 600, size) + frame(DATA, END_STREAM, 1)
+    with RawClient(listener.address) as client:
+        client.settle()  # only then do the larger windows hold
+        before = psutil.Process().memory_info().rss
+        client.send(sent)
+        client.settle()
+        assert psutil.Process().memory_info().rss - before < 40 << 20
+        listener.open_gate()
+        assert client.answer(1).data == message(b"597000")
 
 
 def with_data(data, headers=None):
@@ -167,7 +175,8 @@ def test_requests_that_stall_are_ended_but_idle_streams_and_slow_handlers_are_no
         assert {client.answer(stream).status for stream in (1, 3)} == {"OK"}
 
 
-def test_a_call_whose_answers_are_never_taken_is_ended():
+@pytest.mark.parametrize(("method", "size"), [("echo", 200_000), ("echo", 1), ("endless", 1)])
+def test_a_call_whose_answers_are_never_taken_is_ended(method, size):
     with Listener(patience=0.3) as listener, RawClient(listener.address) as client:
-        client.send(call(1, "echo", bytes(200_000)))
+        client.send(stream_windows(size // 2), call(1, method, bytes(size)))
         assert client.answer(1).is_reset

@@ -59,7 +59,10 @@ pub async fn infer(gateway: &Arc<Gateway>, mut http: port::Request, limit: usize
     let inference = in_proportion(size, || gateway.begin(request, None, &http.head.headers));
     drop(read);
     let written = inference.run(|reply| {
-        let (head, blobs) = json::write_reply(reply, is_binary)?;
+        // These last while the answer is made. The port then charges for it as it is sent.
+        let mut charges = Vec::new();
+        let mut reserve = |bytes| http.budget.for_answer(bytes).map(|charge| charges.push(charge));
+        let (head, blobs) = json::write_reply(reply, is_binary, &mut reserve)?;
         let (length, mut response) = (head.len(), Response::json(head));
         if !blobs.is_empty() {
             response.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
@@ -67,9 +70,9 @@ pub async fn infer(gateway: &Arc<Gateway>, mut http: port::Request, limit: usize
             response.body.extend(blobs);
         }
         if let Some((coding, name)) = coding.zip(accepted) {
-            let packed = in_proportion(16 * response.body.iter().map(Bytes::len).sum::<usize>(), || {
-                coding.pack(&response.body)
-            });
+            let size: usize = response.body.iter().map(Bytes::len).sum();
+            reserve(size)?;
+            let packed = in_proportion(16 * size, || coding.pack(&response.body));
             response.body = vec![packed.map_err(|error| Error::internal(error.to_string()))?.into()];
             response.headers.insert(CONTENT_ENCODING, name);
         }

@@ -54,7 +54,7 @@ impl Handlers {
         })?;
         let read = async {
             let mut _latest: Option<Charge> = None;
-            while let Some((is_only, answer)) = asked.recv().await {
+            while let Some((is_only, answer)) = incoming.reading_ahead(asked.recv()).await? {
                 let message =
                     if is_only { incoming.only_message().await.map(Some) } else { incoming.message().await };
                 let _ = answer.send(message.map(|message| {
@@ -63,6 +63,7 @@ impl Handlers {
                     Some(message.data.into())
                 }));
             }
+            incoming.discard().await;
             std::future::pending().await
         };
         let write = async {
@@ -86,7 +87,7 @@ impl Handlers {
         };
         tokio::select! {
             outcome = write => outcome,
-            never = read => never,
+            failed = read => failed,
         }
     }
 

@@ -17,6 +17,8 @@ use crate::tensor::Name;
 
 /// An answer of up to this size needs no room kept for it, so a small model never waits for a large one.
 const SMALL_BYTES: usize = 64 << 10;
+/// About what holds an answer while it waits, which may be far more than its own bytes.
+const ANSWER_OVERHEAD: usize = 1 << 10;
 /// It is large so that a message is seldom moved as it grows. What is reserved is not touched.
 const RESERVE_FACTOR: usize = 128;
 
@@ -24,7 +26,9 @@ const RESERVE_FACTOR: usize = 128;
 pub struct Limits {
     /// Of the requests that are being read, on one connection and on all.
     pub requests: [usize; 2],
-    /// Of the answers that are expected or unsent, likewise. Past twice the second, a large answer is refused.
+    /// Of the answers that are expected or unsent, likewise.
+    ///
+    /// Answers may be larger than expected. They are refused once a connection has the second, or all have twice that.
     pub answers: [usize; 2],
 }
 
@@ -135,19 +139,21 @@ impl Budget {
         }
     }
 
-    /// For an answer that is ready.
-    pub fn for_answer(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
-        let (all, most) = (self.held(Use::Unsent)[1], 2 * self.totals.limits.answers[1]);
-        if bytes > SMALL_BYTES && all > most {
-            return Err(Error::limit(format!(
-                "Clients have over {most} bytes of answers that they have not read."
-            )));
-        }
-        Ok(self.charge(Use::Unsent, bytes))
+    /// What to expect of each answer, for only so many to be under way at once.
+    pub fn share_of(&self, answers: usize) -> usize {
+        self.totals.limits.answers[0] / answers
     }
 
-    pub fn has_unsent(&self) -> bool {
-        self.held(Use::Unsent)[0] > 0
+    /// For an answer that is ready. A small one is never refused to a connection that takes its answers.
+    pub fn for_answer(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
+        let ([own, all], most) = (self.held(Use::Unsent), self.totals.limits.answers[1]);
+        if own + bytes > SMALL_BYTES && (own > most || all > 2 * most) {
+            let (whose, most) = if own > most { ("This connection's", most) } else { ("All", 2 * most) };
+            return Err(Error::limit(format!(
+                "{whose} calls have over {most} bytes of answers that their clients have not read."
+            )));
+        }
+        Ok(self.charge(Use::Unsent, bytes + ANSWER_OVERHEAD))
     }
 
     fn held(&self, purpose: Use) -> [usize; 2] {

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::{FutureExt, TryFutureExt};
 use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -82,22 +83,26 @@ impl Server {
                     continue;
                 };
                 let place = this.places.clone().try_acquire_owned().ok();
-let Some(place) = place.filter(|_| leaves_spare_descriptors(&tcp)) else {
+                let Some(place) = place.filter(|_| leaves_spare_descriptors(&tcp)) else {
                     if Instant::now() >= next_warning {
                         next_warning = Instant::now() + WARNING_PERIOD;
-log::warn(format!("Port {port} is closing new connections. The server takes at most {MAX_CONNECTIONS}, and fewer if `ulimit -n` is low."));
+                        log::warn(format!(
+                            "Port {port} is closing new connections. The server takes at most {MAX_CONNECTIONS}, \
+                             and fewer if `ulimit -n` is low."
+                        ));
                     }
                     continue;
                 };
                 let (server, tls, serve) = (this.clone(), tls.clone(), serve.clone());
-                this.connections.spawn(this.stopped.clone().run_until_cancelled_owned(async move {
-                    if let Some(Some(socket)) =
-                        server.stopping.run_until_cancelled(server.greet(tcp, tls)).await
-                    {
-                        Box::pin(serve(socket)).await;
+                // Each step is boxed, or a connection would keep the memory of all of them to its end.
+                this.connections.spawn(async move {
+                    let greeting = Box::pin(server.greet(tcp, tls));
+                    if let Some(Some(socket)) = server.stopping.run_until_cancelled(greeting).await {
+                        let serving = Box::pin(serve(socket));
+                        server.stopped.run_until_cancelled(serving).await;
                     }
                     drop(place);
-                }));
+                });
             }
         });
         Ok(port)
@@ -122,8 +127,8 @@ log::warn(format!("Port {port} is closing new connections. The server takes at m
             .and_then(|()| sockopt::set_tcp_user_timeout(&tcp, 120_000));
         timeout(self.patience, tcp.peek(&mut [0])).await.ok()?.ok()?;
         let Some(config) = tls else { return Some(Box::new(tcp)) };
-        let handshake = Box::pin(TlsAcceptor::from(config).accept(tcp));
-        Some(Box::new(timeout(self.patience, handshake).await.ok()?.ok()?))
+        let handshake = TlsAcceptor::from(config).accept(tcp).map_ok(Box::new).boxed();
+        Some(timeout(self.patience, handshake).await.ok()?.ok()?)
     }
 }
 

@@ -66,6 +66,18 @@ fn past_twice_the_total_only_small_answers_are_kept() {
 }
 
 #[test]
+fn one_connection_cannot_have_the_answers_of_others_refused() {
+    for size in [0, 100, MIB] {
+        let totals = Totals::new(LIMITS);
+        let slow = totals.open();
+        let unread: Vec<_> = (0..100_000).map_while(|_| slow.for_answer(size).ok()).collect();
+        assert!(unread.len() * size.max(1000) <= 9 * MIB);
+        assert_refused(slow.for_answer(size), "This connection's");
+        totals.open().for_answer(MIB).unwrap();
+    }
+}
+
+#[test]
 fn pieces_are_gathered_whatever_length_was_stated() {
     let random = &mut Rng::with_seed(0);
     for _ in 0..500 {

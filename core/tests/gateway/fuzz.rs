@@ -16,7 +16,7 @@ use prost::Message;
 use serde_json::{Value, json};
 
 use crate::compression::CODINGS;
-use crate::idle_resets::{DATA, RST_STREAM, filtered, random_connection};
+use crate::frames::{DATA, RST_STREAM, filtered, random_connection};
 use crate::ports::{BODY, Ports, framed, of_size};
 use crate::protobuf::{message, typed_message};
 use crate::support::{

@@ -1,12 +1,12 @@
-use dinfer_core::error::Result;
+use dinfer_core::error::{Error, Result};
 use dinfer_core::gateway::json::{binary_choices, parse_request, write_reply};
 use dinfer_core::gateway::request::Request;
-use dinfer_core::tensor::{DType, Scalar, Tensor, element_count};
+use dinfer_core::tensor::{DType, Scalar, Tensor, element_count, push_string};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Served, assert_refused, block_on, dtypes, measuring_memory, random_shape, random_tensor, tensor,
+    Served, assert_refused, block_on, dtypes, measuring_memory, random_shape, random_tensor, request, tensor,
 };
 
 pub fn parse(text: &[u8], binary: &[u8], any_nesting: bool) -> Result<Request> {
@@ -17,7 +17,8 @@ pub fn parse(text: &[u8], binary: &[u8], any_nesting: bool) -> Result<Request> {
 /// The JSON, and the bytes that follow it.
 pub fn answer(served: &Served, request: Request) -> Result<(Vec<u8>, Vec<u8>)> {
     let is_binary = binary_choices(&request)?;
-    let (text, blobs) = block_on(served.begin(request).run(|reply| write_reply(reply, is_binary)))?;
+    let (text, blobs) =
+        block_on(served.begin(request).run(|reply| write_reply(reply, is_binary, |_| Ok(()))))?;
     Ok((text, blobs.concat()))
 }
 
@@ -43,6 +44,35 @@ pub fn values_of(tensor: &Tensor) -> Vec<Value> {
 pub fn nested(values: &[Value], shape: &[usize]) -> Value {
     let Some((rows, rest)) = shape.split_first() else { return values[0].clone() };
     (0..*rows).map(|row| nested(&values[row * element_count(rest)..], rest)).collect()
+}
+
+#[test]
+fn text_is_reserved_before_it_is_written() {
+    let mut strings = Vec::new();
+    (0..128).for_each(|byte| push_string(&mut strings, &[byte; 1000]));
+    for x in [
+        tensor(DType::String, &[128], strings),
+        tensor(
+            DType::from_datatype("FP64").unwrap(),
+            &[9000],
+            (-f64::MIN_POSITIVE).to_le_bytes().repeat(9000),
+        ),
+    ] {
+        let served = Served::plain(x.dtype());
+        let write = |reserve: &mut dyn FnMut(usize) -> Result<()>| {
+            let inference = served.begin(request(&[("x", &x)], &[]));
+            measuring_memory(|| block_on(inference.run(|reply| write_reply(reply, |_| false, reserve))))
+        };
+        let mut reserved = 0;
+        let (written, _) = write(&mut |bytes| {
+            reserved += bytes;
+            Ok(())
+        });
+        assert!((reserved * 9 / 10..reserved + 200).contains(&written.unwrap().0.len()));
+        let (refused, largest) = write(&mut |_| Err(Error::limit("no room")));
+        assert_refused(refused, "no room");
+        assert!(largest < 50_000);
+    }
 }
 
 #[test]

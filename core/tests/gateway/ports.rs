@@ -247,6 +247,25 @@ fn a_stream_is_answered_in_order_and_outlives_errors() {
 }
 
 #[test]
+fn a_stream_runs_few_requests_at_once_if_their_answers_may_be_of_any_size() {
+    let ports = Ports::new(PATIENCE);
+    let (channel, small) = (ports.channel(), framed(0, &of_size(1)));
+    assert_eq!(channel.call(STREAM_INFER, &[], small.repeat(50)).0, 0);
+    let closed = ports.served.echo.gate.write();
+    let (response, mut stream) = channel.open(STREAM_INFER, &[], small.repeat(100), false);
+    wait_until(|| ports.served.queued() >= 17);
+    // These come while the stream waits, in frames that end anywhere.
+    for (place, piece) in small.repeat(300).chunks(7).enumerate() {
+        stream.send_data(Bytes::copy_from_slice(piece), 7 * (place + 1) >= 300 * small.len()).unwrap();
+    }
+    assert_eq!(channel.call("/test/Panic", &[], Vec::new()).0, 13);
+    assert_eq!(ports.served.queued(), 17, "16 run, and one waits for room");
+    drop(closed);
+    let (status, answers) = outcome(response);
+    assert!(status == 0 && answers.len() == 400 && answers.iter().all(|answer| *answer == answers[0]));
+}
+
+#[test]
 fn what_stands_still_is_ended() {
     let ports = Ports::new(Duration::from_millis(300));
     let silent = ports.connection();

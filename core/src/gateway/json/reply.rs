@@ -10,8 +10,12 @@ use super::MAX_JSON_VALUES;
 use crate::error::{Error, Result};
 use crate::gateway::request::{Answered, Parameter, Reply, Request};
 use crate::tasks::in_proportion;
-use crate::tensor::{DType, Scalar, element_count};
+use crate::tensor::{DType, Scalar, Tensor, element_count};
 use crate::wording::quoted;
+
+const MAX_REPLY_TEXT_BYTES: usize = 2 << 30;
+/// As -2.2250738585072014e-308 is, with its comma.
+const LONGEST_NUMBER: usize = 25;
 
 /// Gives whether an output is wanted as binary data. An output's own choice wins.
 pub fn binary_choices(request: &Request) -> Result<impl Fn(&str) -> bool + use<>> {
@@ -27,7 +31,12 @@ pub fn binary_choices(request: &Request) -> Result<impl Fn(&str) -> bool + use<>
     Ok(move |name: &str| choices.get(name).copied().unwrap_or(all))
 }
 
-pub fn write_reply(reply: Reply<'_>, is_binary: impl Fn(&str) -> bool) -> Result<(Vec<u8>, Vec<Bytes>)> {
+/// Text may be many times its tensor, so `reserve` is first told the most that each can take, and may refuse.
+pub fn write_reply(
+    reply: Reply<'_>,
+    is_binary: impl Fn(&str) -> bool,
+    mut reserve: impl FnMut(usize) -> Result<()>,
+) -> Result<(Vec<u8>, Vec<Bytes>)> {
     let (wiring, mut blobs, mut values) = (&reply.model.plan.wiring, Vec::new(), 0);
     let id = if reply.id.is_empty() { String::new() } else { format!(r#""id":{},"#, json!(reply.id)) };
     let (name, version) = (json!(*wiring.model), json!(*wiring.version));
@@ -43,18 +52,38 @@ pub fn write_reply(reply: Reply<'_>, is_binary: impl Fn(&str) -> bool) -> Result
             blobs.push(tensor.data().clone());
         } else {
             values += element_count(tensor.shape());
-            if values > MAX_JSON_VALUES {
+            let too_large = |limit, unit| {
                 let name = quoted(&output.name);
-                return Err(Error::too_large(format!(
-                    "JSON may hold {MAX_JSON_VALUES} values; ask for {name} as binary data."
-                )));
+                Error::too_large(format!("JSON may hold {limit} {unit}; ask for {name} as binary data."))
+            };
+            if values > MAX_JSON_VALUES {
+                return Err(too_large(MAX_JSON_VALUES, "values"));
             }
-            in_proportion(4 * tensor.data().len(), || write_data(output, &mut text))?;
+            in_proportion(4 * tensor.data().len(), || {
+                let most = most_text_bytes(tensor);
+                if text.len() + most > MAX_REPLY_TEXT_BYTES {
+                    return Err(too_large(MAX_REPLY_TEXT_BYTES, "bytes"));
+                }
+                reserve(most)?;
+                write_data(output, &mut text)
+            })?;
         }
         text.push(b'}');
     }
     text.extend(b"]}");
     Ok((text, blobs))
+}
+
+fn most_text_bytes(tensor: &Tensor) -> usize {
+    if tensor.dtype() != DType::String {
+        return LONGEST_NUMBER * element_count(tensor.shape());
+    }
+    let escaped = |byte: &u8| match byte {
+        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
+        ..0x20 => r"\u0000".len(),
+        _ => 1,
+    };
+    tensor.strings().map(|string| r#""","#.len() + string.iter().map(escaped).sum::<usize>()).sum()
 }
 
 fn write_data(Answered { name, tensor, .. }: &Answered, text: &mut Vec<u8>) -> Result<()> {

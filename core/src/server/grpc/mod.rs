@@ -1,6 +1,6 @@
 //! gRPC over the `h2` crate.
 
-mod idle_resets;
+mod frames;
 mod streams;
 
 use std::future::pending;
@@ -10,21 +10,21 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use h2::server::SendResponse;
+use h2::server::{Connection, SendResponse};
 use h2::{Ping, PingPong, RecvStream};
 use http::request::Parts;
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use tokio::time::timeout;
 
-pub use self::idle_resets::WithoutIdleResets;
+pub use self::frames::FrameFilter;
 pub use self::streams::{Incoming, Outgoing, Received};
 use super::access::is_health_check;
-use super::budget::Budget;
+use super::budget::{Budget, Charge};
 use super::listener::{Server, Socket};
 use crate::error::{Code, Error, Result};
 use crate::tasks;
 
-// The crate's own are small for tensors. The windows are also what a connection that is not read can hold.
+// The crate's own are small for tensors.
 pub const STREAM_WINDOW: u32 = 2 << 20;
 pub const CONNECTION_WINDOW: u32 = 16 << 20;
 pub const FRAME_BYTES: u32 = 1 << 20;
@@ -32,9 +32,13 @@ pub const SEND_BUFFER_BYTES: usize = 1 << 20;
 /// The trailer of an error that a backend has called transient.
 pub const TRANSIENT: (&str, &str) = ("dinfer-error-kind", "transient");
 
-/// `h2` ends a connection whose unread frames lack this much of 256 bytes each. A window full of the smallest
-/// requests, sent ahead on streams, must fit.
-const SMALL_FRAME_BUDGET: usize = 8 * CONNECTION_WINDOW as usize;
+/// `h2` ends a connection whose unread frames lack this much of 256 bytes each. They wait there only while their
+/// call's thread is busy, but a stream's whole window of the smallest requests may come in that time.
+const SMALL_FRAME_BUDGET: usize = 32 << 20;
+/// About what a call's task and its stream in `h2` take.
+const CALL_BYTES: usize = 8 << 10;
+/// All that services are given of a call's metadata.
+const KEPT_METADATA: [&str; 2] = ["traceparent", "tracestate"];
 const MAX_CALLS: u32 = 16_384;
 const MAX_METADATA_BYTES: usize = 32 << 10;
 /// Or clients with no token could use up the budget for requests, with a few small messages that swell.
@@ -67,7 +71,7 @@ pub trait Service: Send + Sync + 'static {
     fn call(&self, call: &mut Call) -> impl Future<Output = Result<()>> + Send;
 }
 
-pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box<dyn Socket>) {
+async fn greet(server: &Server, socket: Box<dyn Socket>) -> Option<Connection<impl Socket + use<>, Bytes>> {
     let mut builder = h2::server::Builder::new();
     builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     builder.max_frame_size(FRAME_BYTES).max_send_buffer_size(SEND_BUFFER_BYTES);
@@ -75,14 +79,19 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
     // Clients with short deadlines reach the crate's limits on resets honestly.
     builder.max_pending_accept_reset_streams(MAX_CALLS as usize).max_local_error_reset_streams(None);
     builder.max_concurrent_reset_streams(MAX_CALLS as usize).data_frame_budget(SMALL_FRAME_BUDGET);
-    let handshake = builder.handshake::<_, Bytes>(WithoutIdleResets::new(socket));
-    let greeted = server.stopping.run_until_cancelled(timeout(server.patience, handshake)).await;
-    let Some(Ok(Ok(mut connection))) = greeted else { return };
+    let handshake = builder.handshake(FrameFilter::new(socket, server.patience));
+    server.stopping.run_until_cancelled(timeout(server.patience, handshake)).await?.ok()?.ok()
+}
 
-    let (budget, pings) = (server.budgets.open(), connection.ping_pong().filter(|_| S::PINGS));
-    let mut alive = std::pin::pin!(keep_alive(pings));
+/// An idle connection keeps this future, so what is needed only at times is boxed.
+pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box<dyn Socket>) {
+    let mut greeted = Box::pin(greet(&server, socket)).await;
+    let Some(connection) = &mut greeted else { return };
+
+    let budget = server.budgets.open();
+    let mut alive = if S::PINGS { keep_alive(connection.ping_pong()).boxed() } else { pending().boxed() };
     let mut stopping = std::pin::pin!(server.stopping.cancelled());
-    let mut goodbye = None;
+    let (mut goodbye, mut is_stopping) = (pending().boxed(), false);
     loop {
         tokio::select! {
             biased;
@@ -91,15 +100,15 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
                 tokio::spawn(answer(server.clone(), service.clone(), budget.clone(), request, respond));
             }
             () = &mut alive => return,
-            () = &mut stopping, if goodbye.is_none() => {
+            () = &mut stopping, if !is_stopping => {
                 connection.graceful_shutdown();
-                goodbye = Some(Instant::now() + GOODBYE);
+                (goodbye, is_stopping) = (tasks::sleep(GOODBYE).boxed(), true);
             }
-            () = tasks::sleep_until(goodbye) => {
+            () = &mut goodbye => {
                 if !connection.has_streams() {
                     return;
                 }
-                goodbye = Some(Instant::now() + GOODBYE);
+                goodbye = tasks::sleep(GOODBYE).boxed();
             }
         }
     }
@@ -128,7 +137,7 @@ async fn answer<S: Service>(
     let outgoing = Outgoing::of_server(respond, server.patience);
     let mut call = Call { head, deadline: None, budget, incoming, outgoing };
     let outcome = match admit(&server, &*service, &mut call) {
-        Ok(_metadata) => {
+        Ok(_charge) => {
             let deadline = call.deadline;
             tokio::select! {
                 biased;
@@ -141,11 +150,12 @@ async fn answer<S: Service>(
         Err(error) => Err(error),
     };
     call.outgoing.finish(outcome);
-    call.incoming.discard().await;
+    drop(call.head);
+    call.incoming.linger(CALL_BYTES).await;
 }
 
-/// Checks a call before any of its messages is read, and gives the charge for its metadata.
-fn admit(server: &Server, service: &impl Service, call: &mut Call) -> Result<super::budget::Charge> {
+/// Checks a call before any of its messages is read, and gives the charge for what it keeps.
+fn admit(server: &Server, service: &impl Service, call: &mut Call) -> Result<Charge> {
     let headers = &call.head.headers;
     let text = |name| headers.get(name).map(|value| value.as_bytes());
     let suffix = text("content-type").and_then(|kind| kind.strip_prefix(b"application/grpc"));
@@ -156,8 +166,7 @@ fn admit(server: &Server, service: &impl Service, call: &mut Call) -> Result<sup
             if is_post { StatusCode::UNSUPPORTED_MEDIA_TYPE } else { StatusCode::METHOD_NOT_ALLOWED };
         return Err(Error::internal("This port takes only gRPC calls."));
     }
-    let size = metadata_bytes(headers);
-    if size > MAX_METADATA_BYTES {
+    if metadata_bytes(headers) > MAX_METADATA_BYTES {
         return Err(Error::limit(format!("The call's metadata take over {MAX_METADATA_BYTES} bytes.")));
     }
     if let Some(timeout) = text("grpc-timeout") {
@@ -171,9 +180,19 @@ fn admit(server: &Server, service: &impl Service, call: &mut Call) -> Result<sup
     if is_health_check(call.head.uri.path()) {
         call.incoming.limit = call.incoming.limit.min(MAX_HEALTH_CHECK_BYTES);
     }
+    // These are slices of the connection's buffer, all of which a long call would keep.
+    let kept = KEPT_METADATA
+        .into_iter()
+        .filter_map(|name| copy_of(headers, name).map(|value| (http::HeaderName::from_static(name), value)));
+    call.head.headers = kept.collect();
+    call.head.uri = Uri::try_from(call.head.uri.path()).map_err(|_| no_such_method())?;
     let mut charge = call.budget.for_request();
-    charge.grow(size + size_of::<Call>())?;
+    charge.grow(CALL_BYTES + call.head.uri.path().len() + metadata_bytes(&call.head.headers))?;
     Ok(charge)
+}
+
+fn copy_of(headers: &HeaderMap, name: &str) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(headers.get(name)?.as_bytes()).ok()
 }
 
 /// As HTTP/2 counts them.

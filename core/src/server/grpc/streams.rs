@@ -1,17 +1,18 @@
 //! The two directions of a gRPC call, as length-prefixed messages.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use futures_util::FutureExt;
 use h2::server::SendResponse;
 use h2::{Reason, RecvStream, SendStream};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tokio::time::timeout;
 
-use super::TRANSIENT;
+use super::{FRAME_BYTES, TRANSIENT, copy_of};
 use crate::error::{Code, Error, Kind, Result};
 use crate::server::LINGER;
 use crate::server::budget::{Budget, Charge, Gathered};
@@ -20,7 +21,7 @@ use crate::server::listener::Server;
 use crate::wording::{brief, quoted};
 
 const PREFIX_BYTES: usize = 5;
-/// A part of up to this size is copied, so that a small message is one frame and waits for no window.
+/// A part of up to this size is copied, so that a small message is one frame.
 const COPIED_BYTES: usize = 16 << 10;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
@@ -33,6 +34,11 @@ pub struct Received {
 pub struct Incoming {
     body: RecvStream,
     unread: Bytes,
+    /// It has one if it was read ahead.
+    unread_charge: Option<Charge>,
+    /// What has been read ahead, which follows `unread`. Its sender has not yet been given the window back.
+    ahead: Vec<u8>,
+    ahead_charge: Option<Charge>,
     pub(super) limit: usize,
     patience: Duration,
     encoding: Option<HeaderValue>,
@@ -44,6 +50,9 @@ impl Incoming {
         Self {
             body,
             unread: Bytes::new(),
+            unread_charge: None,
+            ahead: Vec::new(),
+            ahead_charge: None,
             limit: u32::MAX as usize,
             patience: Duration::MAX,
             encoding: None,
@@ -57,7 +66,7 @@ impl Incoming {
         server: &Server,
         budget: Arc<Budget>,
     ) -> Self {
-        let (encoding, budget) = (headers.get("grpc-encoding").cloned(), Some(budget));
+        let (encoding, budget) = (copy_of(headers, "grpc-encoding"), Some(budget));
         Self {
             limit: server.max_message_bytes,
             patience: server.patience,
@@ -91,7 +100,13 @@ impl Incoming {
     pub async fn only_message(&mut self) -> Result<Received> {
         let not_one = || Error::new(Code::Unimplemented, "This call takes exactly one message.");
         self.fill_soon().await?;
-        let message = self.message().await?.ok_or_else(not_one)?;
+        let mut message = self.message().await?.ok_or_else(not_one)?;
+        if message.data.len() < FRAME_BYTES as usize
+            && !self.body.is_end_stream()
+            && self.fill().now_or_never().is_none()
+        {
+            message.data = Bytes::copy_from_slice(&message.data); // it would keep the connection's buffer meanwhile
+        }
         if self.fill_soon().await? { Err(not_one()) } else { Ok(message) }
     }
 
@@ -99,29 +114,78 @@ impl Incoming {
         self.body.trailers().await.ok()?
     }
 
-    pub(super) async fn discard(mut self) {
-        if !self.body.is_end_stream() {
-            let _ = timeout(LINGER, async {
-                while let Ok(true) = self.fill().await {
-                    self.unread.clear();
-                }
-            })
-            .await;
+    /// A call that may get more messages must wait through this. Frames that were left with `h2` would count in no
+    /// budget, and a small one takes many times its size there.
+    pub async fn reading_ahead<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            outcome = work => Ok(outcome),
+            failed = self.read_ahead() => failed,
         }
+    }
+
+    /// Throws away all that still comes.
+    pub async fn discard(&mut self) {
+        self.let_go();
+        while let Ok(true) = self.fill().await {
+            self.let_go();
+        }
+    }
+
+    /// Discards for a while, if the budget has room for the call.
+    pub(super) async fn linger(mut self, call_bytes: usize) {
+        if !self.body.is_end_stream()
+            && let Some(mut charge) = self.budget.as_ref().map(Budget::for_request)
+            && charge.grow(call_bytes).is_ok()
+        {
+            let _ = timeout(LINGER, self.discard()).await;
+        }
+    }
+
+    /// It ends only if the budget is spent. Whoever reads next is told if the stream has been reset.
+    async fn read_ahead<T>(&mut self) -> Result<T> {
+        let Some(budget) = self.budget.clone() else { return pending().await };
+        if !self.unread.is_empty() && self.unread_charge.is_none() {
+            self.unread_charge.insert(budget.for_request()).grow(self.unread.len())?;
+            self.unread = Bytes::copy_from_slice(&self.unread);
+        }
+        while let Some(Ok(piece)) = self.next_frame().await {
+            self.ahead.extend_from_slice(&piece);
+            self.ahead_charge.get_or_insert_with(|| budget.for_request()).grow(piece.len())?;
+        }
+        pending().await
+    }
+
+    async fn next_frame(&mut self) -> Option<Result<Bytes>> {
+        let frame = self.body.data().await;
+        if frame.is_none() && self.budget.is_some() {
+            self.trailers().await; // a client's mean nothing, and must not be kept
+        }
+        Some(frame?.map_err(ended))
+    }
+
+    /// An idle stream must not keep the buffer that it has read to the end.
+    fn let_go(&mut self) {
+        (self.unread, self.unread_charge) = (Bytes::new(), None);
     }
 
     /// False if the stream has ended and nothing is unread.
     async fn fill(&mut self) -> Result<bool> {
         while self.unread.is_empty() {
-            let Some(piece) = self.body.data().await else { return Ok(false) };
-            self.unread = piece.map_err(ended)?;
+            if self.ahead.is_empty() {
+                let Some(piece) = self.next_frame().await else { return Ok(false) };
+                self.unread = piece?;
+            } else {
+                self.unread = std::mem::take(&mut self.ahead).into();
+                self.unread_charge = self.ahead_charge.take();
+            }
             let _ = self.body.flow_control().release_capacity(self.unread.len());
         }
         Ok(true)
     }
 
     async fn fill_soon(&mut self) -> Result<bool> {
-        if !self.unread.is_empty() || self.body.is_end_stream() {
+        if !self.unread.is_empty() || (self.ahead.is_empty() && self.body.is_end_stream()) {
             return Ok(!self.unread.is_empty());
         }
         let late = |_| Error::deadline("The rest of the request did not come.");
@@ -137,9 +201,9 @@ impl Incoming {
             let piece = self.unread.split_to(self.unread.len().min(length - gathered.len()));
             charge.iter_mut().try_for_each(|charge| charge.grow(piece.len()))?;
             gathered.push(piece, length);
-        }
-        if self.unread.is_empty() {
-            self.unread = Bytes::new(); // an idle stream must not keep the connection's buffer
+            if self.unread.is_empty() {
+                self.let_go();
+            }
         }
         Ok(gathered.finish())
     }
@@ -250,22 +314,25 @@ impl Outgoing {
         };
     }
 
+    /// Even a small piece waits for its window, since `h2` would keep it for ever.
     async fn send_piece(&mut self, mut piece: Bytes) -> Result<()> {
         let patience = self.patience;
         let stream = self.stream()?;
-        while piece.len() > COPIED_BYTES + PREFIX_BYTES {
+        while !piece.is_empty() {
             stream.reserve_capacity(piece.len());
-            if stream.capacity() == 0 {
+            let capacity = stream.capacity();
+            if capacity == 0 {
                 let Ok(granted) = timeout(patience, poll_fn(|context| stream.poll_capacity(context))).await
                 else {
                     stream.send_reset(Reason::CANCEL);
                     return Err(Error::deadline("The client takes no answers."));
                 };
                 granted.ok_or_else(|| ended("it was closed"))?.map_err(ended)?;
+                continue;
             }
-            stream.send_data(piece.split_to(stream.capacity().min(piece.len())), false).map_err(ended)?;
+            stream.send_data(piece.split_to(capacity.min(piece.len())), false).map_err(ended)?;
         }
-        if piece.is_empty() { Ok(()) } else { stream.send_data(piece, false).map_err(ended) }
+        Ok(())
     }
 
     fn stream(&mut self) -> Result<&mut SendStream<Bytes>> {

@@ -2,11 +2,11 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use dinfer_core::server::grpc::WithoutIdleResets;
+use dinfer_core::server::grpc::FrameFilter;
 use fastrand::Rng;
 use tokio::io::{AsyncRead, ReadBuf};
 
-use crate::support::random_bytes;
+use crate::support::{PATIENCE, random_bytes};
 
 pub const DATA: u8 = 0;
 const HEADERS: u8 = 1;
@@ -29,7 +29,7 @@ impl AsyncRead for Trickle<'_> {
 
 /// It is read into buffers of any size, which are not empty.
 pub fn filtered(bytes: &[u8], random: &mut Rng) -> Vec<u8> {
-    let (mut filter, mut seen) = (WithoutIdleResets::new(Trickle(bytes, random.fork())), Vec::new());
+    let (mut filter, mut seen) = (FrameFilter::new(Trickle(bytes, random.fork()), PATIENCE), Vec::new());
     loop {
         let mut buffer = vec![0; 1 + random.choice([1, 4, 9, 10, 200]).unwrap()];
         let mut out = ReadBuf::new(&mut buffer);
