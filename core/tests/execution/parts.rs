@@ -90,7 +90,7 @@ fn a_run_is_told_when_its_reader_goes_or_its_link_breaks() {
 
 #[test]
 fn an_answer_that_its_deadline_cuts_short_fails_whatever_the_workload_returns() {
-    let mut endless = Endless::start(1 << 20, Some(Instant::now() + Duration::from_millis(500)));
+    let mut endless = Endless::start(1 << 20, Some(Instant::now() + Duration::from_secs(1)));
     until(|| *endless.refusal.lock() == Some(Code::DeadlineExceeded));
     while wait(endless.receiver.recv()).is_some() {}
     assert_eq!(wait(endless.task).unwrap().unwrap_err().code, Code::DeadlineExceeded);

@@ -161,8 +161,8 @@ impl Rig {
 
     /// Both ends lose their link, and have it again after `meanwhile`.
     pub fn relink(&self, place: usize, meanwhile: impl FnOnce()) {
-        self.hosts[place].peer_lost(&"driver".into());
         self.lose(place);
+        self.hosts[place].peer_lost(&"driver".into());
         meanwhile();
         self.links.insert(self.ids[place].clone(), self.hosts[place].clone());
     }
