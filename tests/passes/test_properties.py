@@ -79,17 +79,14 @@ def test_extreme_values_with_a_cut_before_every_layer(tmp_path, dialect, kind):
 
 
 def test_float16_graphs_keep_the_range_that_the_engine_gives_them(tmp_path):
-    """Uncut, the answer is the engine's. Cut, it is that too wherever the engine loses nothing to float16."""
+    """Cut or not, the answer is the engine's, whether or not that loses a value to float16."""
     kept_in_range = 0
     for seed in range(60 * EFFORT):
         (folder := tmp_path / str(seed)).mkdir()
         path, inputs = random_halves(folder, seed)
         expected = own_engine(path, inputs)
-        ways = [{}]
-        if agree(expected, in_float32(path, inputs)):
-            ways += [{"stages": EVERY_LAYER}, {"stages": 2}, {"backends": "reference"}]
-            kept_in_range += 1
-        for settings in ways:
+        kept_in_range += agree(expected, in_float32(path, inputs))
+        for settings in ({}, {"stages": EVERY_LAYER}, {"stages": 2}, {"backends": "reference"}):
             with dinfer.load(path, threads=1, **settings) as model:
                 assert agree(model.run(inputs).values(), expected), (seed, settings)
     assert kept_in_range >= 20

@@ -60,7 +60,20 @@ def assert_as_the_engine(path, **settings):
         ("a = Cast<to = 1>(x) b = Mul(a, a) c = Cast<to = 10>(b) y = Sqrt(c)", "float16[] y"),
         (f"m = ReduceMax<keepdims = 0>(x) p = Greater(m, zero) y = If<{BRANCH}>(p)", "float16[] y"),
         ("a = Mul(x, x) b = Cast<to = 1>(a) c = Cast<to = 10>(b) y = Cast<to = 1>(c)", "float[] y"),
+        (
+            "a = Mul(x, x) b = Transpose<perm = [1, 0]>(a) c = Transpose<perm = [1, 0]>(b) y = Sqrt(c)",
+            "float16[] y",
+        ),
+        ("a = Mul(x, x) b = Cast<to = 10>(a) c = Add(b, ones) y = Sqrt(c)", "float16[] y, float16[] b"),
+        (
+            "a = Cast<to = 1>(x) b = Mul(a, a) c = Cast<to = 10>(b) d = Cast<to = 1>(c) e = Cast<to = 10>(d) "
+            "f = Add(e, ones) y = Sqrt(f)",
+            "float16[] y",
+        ),
         # In these the engine does round.
+        ("a = Mul(x, x) b = Transpose(a) c = Transpose(b) y = Sqrt(c)", "float16[] y"),
+        ("a = Mul(x, x) b = Cast<to = 10>(a) y = Sqrt(b)", "float16[] y, float16[] b"),
+        ("a = Mul(x, x) b = Cast<to = 1>(a) c = Cast<to = 10>(b) y = Sqrt(c)", "float16[] y, float16[] c"),
         ("a = Cast<to = 1>(x) b = Mul(a, a) c = Cast<to = 10>(b) y = Cast<to = 1>(c)", "float[] y"),
         ("a = Mul(x, x) b = Gather(a, swap) c = Clip(b, zero) y = Sqrt(c)", "float16[] y"),
         ("a = Mul(x, x) b = IsInf(a) y = Not(b)", "bool[] y"),

@@ -73,10 +73,16 @@ class _Choice:
         self._graph = graph
         self._constants = set(graph.constants)  # and what the engine folds into constants
         self._unrounded: set[str] = set()  # what the chosen layers write
-        transposes = [layer for layer in graph.layers if layer.op_type == "Transpose"]
-        # What the engine removes before it chooses kernels. Transposes go if it can make them meet.
+        # What the engine removes before it chooses kernels. Transposes go if it can make them meet, but it
+        # leaves alone one that does not state its permutation.
+        transposes = [x for x in graph.layers if x.op_type == "Transpose" and "perm" in x.attributes]
         self._removed = {layer for layer in graph.layers if self._changes_nothing(layer)}
         self._removed.update(transposes if len(transposes) > 1 else ())
+        # It optimizes once more after it has widened a float16 constant, which it does for a sole reader.
+        halves = self._halves(graph.constants)
+        self._merges_twice = any(
+            sum(reader.inputs.count(name) for reader in graph.consumers.get(name, ())) == 1 for name in halves
+        )
         chosen = []
         for layer in graph.layers:
             if self._is_folded(layer):
@@ -145,15 +151,17 @@ class _Choice:
     def _skips_rounding(self, cast: Layer) -> bool:
         """The engine merges a Cast of the model's with one of its own, but never two of the model's."""
         graph, operand, result = self._graph, cast.inputs[0], cast.outputs[0]
+        if self._rounds_as_a_result(cast):
+            return False
         if not self._halves([operand]):
             if self._undoes_a_merged_cast(cast):
                 return True
-            casts = (reader for reader in self._readers(result) if reader.op_type in _CASTS)
+            casts = (x for x in self._readers(result) if x.op_type in _CASTS and not self._is_undone(x))
             return not any(graph.tensors[x.outputs[0]].dtype in (np.float32, np.float64) for x in casts)
         source = self._source(operand)
         if operand not in self._unrounded or source is None:
             return False
-        if source.op_type in _CASTS and not self._undoes_a_merged_cast(source):
+        if source.op_type in _CASTS and not (self._undoes_a_merged_cast(source) or self._is_undone(cast)):
             return False
         if self._halves([result]) or (graph.tensors[result].dtype == _SINGLE and result not in graph.results):
             return True
@@ -162,6 +170,24 @@ class _Choice:
         return graph.results.isdisjoint(source.writes) and all(
             x.op_type in _CASTS or not self._has_kernel(x) or self._is_isolated(x) for x in others
         )
+
+    def _rounds_as_a_result(self, cast: Layer) -> bool:
+        """A Cast that gives a float16 result stays. If it has been merged once, its readers stay with it."""
+        graph, result = self._graph, cast.outputs[0]
+        if result not in graph.results or not self._halves([result]) or self._merges_twice:
+            return False
+        if self._halves(cast.inputs[:1]):
+            return True
+        first = self._source(cast.inputs[0])
+        if first is None or not self._undoes_a_merged_cast(cast):
+            return False
+        return sum(reader.op_type in _CASTS for reader in self._readers(first.inputs[0])) == 1
+
+    def _is_undone(self, cast: Layer) -> bool:
+        """It goes with the Casts back to float16 that follow it, and a second pass merges what then meets."""
+        readers = self._readers(cast.outputs[0])
+        is_undone = all(x.op_type in _CASTS and self._halves(x.writes) for x in readers)
+        return self._merges_twice and is_undone and cast.outputs[0] not in self._graph.results
 
     def _undoes_a_merged_cast(self, cast: Layer) -> bool:
         source = self._source(cast.inputs[0])
