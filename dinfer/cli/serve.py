@@ -51,7 +51,12 @@ def serve(
     plan_file: planning.PlanFile = None,
     resource: planning.Resources = None,
     max_batch: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Join waiting requests, up to this many rows.")
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Join waiting requests, up to this many rows. [default: off, or as -c auto finds best]",
+        ),
     ] = None,
     batch_delay: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long a request may wait for others.")

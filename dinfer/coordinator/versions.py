@@ -12,7 +12,7 @@ from dinfer.dialects import get_dialect
 from dinfer.errors import Error, listing
 from dinfer.gateway.catalogue import Labels, Offer, Policy
 from dinfer.gateway.contract import Contract
-from dinfer.gateway.metadata import check_servable, lacks_batch_dimension
+from dinfer.gateway.metadata import check_servable
 from dinfer.gateway.outline import outline_of
 from dinfer.graph import Graph
 from dinfer.loading import pick_graph
@@ -23,7 +23,7 @@ from dinfer.planner.machine import available_cores
 from dinfer.repository import Configuration, Entry, Repository, Stamp, Version
 from dinfer.repository.contract import bind, typical_shapes, without_unlisted_outputs
 from dinfer.runtime.load_settings import LoadSettings
-from dinfer.runtime.signature import Signature
+from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.runtime.wiring import Wiring
 
 if TYPE_CHECKING:
@@ -88,6 +88,7 @@ class VersionLoader:
         models = dict(get_dialect(first.dialect).share_variables(models))
         cores = available_cores() if self._defaults.fill_cores else None
         policy = replace(policy, **entry.configuration.policy)
+        settings = replace(settings, tuning=replace(settings.tuning, max_batch=policy.max_batch))
         for output, names in classes.items():
             logger.info("%s: the columns of %r are the classes %s.", entry.name, output, listing(names))
             policy = replace(policy, labels={output: Labels("", names), **policy.labels})
@@ -101,7 +102,7 @@ class VersionLoader:
                 plans[name] = plan
                 plan_ids.append(wiring.plan_id)
                 terms = contract if name == entry.name else None
-                offer = self._offer(_as_served(plan.graph, terms), wiring, policy, settings, notes, warm)
+                offer = self._offer(plan, terms, wiring, policy, settings, notes, warm)
                 together = tuple(models) if graph.shared_variables else ()
                 offer = replace(offer, contract=terms)
                 offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
@@ -136,7 +137,8 @@ class VersionLoader:
 
     def _offer(
         self,
-        graph: Graph,
+        plan: Plan,
+        contract: Contract | None,
         wiring: Wiring,
         policy: Policy,
         settings: LoadSettings,
@@ -146,13 +148,15 @@ class VersionLoader:
         plan_id, shapes = wiring.plan_id, settings.shapes or {}
         if warm:
             self._front.warm(plan_id, shapes)
-        if (policy.max_batch or 0) < 2:
-            return Offer(plan_id, policy, False, tuple(notes))
-        rows = get_dialect(graph.dialect).row_independence(graph)
+        tuned = plan.findings.batch_rows if plan.findings else None
+        most = tuned if policy.max_batch is None else policy.max_batch
+        if (most or 0) < 2:
+            return Offer(plan_id, policy, None, tuple(notes))
+        rows = get_dialect(plan.graph.dialect).row_independence(_as_served(plan.graph, contract))
         problem = "it keeps state" if wiring.stateful else lacks_batch_dimension(wiring.signature)
         if problem := problem or rows.problem or self._front.batching_problem(plan_id, shapes):
-            return Offer(plan_id, policy, False, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
-        return Offer(plan_id, policy, True, tuple(notes), rows.equal_sizes)
+            return Offer(plan_id, policy, None, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
+        return Offer(plan_id, policy, most, tuple(notes), rows.equal_sizes)
 
 
 def _as_served(graph: Graph, contract: Contract | None) -> Graph:

@@ -56,8 +56,8 @@ class Offer:
 
     plan_id: str
     policy: Policy
-    batching: bool = False
-    """Whether its rows are proven to be independent."""
+    batch_rows: int | None = None
+    """The most rows of a batch, from its policy or else its plan, if they are proven to be independent."""
     notes: tuple[str, ...] = ()
     equal_sizes: EqualSizes = ()
     """What that proof asks of a request."""
@@ -67,6 +67,15 @@ class Offer:
     """If its file's signatures share variables, the models that they are. A sequence belongs to them all."""
     contract: Contract | None = None
     """Without one, clients see the model's own tensors."""
+
+    @property
+    def batching(self) -> bool:
+        return self.batch_rows is not None
+
+    @property
+    def is_batched_unasked(self) -> bool:
+        """Clients then see no sign of it."""
+        return self.batching and self.policy.max_batch is None
 
 
 class Absence(NamedTuple):

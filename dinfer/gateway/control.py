@@ -121,7 +121,7 @@ class ControlService:
             ready=is_ready,
             problem=problem,
             stages=[pb.StatusReply.Stage(backend=backend, workers=workers) for backend, workers in stages],
-            max_batch=(offer.batching and offer.policy.max_batch) or 0,
+            max_batch=offer.batch_rows or 0,
             notes=offer.notes,
             sequences=served.routed.sequences,
             succeeded=statistics.successes,

@@ -8,8 +8,8 @@ import numpy as np
 from dinfer.errors import ModelError
 from dinfer.gateway.contract import TensorSpec
 from dinfer.gateway.models import Served
-from dinfer.graph import Dim, TensorInfo, format_shape
-from dinfer.runtime.signature import Signature
+from dinfer.graph import Dim, TensorInfo
+from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.wire.datatypes import CONFIG_TYPES, DATATYPES
 from dinfer.wire.generated import inference_pb2 as pb
 from dinfer.wire.properties import input_properties
@@ -23,16 +23,6 @@ def check_servable(signature: Signature) -> None:
                 f"{info.name!r} is {kind}, which the Open Inference Protocol cannot carry; "
                 f"the model can still run with dinfer.load."
             )
-
-
-def lacks_batch_dimension(signature: Signature) -> str:
-    """Why not every tensor can have any number of rows, if that is so."""
-    for info in (*signature.inputs, *signature.outputs):
-        if info.optional:
-            return f"{info.name!r} is optional"
-        if info.shape == () or (info.shape and isinstance(info.shape[0], int)):
-            return f"{info.name!r} is {format_shape(info.shape)}, with no free first dimension"
-    return "" if signature.inputs else "it has no inputs"
 
 
 def model_metadata(served: Served, versions: Iterable[str]) -> pb.ModelMetadataResponse:
@@ -88,7 +78,7 @@ def model_config(served: Served) -> pb.ModelConfig:
         config.output.add(**fields, label_filename=labels.file_name if labels else "")
     if model.stateful:
         config.sequence_batching.max_sequence_idle_microseconds = round(policy.sequence_timeout * 1e6)
-    elif served.queues:
+    elif served.queues and not offer.is_batched_unasked:
         batching = config.dynamic_batching
         batching.max_queue_delay_microseconds = round(policy.batch_delay * 1e6)
         batching.preferred_batch_size.extend(policy.preferred_batches)

@@ -78,7 +78,9 @@ def _findings(findings: Findings) -> dict[str, Any]:
     ]
     tuning = {"goal": findings.goal, "seconds": findings.tuning_seconds, "cached": findings.cached}
     return {
-        "tuning": {**tuning, "candidates": candidates} if findings.goal else None,
+        "tuning": {**tuning, "max_batch": findings.batch_rows, "candidates": candidates}
+        if findings.goal
+        else None,
         "predicted": prediction(findings.predicted),
         "plain_replication": prediction(findings.replicated),
     }

@@ -47,12 +47,14 @@ class Room:
         limit = self._limit(backend)
         return limit and limit - min(_PROCESS_BYTES, int(_PROCESS_SHARE * limit))
 
-    def is_roomy(self, backend: str, copies: int = 1) -> bool:
-        """Whether a worker surely holds the whole model this many times."""
+    def is_roomy(self, backend: str, copies: int = 1, requests: int = 1) -> bool:
+        """Whether a worker surely holds the whole model this many times, each with a batch of `requests`."""
         usable = self.usable(backend)
-        if usable is None or (self._given is None and copies * self._whole + _AMPLE_BYTES <= usable):
+        if usable is None:
             return True
-        return copies * (self._whole + self._tensor_bytes) <= usable
+        if self._given is None and requests == 1 and copies * self._whole + _AMPLE_BYTES <= usable:
+            return True
+        return copies * (self._whole + requests * self._tensor_bytes) <= usable
 
     @cached_property
     def _tensor_bytes(self) -> int:

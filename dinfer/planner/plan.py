@@ -77,6 +77,8 @@ class Findings:
     replicated: Prediction | None = None
     """For the uncut model on its usual backends, with as many workers. None if it does not fit one."""
     cached: bool = False
+    batch_rows: int | None = None
+    """The batch that pays, for a server that is given no size."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,6 +38,8 @@ class Tuning:
     samples: Sequence[Mapping[str, Any]] = ()
     tolerance: float | None = None
     """As a share of an output's peak."""
+    max_batch: int | None = None
+    """The batch size that the model will be served with. With None, `auto` chooses one."""
 
     def __post_init__(self) -> None:
         if self.goal not in (None, *GOALS):

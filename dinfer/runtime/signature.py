@@ -110,6 +110,16 @@ def check_shape(info: TensorInfo, shape: tuple[int, ...]) -> None:
         )
 
 
+def lacks_batch_dimension(signature: Signature) -> str:
+    """Why not every tensor can have any number of rows, if that is so."""
+    for info in (*signature.inputs, *signature.outputs):
+        if info.optional:
+            return f"{info.name!r} is optional"
+        if info.shape == () or (info.shape and isinstance(info.shape[0], int)):
+            return f"{info.name!r} is {format_shape(info.shape)}, with no free first dimension"
+    return "" if signature.inputs else "it has no inputs"
+
+
 def _as_array(info: TensorInfo, value: Any) -> Array:
     array = value if type(value) is np.ndarray else _convert(info, value)
     if info.dtype == STRING and array.dtype.kind in "OSUT":

@@ -132,7 +132,9 @@ class Contest:
 
     def _note_defeat(self, seconds: float) -> None:
         busy = sum(timed.seconds * timed.busy for timed in self._usual.times) / self._usual.seconds
-        self.replicated = Timed(seconds, busy) if self._usual_competes else None
+        # A prediction is for single requests, of which a batch's time says little.
+        if self._usual_competes and self._course.batch_rows == 1:
+            self.replicated = Timed(seconds, busy)
 
     def _trails(self, name: str, factor: float) -> bool:
         """Whether the whole model cost that many times more there than on the preferred backends."""

@@ -45,6 +45,12 @@ class Segment:
         return min(found, key=lambda outcome: math.inf if outcome.error else outcome.seconds, default=None)
 
 
+def rows_of(sample: Tensors) -> int:
+    """0 if its tensors differ in that."""
+    first, *others = {array.shape[:1] for array in sample.values()}
+    return first[0] if first and not others else 0
+
+
 class Course:
     def __init__(self, planner: Planner, bench: Bench, budget: Budget, tuning: Tuning, threads: int) -> None:
         self.planner, self.bench, self.budget, self.threads = planner, bench, budget, threads
@@ -55,6 +61,8 @@ class Course:
             self.graph.left_out | Signature(self.graph).check_inputs(sample) for sample in tuning.samples
         ]
         self.lost_a_worker = False
+        self.batch_rows = 1
+        """Whole models are timed in batches of up to this many rows."""
         self.known: list[dict[str, Array]] = []
         """For each sample: its inputs, and what crosses between the segments."""
 
@@ -72,9 +80,9 @@ class Course:
         return [self.part(piece.backend, piece.units) for piece in self.planner.pieces(None, pieces)]
 
     def race(
-        self, entries: Sequence[Sequence[Part]], samples: Sequence[Tensors], seconds: float
+        self, entries: Sequence[Sequence[Part]], samples: Sequence[Tensors], seconds: float, copies: int = 1
     ) -> list[Outcome]:
-        outcomes = race(self.bench, self.budget, entries, samples, seconds)
+        outcomes = race(self.bench, self.budget, entries, samples, seconds, copies)
         self.lost_a_worker |= any(outcome.was_lost for outcome in outcomes)
         return outcomes
 
@@ -83,8 +91,11 @@ class Course:
     ) -> list[Outcome]:
         """Whole models. Side by side, if there is surely room."""
         samples = samples or self.samples
-        if all(self.planner.room.is_roomy(part.backend, len(entries)) for parts in entries for part in parts):
-            return self.race(entries, samples, seconds)
+        rows = rows_of(samples[0]) if self.batch_rows > 1 else 0
+        backends = {part.backend for parts in entries for part in parts}
+        for copies in (max(self.batch_rows // rows, 1) if rows else 1, 1):
+            if all(self.planner.room.is_roomy(backend, len(entries), copies) for backend in backends):
+                return self.race(entries, samples, seconds, copies)
         return [self._one_by_one(parts, samples, seconds / len(entries)) for parts in entries]
 
     def first_run(self, entries: Sequence[Sequence[Part]], seconds: float, samples: int) -> list[Outcome]:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from dinfer.errors import Error, UnavailableError, brief
 from dinfer.graph import Array, Graph
 from dinfer.planner.predict import Timed
@@ -17,6 +19,8 @@ from dinfer.tuning.budget import Budget, OutOfTime
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
 # The first run of a turn finds the caches full of another's data, and perhaps its threads still spinning.
 _SETTLING_SECONDS, _MOST_RUNS_IN_A_TURN = 0.012, 5
+# They bound the time that batches add: for one batch in a contest, and for one run of every size.
+_LONGEST_BATCH_SECONDS, _LONGEST_ROUND_SECONDS = 0.1, 0.4
 
 
 class Part(NamedTuple):
@@ -56,31 +60,90 @@ def race(
     entries: Sequence[Sequence[Part]],
     samples: Sequence[Tensors],
     seconds: float,
+    copies: int = 1,
 ) -> list[Outcome]:
-    """Runs every sample once, and times the first for about `seconds`. With 0, it times nothing."""
+    """Runs every sample once, and times the first for about `seconds`. With 0, it times nothing.
+
+    What is timed is a batch of up to that many `copies` of it, and the times are each copy's share.
+    """
     outcomes = [Outcome() for _ in entries]
     runners: list[tuple[Outcome, list[_Runner]]] = []
     with contextlib.ExitStack() as cleanup:
         for parts, outcome in zip(entries, outcomes, strict=True):
             with _blaming(outcome):
-                own = []
-                for part in parts:
-                    budget.check()
-                    trial = bench.open(part.backend, part.site, part.subgraph, part.threads)
-                    own.append(_Runner(cleanup.enter_context(trial), part))
+                own = list(map(_Runner, _open(bench, budget, parts, cleanup), parts))
                 outcome.values = [_run_through(own, sample, budget) for sample in reversed(samples)][::-1]
+                if seconds and copies > 1 and not runners:
+                    copies = _copies_taken(own, samples[0], copies, budget)
+                if seconds and copies > 1:
+                    _run_through(own, joined(samples[0], copies), budget)
                 runners.append((outcome, own))
-        end = time.monotonic() + seconds
-        for done in range(_MOST_ROUNDS if seconds else 0):
-            if done and (budget.left <= 0 or (done >= _LEAST_ROUNDS and time.monotonic() > end)):
-                break
-            for outcome, own in runners:
-                with _blaming(outcome):
-                    if outcome.error is None:
-                        _take_turn(own)
-        for outcome, own in runners if seconds else ():
-            outcome.times = [runner.timed() for runner in own] if outcome.error is None else []
+        if seconds:
+            _time_in_turns(runners, budget, seconds, copies)
     return outcomes
+
+
+def race_batches(
+    bench: Bench, budget: Budget, parts: Sequence[Part], sample: Tensors, sizes: Sequence[int]
+) -> dict[int, Outcome]:
+    """Times one entry on so many copies of the sample. The sizes double, and it leaves out the slow ones."""
+    outcomes: dict[int, Outcome] = {}
+    runners: list[tuple[Outcome, list[_Runner]]] = []
+    with contextlib.ExitStack() as cleanup:
+        trials: list[Trial] = []
+        for copies in sizes:
+            outcome = outcomes[copies] = Outcome()
+            with _blaming(outcome):
+                trials = trials or _open(bench, budget, parts, cleanup)
+                own = list(map(_Runner, trials, parts))
+                outcome.values = [_run_through(own, joined(sample, copies), budget)]
+                runners.append((outcome, own))
+                # An engine may do much of its compiling in the first run of a shape.
+                latest = sum(runner.run_again().seconds for runner in own)
+            # A round with the next size would take up to twice that size's time, so 4 times this one's.
+            if outcome.error is not None or 4 * latest > min(_LONGEST_ROUND_SECONDS, budget.left / 4):
+                break
+        if len(runners) > 1:
+            _time_in_turns(runners, budget, _LONGEST_ROUND_SECONDS)
+    return outcomes
+
+
+def joined(sample: Tensors, copies: int) -> Tensors:
+    return {name: np.concatenate([array] * copies) for name, array in sample.items()}
+
+
+def _open(bench: Bench, budget: Budget, parts: Sequence[Part], cleanup: contextlib.ExitStack) -> list[Trial]:
+    trials = []
+    for part in parts:
+        budget.check()
+        trials.append(cleanup.enter_context(bench.open(part.backend, part.site, part.subgraph, part.threads)))
+    return trials
+
+
+def _copies_taken(runners: Sequence["_Runner"], sample: Tensors, most: int, budget: Budget) -> int:
+    """As many as are quick to run, or 1 if the model fails on a batch, and so will be served without."""
+    alone = sum(runner.run_again().seconds for runner in runners)
+    copies = max(1, min(most, int(_LONGEST_BATCH_SECONDS / alone)))
+    with _blaming(Outcome()):
+        _run_through(runners, joined(sample, copies), budget)
+        return copies
+    _run_through(runners, sample, budget)
+    return 1
+
+
+def _time_in_turns(
+    runners: Sequence[tuple[Outcome, Sequence["_Runner"]]], budget: Budget, seconds: float, copies: int = 1
+) -> None:
+    end = time.monotonic() + seconds
+    for done in range(_MOST_ROUNDS):
+        if done and (budget.left <= 0 or (done >= _LEAST_ROUNDS and time.monotonic() > end)):
+            break
+        for outcome, own in runners:
+            with _blaming(outcome):
+                if outcome.error is None:
+                    _take_turn(own)
+    for outcome, own in runners:
+        outcome.times = [runner.timed(copies) for runner in own] if outcome.error is None else []
 
 
 class _Runner:
@@ -99,9 +162,10 @@ class _Runner:
         self._cpu, self._wall = self._cpu + self._trial.cpu_seconds() - before, self._wall + seconds
         return seconds
 
-    def timed(self) -> Timed:
+    def timed(self, copies: int) -> Timed:
         """A process also works between its runs, which would swamp the figure for a short one."""
-        return Timed(statistics.median_low(self.times), min(self._cpu / (self._wall or 1), self._threads))
+        busy = min(self._cpu / (self._wall or 1), self._threads)
+        return Timed(statistics.median_low(self.times) / copies, busy)
 
     def run_again(self) -> Ran:
         return with_retries(lambda: self._trial.run(self._inputs))

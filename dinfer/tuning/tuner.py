@@ -16,6 +16,7 @@ from dinfer.planner.predict import Front, Link, Timed, predict, predict_replicas
 from dinfer.planner.stages import Piece
 from dinfer.planner.units import Unit
 from dinfer.runtime.load_settings import LoadSettings
+from dinfer.tuning.batches import choose_batch, may_be_batched
 from dinfer.tuning.bench import Bench
 from dinfer.tuning.budget import Budget, OutOfTime
 from dinfer.tuning.contest import Contest
@@ -47,6 +48,7 @@ class Tuner:
         self._contest: Contest | None = None
         self._notes: list[str] = []
         self._failed = False
+        self._batch_rows: int | None = None
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -61,8 +63,15 @@ class Tuner:
             self._notes.append(_UNCHECKABLE.format("keeps state"))
         elif contenders:
             self._contest = Contest(self._course, contenders, self._settings.tuning.tolerance, self._workers)
+        asked = self._settings.tuning.max_batch
+        batches = (
+            bool(contenders) and self._bench.served and self.goal == "throughput" and may_be_batched(graph)
+        )
+        if batches and asked and asked > 1 and not get_dialect(graph.dialect).row_independence(graph).problem:
+            self._course.batch_rows = asked
         with self._noting_failure():
             pieces, lanes = self._choose_pieces(pieces)
+        self._course.batch_rows = 1  # stages are sized, and predictions made, for single requests
         plan = self._planner.plan(pieces, wanted, "another backend was chosen here, by measuring")
         stages = (replace(stage, workers=lane.sites) for stage, lane in zip(plan.stages, lanes, strict=False))
         plan = replace(plan, stages=tuple(stages) or plan.stages)
@@ -72,11 +81,15 @@ class Tuner:
         times: Sequence[Timed] = ()
         with self._noting_failure():
             plan, times = self._time_with_best_threads(plan)
+        plan = self._place(plan, self.goal if times else None)
+        if batches and times and asked is None:
+            with self._noting_failure():
+                self._choose_batch(plan)
         if self._budget.ran_out:
             self._notes.append(
                 f"Not all could be measured in {self._budget.seconds:g} s; --tune-seconds gives more."
             )
-        return self._with_findings(self._place(plan, self.goal if times else None), times, self.goal)
+        return self._with_findings(plan, times, self.goal)
 
     def glance(self, plan: Plan) -> Plan:
         """Times the plan as it is, to predict from that."""
@@ -127,6 +140,16 @@ class Tuner:
                     contest.prefer(spread.pieces, spread.slowest)
                     staging = spread
         return (staging.pieces, staging.lanes) if staging and self._is_allowed(staging) else (chosen, ())
+
+    def _choose_batch(self, placed: Plan) -> None:
+        self._budget.show(0.95, "timing batches")
+        stages = [placed.stages[partition.stage] for partition in placed.partitions]
+        parts = [
+            Part(partition.backend, partition.subgraph, stage.threads or 1, next(iter(stage.workers), ""))
+            for partition, stage in zip(placed.partitions, stages, strict=True)
+        ]
+        self._batch_rows, note = choose_batch(self._course, parts)
+        self._notes.append(note)
 
     def _is_allowed(self, staging: Staging) -> bool:
         return len(staging.pieces) <= (self._planner.constraints.max_partitions or math.inf)
@@ -202,7 +225,7 @@ class Tuner:
 
     def _with_findings(self, plan: Plan, times: Sequence[Timed], goal: str | None) -> Plan:
         candidates = tuple(self._contest.candidates if self._contest else ())
-        findings = Findings(goal, self._budget.spent, candidates)
+        findings = Findings(goal, self._budget.spent, candidates, batch_rows=self._batch_rows)
         if times and self._bench.served:
             sizes = self._course.sizes_at_the_ends()
             front = Front(*sizes, self._bench.front(*sizes))

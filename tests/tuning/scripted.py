@@ -9,6 +9,7 @@ import numpy as np
 
 from dinfer.backend import Device
 from dinfer.dialects.files import read_model
+from dinfer.errors import BackendError
 from dinfer.planner.predict import Link, Timed
 from dinfer.planner.settings import Constraints, Tuning
 from dinfer.runtime.advisors import Advisors
@@ -35,6 +36,10 @@ class Script:
     errors: dict = field(default_factory=dict)
     failures: dict = field(default_factory=dict)
     refuses: tuple = ()
+    row_ms: float = 0.0
+    """What each row of a matrix adds to a layer's time."""
+    batch_error: float = 0.0
+    most_rows: int = 1000
     sites: dict = field(default_factory=dict)
     """How many times slower each standalone worker is."""
     parallel: bool = False
@@ -95,7 +100,12 @@ class ScriptedBench:
                 if failure := script.failures.get(number := int(layer.name[1:])):
                     raise failure
                 exact = KERNELS[layer.op_type](values[layer.inputs[0]])
-                values[layer.name] = exact + np.float32(script.errors.get(number, 0))
+                rows = len(exact) if exact.ndim == 2 else 0
+                if rows > script.most_rows:
+                    raise BackendError("too many rows")
+                error = script.errors.get(number, 0) + script.batch_error * (rows > 1)
+                values[layer.name] = exact + np.float32(error)
+                seconds += rows * script.row_ms / 1000
                 seconds += script.ms_of.get(number, script.ms) * script.sites.get(site, 1) / 1000
             self._cpu += seconds * script.busy
             seconds /= threads if script.parallel else 1

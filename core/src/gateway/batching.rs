@@ -21,6 +21,8 @@ use crate::wording::seconds;
 pub struct Rules {
     /// None for a model that is not batched. It then has only a queue, and each request is a batch.
     pub most_rows: Option<usize>,
+    /// A request with more rows than that runs whole, since nobody has set them as a limit.
+    pub keeps_whole: bool,
     pub delay: Duration,
     /// Sizes that end the delay.
     pub preferred: Vec<usize>,
@@ -96,6 +98,7 @@ impl Batcher {
         let agrees = |group: &Vec<_>| group.iter().all(|axis| size_of(axis) == size_of(&group[0]));
         let is_joinable = rows > 0 && self.rules.equal_sizes.iter().all(agrees);
         match rows > most {
+            true if self.rules.keeps_whole => self.run_whole(job, rows, false, patience).await,
             // Empty rows cost nothing to claim, and each part would cost a run.
             true if is_joinable && total_size(inputs) == 0 => self.run_whole(job, 1, false, patience).await,
             true if is_joinable => self.run_in_parts(job, rows, most, patience).await,

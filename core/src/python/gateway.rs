@@ -38,7 +38,7 @@ struct PortTable {
 #[derive(FromPyObject)]
 struct OfferTable<'py> {
     policy: PolicyTable,
-    batching: bool,
+    batch_rows: Option<usize>,
     equal_sizes: Vec<Vec<(String, usize)>>,
     sequence_models: Vec<String>,
     contract: Option<Bound<'py, PyAny>>,
@@ -166,7 +166,8 @@ impl PyGateway {
             axes.into_iter().map(|(name, axis)| (Name::from(name), axis)).collect()
         };
         let rules = Rules {
-            most_rows: own.max_batch.filter(|_| offer.batching),
+            most_rows: offer.batch_rows,
+            keeps_whole: own.max_batch.is_none(),
             delay: duration(own.batch_delay),
             preferred: own.preferred_batches,
             equal_sizes: offer.equal_sizes.into_iter().map(group).collect(),

@@ -81,6 +81,14 @@ fn those_that_wait_are_joined_by_priority_and_arrival() {
 }
 
 #[test]
+fn a_size_that_is_no_limit_joins_requests_and_splits_none() {
+    let served = batched(Rules { keeps_whole: true, ..rules(4) });
+    assert!(served.infer(rows(9)).is_ok());
+    assert!(together(&served, Vec::from([1, 2, 2].map(rows))).iter().all(Result::is_ok));
+    assert_eq!(*served.echo.runs.lock(), [9, 1, 2 + 2]);
+}
+
+#[test]
 fn a_bad_request_fails_alone() {
     let bad = request(&[("x", &tensor(DType::Int64, &[1], POISON))], &[]);
     let answers = together(&batched(rules(8)), vec![rows(1), rows(2), bad, rows(3)]);
