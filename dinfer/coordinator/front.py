@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -13,10 +14,11 @@ from dinfer.coordinator.gateway_client import GatewayClient
 from dinfer.coordinator.resources import Resources, barred_in_words, in_words, with_resources
 from dinfer.coordinator.survey import GATEWAY
 from dinfer.errors import Error, UnavailableError, brief
-from dinfer.gateway.catalogue import Catalogue
+from dinfer.gateway.catalogue import Catalogue, Offer
+from dinfer.gateway.changes import changes
 from dinfer.gateway.outbox import Command
 from dinfer.gateway.settings import Addresses, GatewaySettings
-from dinfer.gateway.table import RoutingTable, Traffic
+from dinfer.gateway.table import Routes, RoutingTable, Traffic
 from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.wire.address import is_wildcard, split_address
 from dinfer.wording import counted
@@ -49,6 +51,9 @@ class Front:
             needs,
         )
         self._table, self._catalogue = left.table, left.catalogue
+        # What every gateway is known to have. After a failure that is nothing, so all is sent again.
+        self._shared_plans: Mapping[str, Routes] = {}
+        self._shared_offers: Mapping[str, Offer] = {}
         self._lock = threading.Lock()  # so that a new gateway misses no change
         self._closed = threading.Event()
         self._all = [
@@ -80,13 +85,16 @@ class Front:
 
     def publish(self, table: RoutingTable) -> None:
         with self._lock:
-            self._table = table
-            self._each("publish", table)
+            self._table, shared, self._shared_plans = table, self._shared_plans, {}
+            self._each("publish", replace(table, plans={}), changes(shared, table.plans))
+            self._shared_plans = table.plans
 
     def offer(self, catalogue: Catalogue) -> None:
+        offers = {offer.plan_id: offer for offer in catalogue.offers}
         with self._lock:
-            self._catalogue = catalogue
-            self._each("offer", catalogue)
+            self._catalogue, shared, self._shared_offers = catalogue, self._shared_offers, {}
+            self._each("offer", replace(catalogue, offers=()), changes(shared, offers))
+            self._shared_offers = offers
 
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
         self._any("warm", plan_id, shapes)
@@ -202,6 +210,7 @@ class Front:
         try:
             gateway.call("publish", self._table or RoutingTable())
         except Error:
+            self._shared_plans = {}
             if gateway.lost.is_set():
                 raise
         if self._catalogue is not None:

@@ -58,8 +58,9 @@ class WorkerClient:
 
     def is_still_there(self) -> bool:
         """Whether the same worker answers, and still has its plans. Asking keeps those loaded."""
+        request = pb.DescribeRequest(plans_in_use=list(self._plans), brief=True)
         try:
-            info = self._call("Describe", pb.DescribeRequest(plans_in_use=list(self._plans)), _PROBE_SECONDS)
+            info = self._call("Describe", request, _PROBE_SECONDS)
         except Error:
             return False
         return info.id == self.info.id and not info.expired_plans

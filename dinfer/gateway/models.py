@@ -43,7 +43,7 @@ class Models:
         by_version = {(served.wiring.name, served.wiring.version): served.core for served in self}
         offered = [
             known
-            if (known := self._served.get(o.plan_id)) and known.offer == o
+            if (known := self._served.get(o.plan_id)) and (known.offer is o or known.offer == o)
             else self._serve(o, by_version)
             for o in catalogue.offers
         ]

@@ -20,7 +20,8 @@ class Routing:
         }
         self.executor.locate(dict(table.machines), has_rivals=table.is_for_a_cluster)
         for key, routes in table.plans.items():
-            self.executor.route(plans[key], routes.replicas, routes.problem)
+            if routes is not self.table.plans.get(key):
+                self.executor.route(plans[key], routes.replicas, routes.problem)
         for key in old.keys() - plans.keys():
             self.executor.route(old[key], None)
         self.table, self.plans = table, plans

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import pickle
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from google.protobuf import descriptor_pb2
@@ -13,7 +14,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from dinfer import _core
 from dinfer.errors import Error
-from dinfer.gateway.catalogue import Catalogue
+from dinfer.gateway.catalogue import Catalogue, Offer
+from dinfer.gateway.changes import patched
 from dinfer.gateway.control import ControlService
 from dinfer.gateway.http import Routes
 from dinfer.gateway.metrics import metrics_route
@@ -25,6 +27,7 @@ from dinfer.gateway.rest import Rest
 from dinfer.gateway.routing import Routing
 from dinfer.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
+from dinfer.gateway.table import Routes as PlanRoutes
 from dinfer.gateway.table import RoutingTable, Traffic
 from dinfer.gateway.trials import Trials
 from dinfer.planner.machine import available_cores
@@ -76,11 +79,18 @@ class Gateway:
         self._outbox.ask_again()
         return self._deed, pickle.dumps((self._addresses, self._table, self._catalogue))
 
-    def publish(self, table: RoutingTable) -> None:
+    def publish(self, table: RoutingTable, changed: Mapping[str, PlanRoutes | None] | None = None) -> None:
+        """With `changed`, its plans are those of the last table with these changes."""
+        if changed is not None:
+            table = replace(table, plans=patched(self._table.plans, changed))
         self._table = table
         run_on_loop(self._server.publish(table))
 
-    def offer(self, catalogue: Catalogue) -> None:
+    def offer(self, catalogue: Catalogue, changed: Mapping[str, Offer | None] | None = None) -> None:
+        """With `changed`, its offers are those of the last catalogue with these changes."""
+        if changed is not None:
+            last = {offer.plan_id: offer for offer in (self._catalogue or Catalogue()).offers}
+            catalogue = replace(catalogue, offers=list(patched(last, changed).values()))
         run_on_loop(self._server.offer(catalogue))
         self._catalogue = catalogue
 
@@ -244,7 +254,7 @@ class _Server:
         while True:
             await asyncio.sleep(RENEWAL_SECONDS)
             table = self.routing.table
-            request = DescribeRequest(plans_in_use=table.plans)
+            request = DescribeRequest(plans_in_use=table.plans, brief=True)
             calls = (ask(self._mesh, address, "Describe", request) for address in table.workers.values())
             await asyncio.gather(*calls, return_exceptions=True)
 

@@ -42,8 +42,8 @@ class InferenceService:
     @property
     def ready(self) -> bool:
         """One model in trouble does not take the others out of service. With none, it is ready for some."""
-        states = [self._models.readiness(served)[0] for served in self._models]
-        return self._models.loaded and (any(states) or not states)
+        models = self._models
+        return models.loaded and (any(models.readiness(each)[0] for each in models) or not list(models))
 
     async def server_live(self, _request: pb.ServerLiveRequest, _context: Any) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)

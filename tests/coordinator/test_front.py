@@ -1,7 +1,9 @@
 """Several gateways as one, on a Ray that is made up."""
 
+import pickle
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -9,8 +11,10 @@ from dinfer.coordinator import actors, front
 from dinfer.coordinator.estate import Estate, LeftGateway
 from dinfer.coordinator.resources import Cluster, Node
 from dinfer.errors import UnavailableError
+from dinfer.gateway import server
+from dinfer.gateway.catalogue import Catalogue, Offer, Policy
 from dinfer.gateway.settings import Addresses
-from dinfer.gateway.table import RoutingTable
+from dinfer.gateway.table import Routes, RoutingTable
 
 ADDRESSES = Addresses("127.0.0.1:1", None, None)
 
@@ -57,6 +61,37 @@ def test_a_worker_that_is_away_keeps_no_gateway_from_its_routes_and_catalogue(ad
     with pytest.raises(UnavailableError):
         gateways.publish(RoutingTable())
     assert calls == [["publish", "offer", "publish"]] * 2
+
+
+def test_gateways_are_sent_only_what_has_changed_and_everything_after_a_failure(adopting, monkeypatch):
+    gateways, real, sent = adopting(2)[0], {node: server.Gateway() for node in "ab"}, []
+    monkeypatch.setattr(server, "run_on_loop", lambda coroutine: coroutine.close())
+
+    def deliver(client, method, *arguments):
+        sent.append(pickle.dumps(arguments))
+        getattr(real[client.node], method)(*pickle.loads(sent[-1]))
+
+    def announce(**workers):
+        """Gives the models whose routes or offers were sent."""
+        table = RoutingTable(plans={name: Routes(f"{name} wiring", [[w]]) for name, w in workers.items()})
+        catalogue = Catalogue(
+            [Offer(name, Policy(), notes=(f"{name} on {w}",)) for name, w in workers.items()]
+        )
+        sent.clear()
+        gateways.publish(table)
+        gateways.offer(catalogue)
+        assert all((each._table, each._catalogue) == (table, catalogue) for each in real.values())
+        return [name for name in workers if f"{name} ".encode() in b"".join(sent)]
+
+    monkeypatch.setattr(Gateway, "call", deliver)
+    assert announce(first=1, second=1) == ["first", "second"]
+    assert announce(first=1, second=2, third=1) == ["second", "third"]
+    assert announce(first=1, third=1) == []
+    for method, nothing in (("publish", RoutingTable()), ("offer", Catalogue())):
+        failing = mock.patch.object(real["a"], method, side_effect=UnavailableError("No."))
+        with failing, pytest.raises(UnavailableError):
+            getattr(gateways, method)(nothing)
+        assert announce(first=1, third=1) == ["first", "third"]
 
 
 def test_a_deployment_is_adopted_though_its_cluster_now_has_too_few_nodes(adopting, caplog):

@@ -62,6 +62,9 @@ class WorkloadService:
         return Device(**asdict(replace(device, memory_bytes=device.memory_bytes or available_memory())))
 
     async def describe(self, request: pb.DescribeRequest, _context: Any) -> pb.WorkerInfo:
+        expired = self.orphans.renew(request.plans_in_use)
+        if request.brief:
+            return pb.WorkerInfo(id=self._mesh.id, expired_plans=expired)
         return pb.WorkerInfo(
             id=self._mesh.id,
             backend=self._choice.name,
@@ -71,7 +74,7 @@ class WorkloadService:
             fingerprint=fingerprint(),
             cpu_seconds=time.process_time(),
             partitions=(_describe_partition(each, self.host.totals(each)) for each in self.host.partitions),
-            expired_plans=self.orphans.renew(request.plans_in_use),
+            expired_plans=expired,
             live_handles=self._mesh.live_handles,
             queued=self.host.core.queued,
             live_sequences=self.host.core.live_sequences,

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::{Error, Result};
 use crate::tensor::Name;
@@ -53,7 +53,8 @@ impl Admission {
 
     pub fn share_among(&mut self, models: &[Name]) {
         self.models = models.len().max(1);
-        self.queues.retain(|name, queue| queue.load[0] > 0 || models.contains(name));
+        let offered: FxHashSet<_> = models.iter().collect();
+        self.queues.retain(|name, queue| queue.load[0] > 0 || offered.contains(name));
         let beyond = |kind| self.queues.values().map(|queue| self.beyond_share(queue.load)[kind]).sum();
         self.borrowed = [beyond(0), beyond(1)];
     }

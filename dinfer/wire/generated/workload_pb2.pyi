@@ -24,6 +24,9 @@ class DescribeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PLANS_IN_USE_FIELD_NUMBER: _builtins.int
+    BRIEF_FIELD_NUMBER: _builtins.int
+    brief: _builtins.bool
+    """Asks for only `id` and `expired_plans`, since the rest takes long with many models."""
     @_builtins.property
     def plans_in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A standalone worker unloads a plan that no caller has named here for five minutes."""
@@ -32,10 +35,11 @@ class DescribeRequest(_message.Message):
         self,
         *,
         plans_in_use: _abc.Iterable[_builtins.str] | None = ...,
+        brief: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["plans_in_use", b"plans_in_use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brief", b"brief", "plans_in_use", b"plans_in_use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
