@@ -194,11 +194,20 @@ def result(
 
 
 def call(
-    actor: Any, method: str, arguments: Sequence[Any], who: str, check: Callable[[], None] = lambda: None
+    actor: Any,
+    method: str,
+    arguments: Sequence[Any],
+    who: str,
+    check: Callable[[], None] = lambda: None,
+    *,
+    idle: bool = False,
 ) -> Any:
-    """For a running actor. It waits for as long as that lives, or until `check` raises."""
+    """For a running actor. It waits for as long as that lives, or until `check` raises.
+
+    With `idle`, no quick answer is expected, and so it polls slowly from the start.
+    """
     try:
-        return _wait_for(submit(actor, method, *arguments), check)
+        return _wait_for(submit(actor, method, *arguments), check, idle)
     except ray.exceptions.RayError as error:
         if cause := _cause(error):
             raise UnavailableError(f"{who} failed: {brief(repr(cause), 600)}") from error
@@ -209,9 +218,9 @@ def _on(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-def _wait_for(call: Any, check: Callable[[], None]) -> Any:
+def _wait_for(call: Any, check: Callable[[], None], idle: bool = False) -> Any:
     """It polls, so that other threads can use Ray or shut it down meanwhile."""
-    start = time.monotonic()
+    start, shortest = time.monotonic(), _LONGEST_POLL_SECONDS if idle else _SHORTEST_POLL_SECONDS
     while True:
         try:
             with connected():
@@ -222,7 +231,7 @@ def _wait_for(call: Any, check: Callable[[], None]) -> Any:
             if not isinstance(error, ray.exceptions.GetTimeoutError):
                 raise
         check()
-        time.sleep(min(max((time.monotonic() - start) / 4, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
+        time.sleep(min(max((time.monotonic() - start) / 4, shortest), _LONGEST_POLL_SECONDS))
 
 
 def _reason(error: BaseException) -> str:

@@ -40,7 +40,9 @@ _UNLESS_SET = {
     "RAY_local_fs_monitor_interval_ms": "5000",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
     "RAY_report_worker_backlog_interval_ms": "10000",
-    "LOG_NAME_UPDATE_INTERVAL_S": "2",
+    # Ray looks for new log files ten times a second, and keeps to this interval only above the threshold.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "0.25",  # less than a worker takes to start
 }
 # Ray's sockets lie deep in its folder, and a socket's path may have 107 bytes.
 _LONGEST_TEMP_PATH = 20

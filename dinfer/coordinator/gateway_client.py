@@ -29,7 +29,7 @@ class GatewayClient:
         """It waits for the gateway to listen."""
         return self._started()
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any, idle: bool = False) -> Any:
         who, check_node = f"The gateway at {self.addresses.grpc}", self._survey.watch(self.node)
 
         def check() -> None:
@@ -38,7 +38,7 @@ class GatewayClient:
                 raise UnavailableError(f"{who} cannot be reached.")
 
         try:
-            return actors.call(self.actor, method, arguments, who, check)
+            return actors.call(self.actor, method, arguments, who, check, idle=idle)
         except actors.ActorLost:
             self.lost.set()
             raise
@@ -47,9 +47,10 @@ class GatewayClient:
         """Passes on its log and its clients' commands while it lives, since it still logs while it drains."""
 
         def relay() -> None:
+            items: list[Command | logging.LogRecord] = []
             with contextlib.suppress(Error):
                 while True:
-                    items = self.call("take_outbox", _POLL_SECONDS)
+                    items = self.call("take_outbox", _POLL_SECONDS, idle=not items)
                     for item in items:
                         if isinstance(item, Command):
                             on_command(self, item)
