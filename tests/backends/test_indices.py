@@ -1,6 +1,6 @@
 """An index out of range is the request's fault on every backend, and one in range gives the engine's answer.
 
-`cuda` runs on the CPU's provider here. Its checks replace a wrong index, so that provider never sees one.
+With no GPU, `cuda` runs on the CPU's provider. Its checks replace a wrong index, so that provider never sees one.
 """
 
 from dataclasses import replace
@@ -14,6 +14,7 @@ from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.registry import BackendChoice
 from dinfer.dialects.files import read_model
 from dinfer.graph import State, Weight
+from tests.support import cuda
 from tests.support.engines import assert_close, own_engine
 from tests.support.models import floats, onnx_file, tflite_file, tflite_graph, tflite_layer
 
@@ -55,7 +56,7 @@ CONSTANTS = {
 
 
 def workload_of(name, graph):
-    options = {"provider": "CPUExecutionProvider"} if name == "cuda" else {}
+    options = cuda.OPTIONS if name == "cuda" else {}
     backend = discovered(BackendChoice(name, name, options).create())
     assert backend.support(graph) == {}
     return compile_on(backend, graph)
@@ -202,7 +203,7 @@ def test_other_operators_with_indices_check_them_or_go_to_a_backend_that_does(tm
     path = onnx_file(
         tmp_path, f"(int64[1] i) => (float[] y) {{ {layers} }}", 21 if case == "RoiAlign" else 24, **constants
     )
-    options = {"cuda.provider": "CPUExecutionProvider"} if name == "cuda" else {}
+    options = {f"cuda.{key}": value for key, value in cuda.OPTIONS.items() if name == "cuda"}
     with dinfer.load(
         path, backends=list({name: 0, "onnxruntime": 0}), options=options, keep_slivers=True
     ) as model:

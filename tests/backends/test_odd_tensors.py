@@ -12,6 +12,7 @@ from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.registry import BackendChoice
 from dinfer.dialects.files import read_model
 from dinfer.graph import STRING, TensorInfo
+from tests.support import cuda
 from tests.support.engines import assert_identical
 from tests.support.models import onnx_file, tflite_file, tflite_graph, tflite_layer
 from tests.support.tosa import tosa_python
@@ -59,7 +60,7 @@ def two_reshapes(folder, dialect, dtypes, shape):
 def test_on_each_backend(tmp_path, name, dialect, shape):
     if name == "tosa":
         tosa_python()
-    options = {"cuda": {"provider": "CPUExecutionProvider"}, "mock": {"ops": "all"}}.get(name, {})
+    options = {"cuda": cuda.OPTIONS, "mock": {"ops": "all"}}.get(name, {})
     backend, taken = discovered(BackendChoice(name, name, options).create()), set()
     for dtype in DTYPES:
         graph = read_model(two_reshapes(tmp_path, dialect, [dtype], shape))

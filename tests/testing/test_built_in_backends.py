@@ -6,6 +6,7 @@ import zlib
 import pytest
 
 from dinfer.testing import LayerTests
+from tests.support.cuda import needs_cuda
 from tests.support.tosa import tosa_python
 
 
@@ -15,6 +16,11 @@ class TestReference(LayerTests):
 
 class TestOnnxRuntime(LayerTests):
     backend = "onnxruntime"
+
+
+@needs_cuda
+class TestCuda(LayerTests):
+    backend = "cuda"
 
 
 class TestLiteRt(LayerTests):
