@@ -39,7 +39,8 @@ def build() -> list[str]:
     target = Path(os.environ.get("CARGO_TARGET_DIR") or CORE / "target").resolve()
     # For the stable ABI, PyO3 needs no interpreter. So another Python does not cause another build.
     settings = {"PYO3_NO_PYTHON": "1", "PYO3_BUILD_EXTENSION_MODULE": "1", "CARGO_TARGET_DIR": str(target)}
-    command = ["cargo", "build", "--quiet", "--locked", "--release", "--features", "python"]
+    # Beside the library that tests link to, cargo would skip link-time optimization.
+    command = "cargo rustc --quiet --locked --release --features python --lib --crate-type cdylib".split()
     if subprocess.run(command, cwd=CORE, env=os.environ | settings).returncode:
         sys.exit("dinfer's core could not be built; cargo says why above.")
     files = {

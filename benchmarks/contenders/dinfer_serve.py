@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 import dinfer
-from contenders.contender import MAX_BATCH
 from contenders.judging import allowing_another_engine
 from contenders.models import Model
 from contenders.processes import running
@@ -31,14 +30,13 @@ def start(models: Sequence[Model], *flags: object, cache: Path | None = None) ->
 
 @contextlib.contextmanager
 def start_tuned(models: Sequence[Model], cache: Path) -> Iterator[Server]:
-    """With `-c auto` and batching. It is given samples, as its documentation advises."""
+    """With `-c auto`, which chooses the batch size too. It is given samples, as its documentation advises."""
     [model] = models
     with tempfile.TemporaryDirectory() as folder:
         flags: list[object] = ["-c", "auto"]
         for index, sample in enumerate(model.samples[:_TUNING_SAMPLES]):
             np.savez(file := Path(folder, f"{index}.npz"), **sample)
             flags += ["--sample", file]
-        flags += ["--max-batch", MAX_BATCH] if model.has_free_batch else []
         with start(models, *flags, cache=cache) as server:
             with dinfer.Client(server.address) as client:
                 [status] = client.status()["models"]

@@ -13,7 +13,7 @@ LABELS = {
     RAY_SERVE: "Ray Serve",
     DINFER: "dinfer",
     TRITON_BATCHED: "Triton, batching",
-    TUNED: "dinfer, auto and batching",
+    TUNED: "dinfer, auto",
 }
 THROUGHPUT, LATENCY, CPU = "credited_throughput", "latency_ms", "cpu_ms"
 

@@ -47,7 +47,7 @@ def verdicts(figures: Figures) -> Iterator[Verdict]:
     for what, measure, ours, theirs, summary, target in (
         ("Throughput against Triton", THROUGHPUT, DINFER, TRITON, geometric_mean, 1.25),
         ("The same, on the worst model", THROUGHPUT, DINFER, TRITON, min, 1.0),
-        ("Auto and batching against Triton's best", THROUGHPUT, TUNED, TRITON_BATCHED, geometric_mean, 1.5),
+        ("Auto against Triton's best", THROUGHPUT, TUNED, TRITON_BATCHED, geometric_mean, 1.5),
         ("Throughput against Ray Serve", THROUGHPUT, DINFER, RAY_SERVE, geometric_mean, 3.5),
         ("Latency against Triton", LATENCY, DINFER, TRITON, geometric_mean, 0.8),
     ):

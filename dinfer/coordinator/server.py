@@ -211,6 +211,7 @@ def serve(
     check_counts(max_batch=max_batch, gateways=gateways)
     access = Access(_token(token_file), _token(control_token_file, CONTROL_VARIABLE))
     workers = WorkerSettings(None, hang_timeout, allow_fault_injection, wire_tls.worker_tls(worker_tls))
+    target = ray_address(ray)
     settings = GatewaySettings(
         host=host,
         grpc_port=grpc_port,
@@ -226,6 +227,7 @@ def serve(
         access=access,
         tls=tls,
         worker_tls=workers.tls,
+        shares_cores=target == EMBEDDED and not remote,
     )
     settings.check_can_listen(insecure)
     remote_token = None
@@ -233,7 +235,6 @@ def serve(
         remote_token = standalone_token(
             access.control_token, access.token, host, "a server with --remote", "--control-token-file"
         )
-    target = ray_address(ray)
     joins = target not in (None, EMBEDDED)
     if gateways > 1 and (target == EMBEDDED or not (is_wildcard(host) or is_loopback(host))):
         raise UsageError(

@@ -138,7 +138,8 @@ class _Server:
         }
 
     async def start(self, settings: GatewaySettings, worker_token: str) -> Addresses:
-        _core.start_threads(available_cores())
+        # Beside busy workers, further threads only wake each other.
+        _core.start_threads(max(available_cores() // 2, 1) if settings.shares_cores else available_cores())
         self._tasks, self._settings = Tasks(), settings
         mesh = self._mesh = _core.Mesh(worker_token, settings.worker_tls)
         self.routing = Routing(_core.Executor(mesh.id, mesh.links, served=True))

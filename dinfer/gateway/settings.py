@@ -42,6 +42,8 @@ class GatewaySettings:
     access: Access
     tls: Tls | None
     worker_tls: Tls | None
+    shares_cores: bool = False
+    """Whether the workers fill the cores of its machine."""
     trace_variables: Mapping[str, str] = field(default_factory=trace_variables, repr=False)
     """Those of the process that makes the settings. They may hold a collector's key."""
 

@@ -1,6 +1,6 @@
 """An index out of range is the request's fault on every backend, and one in range gives the engine's answer.
 
-With no GPU, `cuda` runs on the CPU's provider. Its checks replace a wrong index, so that provider never sees one.
+With no GPU, `cuda` runs on the CPU's provider. Its checks keep a wrong index from that provider.
 """
 
 from dataclasses import replace

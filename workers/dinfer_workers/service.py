@@ -30,6 +30,7 @@ from dinfer.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
 from dinfer.wire.graphs import GraphDecoder
 from dinfer.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer_workers.captures import Captures
+from dinfer_workers.huge_pages import collapse_after_loading
 from dinfer_workers.orphans import Orphans
 from dinfer_workers.weights import WeightStore
 
@@ -144,6 +145,8 @@ class WorkloadService:
             await asyncio.to_thread(self.host.load, spec, threads, replan, first.partition.hand_back)
         except LayersFailed as failure:
             await context.write(pb.LoadReply(failed_layers=failure.reasons))
+        else:
+            collapse_after_loading(spec.subgraph)
 
     async def unload(self, request: pb.UnloadRequest, _context: Any) -> pb.UnloadReply:
         self.host.unload(request.plan_id)

@@ -4,7 +4,7 @@
 //! wakes the one that waited last, whose caches are the warmest. One is always left waiting, so that
 //! cancellations, pings and other models' requests are heard during a run.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
@@ -23,6 +23,8 @@ const STACK_BYTES: usize = 8 << 20; // as Python's own threads have
 thread_local! {
     /// The pool in which this thread is about to look for work.
     static POOL: Cell<*const Threads> = const { Cell::new(std::ptr::null()) };
+    /// The work that it has made ready for itself. Another thread would run that with cold caches.
+    static NEXT: RefCell<Option<Work>> = const { RefCell::new(None) };
 }
 
 /// For workloads whose language has a state for each thread.
@@ -79,9 +81,12 @@ impl Threads {
 
     /// Gives the work back if no thread can take it.
     pub(super) fn push(self: &Arc<Self>, work: Work) -> Option<Work> {
+        let is_own_thread = POOL.get() == Arc::as_ptr(self);
+        if is_own_thread && NEXT.with_borrow(Option::is_none) {
+            return NEXT.replace(Some(work));
+        }
         let mut state = self.state.lock();
-        // One of these threads is about to look for work by itself.
-        if POOL.get() != Arc::as_ptr(self) && (state.is_closed || self.rouse(&mut state).is_err()) {
+        if !is_own_thread && (state.is_closed || self.rouse(&mut state).is_err()) {
             return Some(work);
         }
         state.ready.push_back(work);
@@ -112,7 +117,7 @@ impl Threads {
         let Some(waiting) = self.waiting.get() else { return };
         let mut state = self.state.lock();
         loop {
-            if let Some(work) = state.ready.pop_front() {
+            if let Some(work) = NEXT.take().or_else(|| state.ready.pop_front()) {
                 state.idle -= 1;
                 if !state.ready.is_empty() || (state.idle == 0 && self.read_mail.get().is_some()) {
                     let _ = self.rouse(&mut state); // failing that, this thread comes back to it
