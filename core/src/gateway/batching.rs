@@ -47,6 +47,7 @@ struct State {
     arrivals: u64,
     slots: usize,
     under_way: usize,
+    rows_under_way: usize,
     timer: Option<Task<()>>,
 }
 
@@ -57,13 +58,22 @@ pub struct Batcher {
     state: Mutex<State>,
 }
 
-/// A batch or a lone request that is under way.
-struct Slot(Arc<Batcher>);
+/// A batch or a lone request that is under way, with its rows.
+struct Slot(Arc<Batcher>, usize);
+
+impl Slot {
+    fn take(batcher: &Arc<Batcher>, state: &mut State, rows: usize) -> Self {
+        state.under_way += 1;
+        state.rows_under_way = state.rows_under_way.saturating_add(rows);
+        Self(batcher.clone(), rows)
+    }
+}
 
 impl Drop for Slot {
     fn drop(&mut self) {
         let state = &mut *self.0.state.lock();
         state.under_way -= 1;
+        state.rows_under_way = state.rows_under_way.saturating_sub(self.1);
         self.0.launch(state);
     }
 }
@@ -148,8 +158,7 @@ impl Batcher {
         if !is_joinable
             || (state.waiting.is_empty() && state.under_way < state.slots && self.rules.delay.is_zero())
         {
-            state.under_way += 1;
-            return Err(Slot(self.clone()));
+            return Err(Slot::take(self, state, rows));
         }
         state.arrivals += 1;
         let (number, (answer, answered)) = (state.arrivals, oneshot::channel());
@@ -170,7 +179,7 @@ impl Batcher {
     fn launch(self: &Arc<Self>, state: &mut State) {
         state.timer = None;
         while !state.waiting.is_empty() && state.under_way < state.slots {
-            let (places, is_ready) = self.next_batch(&state.waiting);
+            let (places, is_ready) = self.next_batch(state);
             let since = places.iter().map(|place| state.waiting[*place].since).min();
             let due = since.and_then(|since| since.checked_add(self.rules.delay));
             if !is_ready && due.is_none_or(|due| due > Instant::now()) {
@@ -183,15 +192,25 @@ impl Batcher {
             }
             let mut members: Vec<_> = places.iter().rev().map(|place| state.waiting.remove(*place)).collect();
             members.reverse();
-            state.under_way += 1;
-            let slot = Slot(self.clone());
+            let slot = Slot::take(self, state, members.iter().map(|member| member.rows).sum());
             tasks::detach(async move { slot.0.run_joined(members).await });
         }
     }
 
+    /// While one worker ran a batch of nearly all the rows, the others would run the rest one by one.
+    fn even_share(&self, state: &State, most: usize) -> usize {
+        if !self.rules.delay.is_zero() || !self.rules.preferred.is_empty() {
+            return most;
+        }
+        let waiting = state.waiting.iter().take(most.saturating_mul(state.slots)).map(|entry| entry.rows);
+        let rows = waiting.fold(state.rows_under_way, usize::saturating_add);
+        rows.div_ceil(state.slots).max(state.waiting[0].rows).min(most)
+    }
+
     /// The places of the first that waits and of those like it, and whether waiting for more would be no use.
-    fn next_batch(&self, waiting: &[Waiting]) -> (Vec<usize>, bool) {
+    fn next_batch(&self, state: &State) -> (Vec<usize>, bool) {
         let Some(most) = self.rules.most_rows else { return (vec![0], true) };
+        let (waiting, most) = (&state.waiting, self.even_share(state, most));
         let (first, mut places, mut rows) = (&waiting[0].order.inputs, Vec::new(), 0);
         for (place, entry) in
             waiting.iter().enumerate().filter(|(_, entry)| have_like_rows(first, &entry.order.inputs))
