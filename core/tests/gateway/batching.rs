@@ -81,6 +81,17 @@ fn those_that_wait_are_joined_by_priority_and_arrival() {
 }
 
 #[test]
+fn with_no_delay_a_batch_leaves_other_workers_their_share() {
+    let served = batched(rules(16));
+    let plan = served.gateway.find("m", "").unwrap().plan.clone();
+    served.gateway.executor.route(&plan, Some(Ok([vec!["host".into(); 2]].into())));
+    assert!(together(&served, Vec::from([1; 8].map(rows))).iter().all(Result::is_ok));
+    let mut runs = served.echo.runs.lock().clone();
+    runs.sort();
+    assert_eq!(runs, [1, 1, 2, 4]);
+}
+
+#[test]
 fn a_size_that_is_no_limit_joins_requests_and_splits_none() {
     let served = batched(Rules { keeps_whole: true, ..rules(4) });
     assert!(served.infer(rows(9)).is_ok());
