@@ -20,8 +20,8 @@ import numpy as np
 from measuring import bare_engine, medians_ms, models
 
 import dinfer
-from dinfer.dialects import get_dialect
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.dialects.files import read_model
 
 LEAST_MS = 1.0
 LEAST_RATIO, AIM = 0.95, 1.15

@@ -23,7 +23,7 @@ from measuring import MINILM, Row, medians_ms, minilm_inputs, report
 from onnx import parser
 
 import dinfer
-from dinfer.dialects.hub import download
+from dinfer.ir.dialects.hub import download
 
 CLIENTS, MAX_BATCH = 32, 16
 DEVICE_MS = 5

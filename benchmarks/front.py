@@ -24,7 +24,7 @@ from contenders.processes import LOOPBACK, clean_up_on_sigterm, cpu_seconds, fre
 from measuring import Row, report
 
 import dinfer
-from dinfer.wire.datatypes import DATATYPES
+from dinfer.runtime.wire.datatypes import DATATYPES
 
 IMAGE_MODEL = "st_mobilenet_v2_035_f32"
 ROUNDS, SECONDS = 3, 1.5

@@ -21,8 +21,8 @@ from measuring import Row, medians_ms, report
 from onnx import parser
 
 import dinfer
-from dinfer.wire import rpc
-from dinfer.wire.generated.inference_pb2 import ModelStatisticsRequest
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.generated.inference_pb2 import ModelStatisticsRequest
 
 STAGES = 5
 SIZES = {"64 B": 64, "64 kB": 64_000, "1 MB": 1_000_000, "16 MiB": 16 << 20}

@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
-from dinfer.dialects.hub import download
+from dinfer.ir.dialects.hub import download
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 MINILM_NAME = "MiniLM 1x128"

@@ -15,7 +15,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from measuring import Row, report
 
-from dinfer.graph.scratch import scratch_folder
+from dinfer.ir.graph.scratch import scratch_folder
 from tests.support.large_model import write_large_model
 from tests.support.limited_serving import serve_limited
 

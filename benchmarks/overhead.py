@@ -20,7 +20,7 @@ from measuring import MINILM, Row, bare_engine, medians_ms, minilm_inputs, model
 from onnx import TensorProto, helper
 
 import dinfer
-from dinfer.dialects.hub import download
+from dinfer.ir.dialects.hub import download
 
 COMMAND = Path(sys.executable).with_name("dinfer")
 

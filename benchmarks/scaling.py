@@ -26,7 +26,7 @@ from measuring import Row, medians_ms, models, report
 from onnx import parser
 
 import dinfer
-from dinfer.coordinator.ray_session import ray_session
+from dinfer.serving.coordinator.ray.session import ray_session
 
 COMMAND = Path(sys.executable).with_name("dinfer")
 LAYERS, LAYER_MS = 40, 1.5

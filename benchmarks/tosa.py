@@ -16,8 +16,8 @@ import numpy as np
 from measuring import Row, models, report
 
 import dinfer
-from dinfer.dialects import get_dialect
-from dinfer.verify.difference import USUAL
+from dinfer.ir.dialects import get_dialect
+from dinfer.measure.verify.difference import USUAL
 
 FLOAT_BOUND = 0.1
 BOUNDS = {"basic_pitch_f32.tflite": 1.0}  # LiteRT's own kernels differ from each other by as much

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dinfer.client import AsyncClient, Client
-    from dinfer.coordinator.server import Server, serve
+    from dinfer.compiler.network import Network
     from dinfer.errors import Error
     from dinfer.loading import load
-    from dinfer.network import Network
     from dinfer.runtime.model import Model
-    from dinfer.wire.tls import Tls
+    from dinfer.runtime.wire.tls import Tls
+    from dinfer.serving.coordinator.server import Server
+    from dinfer.serving.serve import serve
 
 __all__ = ["AsyncClient", "Client", "Error", "Model", "Network", "Server", "Tls", "load", "serve"]
 
@@ -20,11 +21,11 @@ _HOMES = {
     "Client": "dinfer.client",
     "Error": "dinfer.errors",
     "Model": "dinfer.runtime.model",
-    "Network": "dinfer.network",
-    "Server": "dinfer.coordinator.server",
-    "Tls": "dinfer.wire.tls",
+    "Network": "dinfer.compiler.network",
+    "Server": "dinfer.serving.coordinator.server",
+    "Tls": "dinfer.runtime.wire.tls",
     "load": "dinfer.loading",
-    "serve": "dinfer.coordinator.server",
+    "serve": "dinfer.serving.serve",
 }
 
 

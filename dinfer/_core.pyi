@@ -5,14 +5,14 @@ from concurrent.futures import Future
 from typing import Any, Literal, TypeAlias
 
 from dinfer.errors import Error
-from dinfer.gateway.catalogue import Offer
-from dinfer.gateway.ports import Port
-from dinfer.gateway.settings import GatewaySettings
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer.runtime.fallback import LoadedPartition
+from dinfer.runtime.telemetry.spans import Span
+from dinfer.runtime.wire.tls import Tls
 from dinfer.runtime.wiring import Wiring
-from dinfer.telemetry.spans import Span
-from dinfer.wire.tls import Tls
+from dinfer.serving.gateway.catalogue import Offer
+from dinfer.serving.gateway.ports import Port
+from dinfer.serving.gateway.settings import GatewaySettings
 
 _Address: TypeAlias = tuple[str, int]
 

@@ -111,6 +111,15 @@ def from_code(code: str, message: str) -> Error:
     return error
 
 
+def as_error(problem: Exception) -> Error:
+    """For a caller that takes only dinfer's own errors."""
+    if isinstance(problem, Error):
+        return problem
+    error = Error(f"{type(problem).__name__}: {brief(problem)}")
+    error.__cause__ = problem
+    return error
+
+
 def brief(problem: object, limit: int = MAX_TEXT_BYTES) -> str:
     """`problem` as one line of at most about `limit` bytes."""
     text = " ".join(str(problem).split()) or type(problem).__name__

@@ -7,19 +7,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dinfer.dialects.files import pick_signature
+from dinfer.compiler.network import ModelSource, Network, default_name, label_of, read_graphs
+from dinfer.compiler.passes import Optimization
+from dinfer.compiler.planner.saved import model_sha256, read_plan
+from dinfer.compiler.planner.settings import DEFAULT_TUNE_SECONDS, Constraints, Tuning
 from dinfer.errors import LayersFailed, ModelError, UsageError
-from dinfer.graph import Graph
-from dinfer.network import ModelSource, Network, default_name, label_of, read_graphs
-from dinfer.passes import Optimization
-from dinfer.planner.saved import model_sha256, read_plan
-from dinfer.planner.settings import DEFAULT_TUNE_SECONDS, Constraints, Tuning
+from dinfer.ir.dialects.files import pick_signature
+from dinfer.ir.graph import Graph
+from dinfer.measure.tuning import choose_plan
+from dinfer.measure.tuning.bench import LocalBench
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.local_hosts import LocalHosts
 from dinfer.runtime.model import Model
-from dinfer.tuning import choose_plan
-from dinfer.tuning.bench import LocalBench
 
 
 def load(

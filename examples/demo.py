@@ -18,9 +18,10 @@ from onnx import TensorProto, helper, numpy_helper
 from tokenizers import Tokenizer
 
 import dinfer
-from dinfer.cli import console, views
-from dinfer.dialects.hub import download
-from dinfer.planner.explain import explain
+from dinfer.cli import console
+from dinfer.cli.views import plans as views
+from dinfer.compiler.planner.explain import explain
+from dinfer.ir.dialects.hub import download
 
 REPOSITORY = "hf://Xenova/all-MiniLM-L6-v2"
 SENTENCES = [

@@ -11,8 +11,8 @@ import onnx.reference.ops.aionnx_preview_training
 import onnx.reference.ops.aionnxml
 from onnx.reference.op_run import OpRun
 
-from dinfer.dialects.tflite.facts import CUSTOM
-from dinfer.dialects.tflite.tables import schema
+from dinfer.ir.dialects.tflite.facts import CUSTOM
+from dinfer.ir.dialects.tflite.tables import schema
 from dinfer_workers.backends.reference.kernel import kernel_table
 
 SCRIPTS = Path(__file__).resolve().parent

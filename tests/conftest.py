@@ -37,7 +37,7 @@ def private_config(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray_address():
     """One embedded Ray for all tests. Commands that they start inherit its token and can join it."""
-    from dinfer.coordinator.ray_session import ray_session
+    from dinfer.serving.coordinator.ray.session import ray_session
 
     with ray_session("local"):
         import ray

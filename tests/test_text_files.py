@@ -8,14 +8,14 @@ from typing import Any
 import pytest
 
 import dinfer
-from dinfer.graph import STRING, TensorInfo
-from dinfer.loadtest.report_files import gather
-from dinfer.planner.plan import Stage
-from dinfer.planner.saved import SavedBackend, SavedPartition, SavedPlan, read_plan
-from dinfer.repository import Folder
-from dinfer.tensorfiles import read_tensor
-from dinfer.tensorfiles.labels import packed_labels, read_labels
-from dinfer.wire.tokens import configured_token
+from dinfer.compiler.planner.plan import Stage
+from dinfer.compiler.planner.saved import SavedBackend, SavedPartition, SavedPlan, read_plan
+from dinfer.ir.graph import STRING, TensorInfo
+from dinfer.ir.tensorfiles import read_tensor
+from dinfer.ir.tensorfiles.labels import packed_labels, read_labels
+from dinfer.runtime.wire.tokens import configured_token
+from dinfer.serving.repository import Folder
+from dinfer.tools.loadtest.report_files import gather
 from tests.support.models import onnx_file
 from tests.support.processes import ROOT, run
 from tests.support.repositories import put
@@ -27,7 +27,7 @@ PLAN = SavedPlan(
     partitions=(SavedPartition(0, ("layer",)),),
     notes=(WORD,),
 )
-REPORT = json.loads((ROOT / "tests" / "loadtest" / "report-version-1.json").read_text())
+REPORT = json.loads((ROOT / "tests" / "tools" / "loadtest" / "report-version-1.json").read_text())
 REPORT["settings"]["model"] = WORD
 
 

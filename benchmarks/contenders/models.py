@@ -32,7 +32,7 @@ def find(name: str) -> Model:
     if name == MINILM:
         from measuring import MINILM as SOURCE
 
-        from dinfer.dialects.hub import download
+        from dinfer.ir.dialects.hub import download
 
         path, has_free_batch = download(SOURCE), True
         samples = [_sentence(rng) for _ in range(_SAMPLES)]

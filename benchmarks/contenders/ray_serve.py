@@ -10,8 +10,8 @@ from contenders.local_ray import local_ray_variables
 from contenders.models import Model
 from contenders.processes import LOOPBACK, free_port, running
 from contenders.server import Server
-from dinfer.planner.machine import available_cores
-from dinfer.wire.datatypes import DATATYPES
+from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.runtime.wire.datatypes import DATATYPES
 
 SETTINGS = {
     # Its makers' switch: no thread for the model or the router, gRPC to the replicas, a frozen heap.

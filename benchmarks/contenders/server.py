@@ -13,8 +13,8 @@ from contenders.judging import Judge, against_the_engine
 from contenders.load import apply_load
 from contenders.models import Model
 from contenders.processes import Program
-from dinfer.wire import rpc
-from dinfer.wire.generated.inference_pb2 import ModelConfigRequest
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.generated.inference_pb2 import ModelConfigRequest
 
 _CALL_SECONDS = 60
 

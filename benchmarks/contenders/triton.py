@@ -21,8 +21,8 @@ from contenders.environments import environment, site_packages
 from contenders.models import Model
 from contenders.processes import LOOPBACK, Program, free_port, running
 from contenders.server import Server
-from dinfer.planner.machine import available_cores
-from dinfer.wire.datatypes import DATATYPES
+from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.runtime.wire.datatypes import DATATYPES
 
 # Two for each core were no faster on the smallest model, and slower on the others.
 INSTANCES_PER_CORE = 1

@@ -2,9 +2,9 @@
 
 from dinfer.backend.device import Allocator, DeviceWorkload
 from dinfer.backend.interface import Backend, Counter, Device, LayerTime, Workload
-from dinfer.dialects import constant_value, write_model
 from dinfer.errors import BackendError, InputError, LayersFailed, TransientError, UsageError
-from dinfer.graph import Array, Graph, Layer, Quantization, TensorInfo
+from dinfer.ir.dialects import constant_value, write_model
+from dinfer.ir.graph import Array, Graph, Layer, Quantization, TensorInfo
 
 __all__ = [
     "Allocator",

@@ -7,7 +7,7 @@ from typing import Any
 
 from dinfer.backend.interface import Workload
 from dinfer.errors import brief
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 
 logger = logging.getLogger(__name__)
 

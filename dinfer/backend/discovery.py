@@ -5,7 +5,7 @@ backend may load its driver or open its device in `device()`.
 """
 
 from dinfer.backend.interface import Backend, Workload
-from dinfer.graph import Graph
+from dinfer.ir.graph import Graph
 
 
 def discovered(backend: Backend) -> Backend:

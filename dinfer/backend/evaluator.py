@@ -7,7 +7,7 @@ from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.interface import Backend
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import Error
-from dinfer.graph import Array, Graph
+from dinfer.ir.graph import Array, Graph
 
 
 class Evaluator:

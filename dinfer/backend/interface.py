@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dinfer.graph import Array, Graph
+from dinfer.ir.graph import Array, Graph
 
 
 @dataclass(frozen=True)

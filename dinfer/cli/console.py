@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dinfer.wording import printable
+from dinfer.formatting import printable
 
 
 def print_json(value: Any, one_line: bool = False) -> None:

@@ -5,15 +5,15 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dinfer.cli.loadtest_views import ProgressLine
+from dinfer.cli.views.loadtest import ProgressLine
 from dinfer.errors import UsageError, listing
-from dinfer.graph import Shape, TensorInfo, format_shape
-from dinfer.loadtest.crew import run_load_test
-from dinfer.loadtest.generator import Job
-from dinfer.loadtest.report import Report
-from dinfer.loadtest.target import Target
-from dinfer.wire.tls import Tls
-from dinfer.wire.tokens import configured_token
+from dinfer.ir.graph import Shape, TensorInfo, format_shape
+from dinfer.runtime.wire.tls import Tls
+from dinfer.runtime.wire.tokens import configured_token
+from dinfer.tools.loadtest.generator import Job
+from dinfer.tools.loadtest.load_processes import run_load_test
+from dinfer.tools.loadtest.report import Report
+from dinfer.tools.loadtest.target import Target
 
 
 def target_of(

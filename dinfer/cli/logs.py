@@ -16,7 +16,7 @@ from typing import Any, Self
 import typer
 
 from dinfer.errors import Error, UsageError, brief
-from dinfer.wording import printable
+from dinfer.formatting import printable
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _RAY_PREFIX = re.compile(r"\((?:raylet|(?:(?P<process>\S+) )?pid=(?P<pid>\d+))(?:, ip=(?P<host>\S+))?\) ")

@@ -7,9 +7,21 @@ from typing import Annotated
 
 import typer
 
-from dinfer.cli import backends, convert, infer, loadtest, plan, run, serve, status, stop, verify, worker
+from dinfer.cli.commands import (
+    backends,
+    convert,
+    infer,
+    loadtest,
+    plan,
+    run,
+    serve,
+    status,
+    stop,
+    verify,
+    worker,
+)
 from dinfer.errors import Error, UsageError, brief
-from dinfer.wording import printable
+from dinfer.formatting import printable
 
 app = typer.Typer(
     help="Run and serve ONNX and TFLite models, split across backends and workers.",

@@ -13,33 +13,34 @@ from typing import IO, Any
 
 import numpy as np
 
-from dinfer.cli import tensor_flags, tensor_outputs
 from dinfer.cli.console import showing_progress
-from dinfer.cli.options import parse_options, parse_shapes
-from dinfer.cli.planning_flags import parse_pins, read_samples
-from dinfer.cli.run_flags import RunFlags
-from dinfer.cli.run_report import JsonReport, TextReport, notice
-from dinfer.coordinator.runner import Runner, open_runner
-from dinfer.dialects import get_dialect, hub
-from dinfer.dialects.files import read_model, read_signatures, read_subgraph
+from dinfer.cli.flags import outputs as tensor_outputs
+from dinfer.cli.flags import tensors as tensor_flags
+from dinfer.cli.flags.planning import parse_pins, read_samples
+from dinfer.cli.flags.run import RunFlags
+from dinfer.cli.flags.shared import parse_options, parse_shapes
+from dinfer.cli.views.run import JsonReport, TextReport, notice
+from dinfer.compiler.passes import Optimization
+from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.compiler.planner.saved import SavedPlan
+from dinfer.compiler.planner.settings import Constraints, Tuning
 from dinfer.errors import Error, UsageError, listing
-from dinfer.graph import Graph
+from dinfer.formatting import parse_size
+from dinfer.ir.dialects import get_dialect, hub
+from dinfer.ir.dialects.files import read_model, read_signatures, read_subgraph
+from dinfer.ir.graph import Graph
+from dinfer.ir.tensorfiles import check_writable, dequantize, replace_files
+from dinfer.ir.tensorfiles.labels import Labels, packed_labels, read_labels
+from dinfer.ir.tensorfiles.writing import Writer, tensor_writer
 from dinfer.loading import pick_graph
-from dinfer.passes import Optimization
-from dinfer.planner.machine import available_cores
-from dinfer.planner.saved import SavedPlan
-from dinfer.planner.settings import Constraints, Tuning
+from dinfer.measure.verify.bounds import Bounds, result_info
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model
-from dinfer.telemetry.counters import check_period
-from dinfer.tensorfiles import check_writable, dequantize, replace_files
-from dinfer.tensorfiles.labels import Labels, packed_labels, read_labels
-from dinfer.tensorfiles.writing import Writer, tensor_writer
-from dinfer.trial.backends import Selection, select_backends
-from dinfer.trial.comparisons import Comparison, Expected, ExpectedFiles, by_input_set
-from dinfer.trial.iterations import Iteration, Timings, iterate
-from dinfer.verify.bounds import Bounds, result_info
-from dinfer.wording import parse_size
+from dinfer.runtime.telemetry.counters import check_period
+from dinfer.serving.coordinator.runner import Runner, open_runner
+from dinfer.tools.run.backends import Selection, select_backends
+from dinfer.tools.run.comparisons import Comparison, Expected, ExpectedFiles, by_input_set
+from dinfer.tools.run.iterations import Iteration, Timings, iterate
 
 _MOST_SAMPLES = 8  # of the inputs of -d, for tuning
 
@@ -167,7 +168,7 @@ class Session:
         flags, timings = self._flags, Timings()
         with contextlib.ExitStack() as cleanup:
             start = time.perf_counter()
-            with showing_progress("dinfer.tuning"):
+            with showing_progress("dinfer.measure.tuning"):
                 model = cleanup.enter_context(runner.load(self._graph, self._name, settings))
             load_ms = (self._read_seconds + time.perf_counter() - start) * 1000
             self._report.loaded(self._source, _backends_of(model), load_ms)
@@ -179,7 +180,7 @@ class Session:
             for selection in other:
                 self._compare_with_backends(runner, settings, selection, model)
             if flags.compare_stock:
-                from dinfer.trial.stock_litert import run_stock
+                from dinfer.tools.run.stock_litert import run_stock
 
                 answers = [run_stock(self._graph, each) for each in self._sets]
                 self._compare("LiteRT's interpreter", by_input_set(answers))
@@ -245,7 +246,7 @@ class Session:
 
     def _look_inside(self, runner: Runner, settings: LoadSettings) -> None:
         """With a load of its own, since handing out every tensor stops an engine from fusing layers."""
-        from dinfer.trial.intermediates import layer_lines, with_every_output
+        from dinfer.tools.run.intermediates import layer_lines, with_every_output
 
         graph = with_every_output(self._graph)
         with runner.load(graph, f"{self._name}.layers", settings) as model:
@@ -269,7 +270,7 @@ class Session:
 
     def _profile(self, runner: Runner, settings: LoadSettings) -> None:
         """The iterations once more, since timing each layer would distort the latencies."""
-        from dinfer.trial.details import network_details
+        from dinfer.tools.run.details import network_details
 
         flags = self._flags
         with runner.load(self._graph, self._name, settings) as model:
@@ -286,7 +287,7 @@ class Session:
 
     def _draw(self, model: Model) -> None:
         if self._dot_file:
-            from dinfer.pictures import plan_to_dot
+            from dinfer.tools.pictures import plan_to_dot
 
             self._write_text(self._dot_file, plan_to_dot(model.plan))
 

@@ -10,13 +10,17 @@ import grpc
 
 from dinfer.client import messages
 from dinfer.errors import UsageError
-from dinfer.graph import Array
-from dinfer.wire import rpc
-from dinfer.wire.address import is_loopback, split_address
-from dinfer.wire.generated.control_pb2 import StatusRequest
-from dinfer.wire.generated.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelMetadataRequest
-from dinfer.wire.tls import Tls, channel_credentials
-from dinfer.wire.tokens import checked, configured_token
+from dinfer.ir.graph import Array
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.address import is_loopback, split_address
+from dinfer.runtime.wire.generated.control_pb2 import StatusRequest
+from dinfer.runtime.wire.generated.inference_pb2 import (
+    ModelInferRequest,
+    ModelInferResponse,
+    ModelMetadataRequest,
+)
+from dinfer.runtime.wire.tls import Tls, channel_credentials
+from dinfer.runtime.wire.tokens import checked, configured_token
 
 _LONGEST_TIMEOUT_SECONDS = 1e7  # gRPC takes a much longer one to have passed already
 

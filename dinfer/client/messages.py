@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from dinfer.errors import InputError, LimitError, UsageError
-from dinfer.graph import STRING, Array
-from dinfer.graph.strings import string_array
-from dinfer.wire.arrays import from_buffer, to_buffer
-from dinfer.wire.datatypes import CONTENTS_FIELDS, DATATYPES, DTYPES
-from dinfer.wire.generated import control_pb2, inference_pb2
-from dinfer.wire.rpc import MAX_MESSAGE_BYTES
+from dinfer.ir.graph import STRING, Array
+from dinfer.ir.graph.strings import string_array
+from dinfer.runtime.wire.arrays import from_buffer, to_buffer
+from dinfer.runtime.wire.datatypes import CONTENTS_FIELDS, DATATYPES, DTYPES
+from dinfer.runtime.wire.generated import control_pb2, inference_pb2
+from dinfer.runtime.wire.rpc import MAX_MESSAGE_BYTES
 
 UNLOADED = "unloaded"
 """The problem of a model that waits for a client to load it. It is Triton's word."""

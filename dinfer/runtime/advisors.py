@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dinfer.backend import Device, LayersFailed
+from dinfer.compiler.planner import Advisor
 from dinfer.errors import BackendError, Error, IncompatibleError, TokenError, UsageError, brief
-from dinfer.graph import Graph
-from dinfer.planner import Advisor
+from dinfer.ir.graph import Graph
 from dinfer.runtime.retry import with_retries
 
 logger = logging.getLogger(__name__)

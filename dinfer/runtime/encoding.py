@@ -1,9 +1,9 @@
 """Partitions, to and from their protobuf form."""
 
 from dinfer.backend.registry import BackendChoice, option_text
+from dinfer.runtime.wire.generated import workload_pb2 as pb
+from dinfer.runtime.wire.graphs import GraphDecoder, GraphEncoder
 from dinfer.runtime.wiring import Destination, PartitionKey, PartitionSpec
-from dinfer.wire.generated import workload_pb2 as pb
-from dinfer.wire.graphs import GraphDecoder, GraphEncoder
 
 
 def encode_key(key: PartitionKey) -> pb.PartitionKey:

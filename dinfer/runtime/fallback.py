@@ -9,9 +9,9 @@ from typing import Any
 
 from dinfer.backend import LayersFailed, Workload
 from dinfer.backend.registry import BackendChoice, installed
-from dinfer.dialects import get_dialect
 from dinfer.errors import BackendError, Error, InputError, LimitError, TransientError, brief
-from dinfer.graph import BOUNDARY_INPUTS, Array, Graph
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.graph import BOUNDARY_INPUTS, Array, Graph
 from dinfer.runtime.layer_timer import LayerTimer
 from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import PartitionSpec

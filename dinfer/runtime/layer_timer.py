@@ -8,7 +8,7 @@ from typing import Any
 
 from dinfer.backend import LayerTime, Workload
 from dinfer.errors import brief
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 
 logger = logging.getLogger(__name__)
 

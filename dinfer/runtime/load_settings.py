@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dinfer.compiler.passes import Optimization
+from dinfer.compiler.planner.lineup import Lineup, line_up
+from dinfer.compiler.planner.saved import SavedPlan
+from dinfer.compiler.planner.settings import Constraints, Tuning, check_counts
 from dinfer.errors import UsageError
-from dinfer.graph import Graph
-from dinfer.passes import Optimization
-from dinfer.planner.lineup import Lineup, line_up
-from dinfer.planner.saved import SavedPlan
-from dinfer.planner.settings import Constraints, Tuning, check_counts
+from dinfer.ir.graph import Graph
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,15 +8,15 @@ from functools import cache
 from dinfer import _core
 from dinfer.backend import Backend, Workload
 from dinfer.backend.registry import BackendChoice
-from dinfer.graph import Graph
-from dinfer.planner import Plan, make_plan
+from dinfer.compiler.planner import Plan, make_plan
+from dinfer.ir.graph import Graph
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.fallback import Degradation
 from dinfer.runtime.host import PartitionHost
 from dinfer.runtime.nested import NestedModel
 from dinfer.runtime.profiling import Probe, in_this_process
+from dinfer.runtime.telemetry.capture import Capture
 from dinfer.runtime.wiring import wire
-from dinfer.telemetry.capture import Capture
 
 
 class LocalHosts:

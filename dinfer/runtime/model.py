@@ -8,13 +8,13 @@ from numbers import Integral
 from typing import Any, Protocol, Self
 
 from dinfer import _core
+from dinfer.compiler.planner import Plan
 from dinfer.errors import UsageError
-from dinfer.graph import Array, TensorInfo
-from dinfer.planner import Plan
+from dinfer.ir.graph import Array, TensorInfo
 from dinfer.runtime.fallback import Degradation
 from dinfer.runtime.profiling import Probe, recording
+from dinfer.runtime.telemetry.profile import Profile, Recorder
 from dinfer.runtime.wiring import Wiring
-from dinfer.telemetry.profile import Profile, Recorder
 
 
 class Hosts(Protocol):

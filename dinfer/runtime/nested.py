@@ -12,8 +12,8 @@ from typing import Any
 from dinfer import _core
 from dinfer.backend import LayerTime, Workload
 from dinfer.errors import Error
-from dinfer.graph import Array
-from dinfer.telemetry.spans import Span
+from dinfer.ir.graph import Array
+from dinfer.runtime.telemetry.spans import Span
 
 _CONTEXT = re.compile(r"^Partition \d+ of .*? failed on \S+: ")
 

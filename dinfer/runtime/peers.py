@@ -6,8 +6,8 @@ from typing import Any
 from google.protobuf import message_factory
 
 from dinfer import _core
-from dinfer.wire.pool import POOL
-from dinfer.wire.rpc import WORKLOAD_SERVICE, serialize
+from dinfer.runtime.wire.pool import POOL
+from dinfer.runtime.wire.rpc import WORKLOAD_SERVICE, serialize
 
 _SECONDS = 10.0
 

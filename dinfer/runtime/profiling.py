@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from dinfer.backend import Counter
+from dinfer.compiler.planner import Plan
 from dinfer.errors import Error
-from dinfer.planner import Plan
-from dinfer.telemetry.capture import Capture
-from dinfer.telemetry.counters import check_period
-from dinfer.telemetry.profile import Recorder
-from dinfer.telemetry.recording import Worker
+from dinfer.runtime.telemetry.capture import Capture
+from dinfer.runtime.telemetry.counters import check_period
+from dinfer.runtime.telemetry.profile import Recorder
+from dinfer.runtime.telemetry.recording import Worker
 
 if TYPE_CHECKING:
     from dinfer.runtime.telemetry_client import RemoteCapture

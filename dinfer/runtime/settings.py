@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dinfer.errors import UsageError
-from dinfer.wire.tls import Tls
+from dinfer.runtime.wire.tls import Tls
 
 DEFAULT_HANG_SECONDS = 300.0
 DRAIN_SECONDS = 25.0  # Kubernetes allows a pod 30 by default

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from dinfer.errors import InputError, listing
-from dinfer.graph import STRING, Array, Graph, TensorInfo, format_shape
-from dinfer.graph.strings import map_to_bytes
-from dinfer.wire.arrays import dtype_name
+from dinfer.ir.graph import STRING, Array, Graph, TensorInfo, format_shape
+from dinfer.ir.graph.strings import map_to_bytes
+from dinfer.runtime.wire.arrays import dtype_name
 
 _BOOL = np.dtype(bool)
 

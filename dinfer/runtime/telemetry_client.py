@@ -9,11 +9,11 @@ import grpc
 
 from dinfer.backend import Counter
 from dinfer.errors import BackendError, DeadlineError, Error, UnavailableError
-from dinfer.telemetry.capture import Buffer, Sample
-from dinfer.wire import rpc
-from dinfer.wire.generated import telemetry_pb2 as pb
-from dinfer.wire.spans import decode_spans
-from dinfer.wire.tls import Tls
+from dinfer.runtime.telemetry.capture import Buffer, Sample
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.generated import telemetry_pb2 as pb
+from dinfer.runtime.wire.spans import decode_spans
+from dinfer.runtime.wire.tls import Tls
 
 _CALL_SECONDS = 15.0
 _CLOCK_READINGS = 9

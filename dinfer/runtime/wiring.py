@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dinfer.backend.registry import BackendChoice
-from dinfer.dialects import constant_value, get_dialect
-from dinfer.graph import STRING, Array, Graph, SharedVariable
-from dinfer.graph.strings import map_to_bytes
-from dinfer.planner import Plan
+from dinfer.compiler.planner import Plan
+from dinfer.ir.dialects import constant_value, get_dialect
+from dinfer.ir.graph import STRING, Array, Graph, SharedVariable
+from dinfer.ir.graph.strings import map_to_bytes
 from dinfer.runtime.signature import Signature
 
 

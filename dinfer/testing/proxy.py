@@ -21,7 +21,7 @@ from dinfer.backend import (
     registry,
 )
 from dinfer.backend.discovery import compile_on, discovered
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer.testing.faults import Call, Faults
 
 Result = TypeVar("Result")

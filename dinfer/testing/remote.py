@@ -6,13 +6,13 @@ from typing import Any, Self
 import grpc
 
 from dinfer.errors import UsageError
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.address import split_address
+from dinfer.runtime.wire.generated import faults_pb2 as pb
+from dinfer.runtime.wire.tls import Tls, channel_credentials, worker_tls
+from dinfer.runtime.wire.tokens import configured_token, control_token, user_token
+from dinfer.runtime.wire.version import PROTOCOL_VERSION
 from dinfer.testing.faults import Call, FaultControl, Faults, Rule
-from dinfer.wire import rpc
-from dinfer.wire.address import split_address
-from dinfer.wire.generated import faults_pb2 as pb
-from dinfer.wire.tls import Tls, channel_credentials, worker_tls
-from dinfer.wire.tokens import configured_token, control_token, user_token
-from dinfer.wire.version import PROTOCOL_VERSION
 
 _ANSWER_SECONDS = 20.0
 _PLAIN_FIELDS = ("stage", "model", "nth", "seed", "hang", "crash", "error", "message", "corrupt")

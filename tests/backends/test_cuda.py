@@ -7,12 +7,12 @@ import pytest
 import dinfer
 from dinfer.backend import BackendError, LayersFailed, UsageError
 from dinfer.backend.discovery import compile_on
-from dinfer.cli.backends import backends
-from dinfer.dialects.files import read_model
+from dinfer.cli.commands.backends import backends
+from dinfer.ir.dialects.files import read_model
 from dinfer_workers.backends import cuda
 from dinfer_workers.backends.cuda import CUDA, CudaBackend
-from dinfer_workers.backends.onnxruntime_provider import CPU, misplaced
-from tests.passes.cases import SAME, conv, inputs_for, tflite_case
+from dinfer_workers.backends.onnxruntime.provider import CPU, misplaced
+from tests.compiler.passes.cases import SAME, conv, inputs_for, tflite_case
 from tests.support.engines import assert_close, own_engine
 from tests.support.models import floats, onnx_file
 

@@ -16,9 +16,9 @@ from tritonclient.utils import InferenceServerException
 import dinfer
 from dinfer.backend import UsageError
 from dinfer.backend.registry import BackendChoice
-from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.runtime.wiring import wire
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer.testing import inject
 from dinfer_workers.worker import Worker
 from tests.support.models import onnx_file, onnx_model

@@ -8,9 +8,9 @@ import pytest
 import dinfer
 from dinfer.backend import registry
 from dinfer.backend.registry import BackendChoice
-from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.runtime.wiring import wire
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer.testing import inject
 from dinfer_workers.worker import Worker
 from tests.support.models import floats, onnx_file

@@ -14,9 +14,9 @@ import dinfer
 from dinfer.backend import BackendError, UsageError, registry
 from dinfer.backend.environments import interpreter_for
 from dinfer.backend.registry import BackendChoice
-from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import InputError
 from dinfer.runtime.settings import WorkerSettings
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer_workers.worker import Worker
 from tests.support.models import floats
 from tests.support.processes import is_alive, wait_until
@@ -97,7 +97,7 @@ def network(name="easy"):
 
 
 def workload():
-    return create().compile(dinfer.network.graph_of(network()))
+    return create().compile(dinfer.compiler.network.graph_of(network()))
 
 
 def child(backend):

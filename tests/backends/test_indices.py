@@ -12,8 +12,8 @@ import dinfer
 from dinfer.backend import InputError, TensorInfo
 from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.registry import BackendChoice
-from dinfer.dialects.files import read_model
-from dinfer.graph import State, Weight
+from dinfer.ir.dialects.files import read_model
+from dinfer.ir.graph import State, Weight
 from tests.support import cuda
 from tests.support.engines import assert_close, own_engine
 from tests.support.models import floats, onnx_file, tflite_file, tflite_graph, tflite_layer

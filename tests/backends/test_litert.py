@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dinfer
-from dinfer.graph import Quantization, TensorInfo
+from dinfer.ir.graph import Quantization, TensorInfo
 from tests.backends.reference.test_tflite_detection import detector
 from tests.support.engines import assert_close
 from tests.support.models import floats, tflite_file, tflite_graph, tflite_layer

@@ -3,7 +3,7 @@ import pytest
 
 import dinfer
 from dinfer.backend.registry import BackendChoice
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects.files import read_model
 from dinfer.testing import inject
 from tests.support.engines import assert_close, own_engine
 from tests.support.models import floats, onnx_file

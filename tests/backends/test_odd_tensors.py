@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 import dinfer
 from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.registry import BackendChoice
-from dinfer.dialects.files import read_model
-from dinfer.graph import STRING, TensorInfo
+from dinfer.ir.dialects.files import read_model
+from dinfer.ir.graph import STRING, TensorInfo
 from tests.support import cuda
 from tests.support.engines import assert_identical
 from tests.support.models import onnx_file, tflite_file, tflite_graph, tflite_layer

@@ -7,9 +7,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 
 import dinfer
 from dinfer.backend import Graph, Layer
-from dinfer.dialects.files import read_model
-from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
-from dinfer_workers.backends.onnxruntime_versions import changed_since
+from dinfer.ir.dialects.files import read_model
+from dinfer_workers.backends.onnxruntime.backend import OnnxRuntimeBackend
+from dinfer_workers.backends.onnxruntime.versions import changed_since
 from tests.backends.reference.onnx.models import judge, parse, single
 from tests.support.engines import assert_close
 from tests.support.models import floats, onnx_file

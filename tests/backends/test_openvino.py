@@ -10,8 +10,8 @@ import pytest
 
 import dinfer
 from dinfer.backend import BackendError, InputError, LayersFailed
-from dinfer.dialects.files import read_model
-from dinfer.graph import BOUNDARY_INPUTS, Quantization, TensorInfo
+from dinfer.ir.dialects.files import read_model
+from dinfer.ir.graph import BOUNDARY_INPUTS, Quantization, TensorInfo
 from dinfer_workers.backends.openvino import OpenVinoBackend, engine, favourites
 from tests.support import corpus
 from tests.support.engines import assert_close, assert_identical, invoke, litert_interpreter, own_engine

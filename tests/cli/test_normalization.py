@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 import dinfer
-from dinfer.cli.planning_flags import read_samples
-from dinfer.dialects.tflite.metadata import input_normalizations
-from dinfer.dialects.tflite.tables import schema
-from dinfer.graph import Quantization, TensorInfo
-from dinfer.verify import compare
+from dinfer.cli.flags.planning import read_samples
+from dinfer.ir.dialects.tflite.metadata import input_normalizations
+from dinfer.ir.dialects.tflite.tables import schema
+from dinfer.ir.graph import Quantization, TensorInfo
+from dinfer.measure.verify import compare
 from tests.support import corpus
 from tests.support.command import command
 from tests.support.models import onnx_file, tflite_file, tflite_graph, tflite_layer

@@ -9,8 +9,8 @@ import pytest
 
 import dinfer
 from dinfer.backend import registry
-from dinfer.graph import Quantization, TensorInfo
-from dinfer.trial.iterations import Iteration, Timings, iterate
+from dinfer.ir.graph import Quantization, TensorInfo
+from dinfer.tools.run.iterations import Iteration, Timings, iterate
 from tests.support.command import command
 from tests.support.models import onnx_file, tflite_file, tflite_graph, tflite_layer
 from tests.support.processes import run, running
@@ -136,7 +136,7 @@ def test_fp16_changes_the_answer(folder):
 
 def test_an_absent_backend_is_skipped_if_another_remains(monkeypatch, caplog):
     present = {name: entry for name, entry in registry.installed().items() if name != "cuda"}
-    monkeypatch.setattr("dinfer.trial.backends.installed", lambda: present)
+    monkeypatch.setattr("dinfer.tools.run.backends.installed", lambda: present)
     assert command("run pair.onnx -c GpuAcc,CpuAcc -O GpuAcc.a=1 --json").json["backends"] == ["onnxruntime"]
     assert "'cuda' (GpuAcc) is absent: it is not installed" in caplog.text
     alone = command("run pair.onnx -c GpuAcc")
@@ -181,7 +181,7 @@ def test_every_iteration_is_compared():
 
 
 def test_b_and_a_really_run_something_else(monkeypatch):
-    from dinfer_workers.backends import litert
+    from dinfer_workers.backends.litert import backend as litert
 
     read = litert._Instance.read
     monkeypatch.setattr(litert._Instance, "read", lambda self, index: read(self, index) + 5)

@@ -13,7 +13,7 @@ import tritonclient.grpc as triton
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import dinfer
-from dinfer.dialects.hub import download
+from dinfer.ir.dialects.hub import download
 from dinfer.testing import RemoteFaults
 from tests.support.engines import assert_close, onnxruntime_session
 from tests.support.models import MINILM, floats, minilm, minilm_inputs

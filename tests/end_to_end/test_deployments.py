@@ -12,9 +12,9 @@ import pytest
 
 import dinfer
 from dinfer.backend.registry import BackendChoice
-from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import UnavailableError, UsageError
 from dinfer.runtime.settings import WorkerSettings
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer_workers.worker import Worker
 from tests.runtime.test_state import accumulator
 from tests.support.command import command
@@ -28,7 +28,7 @@ CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
 
 @pytest.fixture(autouse=True)
 def deployments(ray_address):
-    from dinfer.coordinator import directory, removal
+    from dinfer.serving.coordinator.ray import directory, removal
 
     yield directory.deployments
     left = directory.deployments()
@@ -134,7 +134,7 @@ def test_a_detached_start_that_fails_says_why_and_leaves_nothing(tmp_path):
 
 
 def test_a_start_that_waits_for_a_device_is_ended_by_stop(tmp_path, deployments, monkeypatch, caplog):
-    from dinfer.coordinator import actors
+    from dinfer.serving.coordinator.ray import actors
 
     monkeypatch.setattr(actors, "cluster", lambda real=actors.cluster: replace(real(), may_grow=True))
     with ThreadPoolExecutor(2) as pool:
@@ -158,7 +158,7 @@ def test_ctrl_c_during_a_detached_start_leaves_nothing(tmp_path, deployments, mo
         if record.getMessage().startswith("Planning"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("dinfer.coordinator.gateway_client.log_again", interrupt)
+    monkeypatch.setattr("dinfer.serving.coordinator.gateway_client.log_again", interrupt)
     result = command(f"serve {onnx_file(tmp_path, CHAIN)} --detach --grpc-port 0")
     assert (result.status, result.out) == (0, "")
     wait_until(lambda: not deployments(), 5)

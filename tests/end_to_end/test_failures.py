@@ -17,12 +17,12 @@ import pytest
 import tritonclient.grpc as triton
 
 import dinfer
-from dinfer.coordinator.worker_client import WorkerClient
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects.files import read_model
+from dinfer.runtime.wire.tokens import user_token
+from dinfer.runtime.wire.version import PROTOCOL_VERSION
 from dinfer.runtime.wiring import wire_alone
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer.testing import RemoteFaults
-from dinfer.wire.tokens import user_token
-from dinfer.wire.version import PROTOCOL_VERSION
 from tests.support import corpus
 from tests.support.load import steady_load
 from tests.support.models import floats, onnx_file

@@ -16,7 +16,7 @@ from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 
 import dinfer
-from dinfer.coordinator import portable
+from dinfer.serving.coordinator.ray import portable
 from tests.support.models import floats, onnx_file
 from tests.support.processes import ROOT, run, running
 

@@ -20,9 +20,9 @@ import pytest
 
 import dinfer
 from dinfer.client.messages import infer_request, output_arrays
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.generated.inference_pb2 import ServerLiveRequest
 from dinfer.testing import RemoteFaults
-from dinfer.wire import rpc
-from dinfer.wire.generated.inference_pb2 import ServerLiveRequest
 from tests.support.frames import connect
 from tests.support.load import steady_load
 from tests.support.models import floats, onnx_model

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 import dinfer
-from dinfer.wire import rpc
-from dinfer.wire.address import split_address
-from dinfer.wire.pool import POOL
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.address import split_address
+from dinfer.runtime.wire.pool import POOL
 from tests.support.models import onnx_file
 from tests.support.processes import wait_until_idle
 from tests.support.triton import fetch

@@ -11,11 +11,11 @@ import pytest
 
 import dinfer
 from dinfer.backend.registry import BackendChoice
-from dinfer.dialects.copies import Copies
-from dinfer.dialects.files import read_model
-from dinfer.graph import Weight, scratch
-from dinfer.graph.weight import RESIDENT_BYTES
-from dinfer.wire.graphs import GraphDecoder, GraphEncoder
+from dinfer.ir.dialects.copies import Copies
+from dinfer.ir.dialects.files import read_model
+from dinfer.ir.graph import Weight, scratch
+from dinfer.ir.graph.weight import RESIDENT_BYTES
+from dinfer.runtime.wire.graphs import GraphDecoder, GraphEncoder
 from tests.support.engines import assert_close
 from tests.support.large_model import write_large_model
 from tests.support.limited_serving import serve_limited

@@ -9,11 +9,11 @@ import pytest
 
 import dinfer
 from dinfer.backend.registry import parse_choices
-from dinfer.coordinator.worker_client import WorkerClient
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects.files import read_model
 from dinfer.runtime import settings
+from dinfer.runtime.wire.tokens import user_token
 from dinfer.runtime.wiring import wire_alone
-from dinfer.wire.tokens import user_token
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer_workers.worker import Worker
 from tests.support.models import onnx_file
 from tests.support.processes import wait_until

@@ -16,7 +16,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 import dinfer
-from dinfer.coordinator import upkeep
+from dinfer.serving.coordinator import upkeep
 from dinfer.testing import RemoteFaults
 from tests.support.command import command
 from tests.support.engines import own_engine
@@ -218,7 +218,7 @@ def test_a_graph_and_its_weights_that_are_overwritten_in_turn_are_never_mixed(wa
 
 def test_a_file_is_not_read_while_it_grows(watched, caplog):
     path, content = put(watched.folder, {"slow/1/model.onnx": b""}) / "slow/1/model.onnx", scaler(1)
-    scans, scan = threading.Semaphore(0), dinfer.repository.Folder.scan
+    scans, scan = threading.Semaphore(0), dinfer.serving.repository.Folder.scan
     with path.open("wb", buffering=0) as file, pytest.MonkeyPatch.context() as patch:
 
         def copy_more_and_scan(folder):
@@ -227,7 +227,7 @@ def test_a_file_is_not_read_while_it_grows(watched, caplog):
                 scans.release()
             return scan(folder)
 
-        patch.setattr(dinfer.repository.Folder, "scan", copy_more_and_scan)
+        patch.setattr(dinfer.serving.repository.Folder, "scan", copy_more_and_scan)
         until_index(watched, "slow", "1")
         patch.undo()
     assert all(scans.acquire(blocking=False) for _ in range(5))

@@ -8,11 +8,12 @@ import psutil
 import pytest
 
 import dinfer
-from dinfer.coordinator import actors, autoscaler
-from dinfer.coordinator.resources import Cluster
-from dinfer.coordinator.scaling_policy import Pace, ScalingPolicy
+from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.errors import UnavailableError, UsageError
-from dinfer.planner.machine import available_cores
+from dinfer.serving.coordinator.placement.resources import Cluster
+from dinfer.serving.coordinator.ray import actors
+from dinfer.serving.coordinator.scaling import autoscaler
+from dinfer.serving.coordinator.scaling.policy import Pace, ScalingPolicy
 from tests.runtime.test_state import accumulator
 from tests.support.command import command
 from tests.support.load import steady_load
@@ -145,7 +146,7 @@ def test_replicas_on_the_cpu_stop_at_the_cores_of_one_machine(chain, monkeypatch
 
 
 def test_default_replicas_keep_within_the_resources_and_named_ones_fail(chain, monkeypatch):
-    monkeypatch.setattr("dinfer.coordinator.versions.available_cores", lambda: 16)
+    monkeypatch.setattr("dinfer.serving.coordinator.models.versions.available_cores", lambda: 16)
     settings = ONLY_MOCK | {"resources": {"mock.CPU": available_cores()}}
     with dinfer.serve(chain, **settings) as server, dinfer.Client(server.address) as client:
         plan = server.plans["model"]
@@ -166,7 +167,7 @@ def test_a_backend_whose_resource_no_node_has_is_absent(chain, caplog):
 def test_where_a_node_may_come_it_is_waited_for(chain, monkeypatch, caplog):
     nodes = actors.cluster().nodes
     monkeypatch.setattr(actors, "cluster", lambda: Cluster(nodes, may_grow=True))
-    monkeypatch.setattr("dinfer.coordinator.ray_launcher.NEW_NODE_SECONDS", 0.5)
+    monkeypatch.setattr("dinfer.serving.coordinator.ray.launcher.NEW_NODE_SECONDS", 0.5)
     with (
         caplog.at_level(logging.WARNING),
         pytest.raises(dinfer.Error, match=r"did not start .* with 1 'npu'"),

@@ -15,9 +15,9 @@ import tritonclient.http
 import trustme
 
 import dinfer
-from dinfer.coordinator.worker_client import WorkerClient
+from dinfer.runtime.wire.tokens import user_token
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer.testing import RemoteFaults
-from dinfer.wire.tokens import user_token
 from tests.support.certificates import client_context, issue
 from tests.support.command import command
 from tests.support.models import floats, onnx_file

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 import dinfer
-from dinfer.coordinator.worker_client import WorkerClient
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.generated import link_pb2 as link
+from dinfer.runtime.wire.generated import workload_pb2 as pb
+from dinfer.runtime.wire.tokens import user_token
 from dinfer.runtime.wiring import wire
-from dinfer.wire import rpc
-from dinfer.wire.generated import link_pb2 as link
-from dinfer.wire.generated import workload_pb2 as pb
-from dinfer.wire.tokens import user_token
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from tests.support.models import floats, onnx_file
 from tests.support.processes import run, running, wait_until_idle
 

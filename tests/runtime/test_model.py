@@ -13,7 +13,7 @@ import pytest
 
 import dinfer
 from dinfer.backend.registry import BackendChoice
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects.files import read_model
 from tests.support import corpus
 from tests.support.engines import assert_close
 from tests.support.models import floats, onnx_file

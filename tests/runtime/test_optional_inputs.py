@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import dinfer
-from dinfer.cli.tensor_flags import input_sets
+from dinfer.cli.flags.tensors import input_sets
 from tests.support.command import command
 from tests.support.models import onnx_file
 

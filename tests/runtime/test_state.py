@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dinfer
-from dinfer.graph import TensorInfo
+from dinfer.ir.graph import TensorInfo
 from tests.support import corpus
 from tests.support.engines import assert_identical, invoke, litert_interpreter
 from tests.support.models import tflite_file, tflite_graph, tflite_layer

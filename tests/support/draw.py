@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dinfer.dialects import get_dialect
-from dinfer.graph import Weight
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.graph import Weight
 from tests.support.engines import own_engine
 from tests.support.single_op import SingleOp, Tensor, quantization, random, result
 

@@ -9,7 +9,7 @@ import grpc
 import hpack
 from hyperframe.frame import Frame
 
-from dinfer.wire.address import split_address
+from dinfer.runtime.wire.address import split_address
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, PRIORITY, RESET, SETTINGS, PUSH, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import grpc
 
 from dinfer import _core
-from dinfer.gateway.http import Response, Route, Routes
-from dinfer.wire.handlers import Handlers
-from dinfer.wire.loop import run_on_loop
+from dinfer.runtime.wire.handlers import Handlers
+from dinfer.runtime.wire.loop import run_on_loop
+from dinfer.serving.gateway.http import Response, Route, Routes
 
 LIMIT = 4 << 20
 _LOOPBACK = "127.0.0.1", 0

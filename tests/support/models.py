@@ -6,9 +6,9 @@ import pytest
 from onnx import numpy_helper, parser
 
 import dinfer
-from dinfer.dialects import get_dialect
-from dinfer.dialects.hub import download
-from dinfer.graph import Graph, Layer, TensorInfo, Weight
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.dialects.hub import download
+from dinfer.ir.graph import Graph, Layer, TensorInfo, Weight
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 

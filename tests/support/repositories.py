@@ -5,7 +5,7 @@ import os
 import numpy as np
 import onnx
 
-from dinfer.graph import TensorInfo
+from dinfer.ir.graph import TensorInfo
 from tests.support.models import onnx_model, tflite_file, tflite_graph, tflite_layer
 
 WIDTH = 2048  # so that the weight is too large to travel inside its graph

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dinfer.dialects import get_dialect
-from dinfer.dialects.files import read_model
-from dinfer.dialects.tflite.tensors import initial_value
-from dinfer.graph import STRING, Graph, Layer, Quantization, State, TensorInfo, Weight
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.dialects.files import read_model
+from dinfer.ir.dialects.tflite.tensors import initial_value
+from dinfer.ir.graph import STRING, Graph, Layer, Quantization, State, TensorInfo, Weight
 from tests.support.engines import assert_close, invoke, litert_interpreter
 
 

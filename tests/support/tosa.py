@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from dinfer.backend.environments import interpreter_for
-from dinfer.dialects import write_model
-from dinfer.dialects.files import read_model
+from dinfer.compiler.lowering import CannotLower, find_lowering, lower
+from dinfer.compiler.lowering.fixed_shapes import with_input_shapes
 from dinfer.errors import BackendError
-from dinfer.graph import Weight
-from dinfer.lowering import CannotLower, find_lowering, lower
-from dinfer.lowering.fixed_shapes import with_input_shapes
+from dinfer.ir.dialects import write_model
+from dinfer.ir.dialects.files import read_model
+from dinfer.ir.graph import Weight
 from dinfer_workers.backends.tosa import TosaBackend
 from dinfer_workers.backends.tosa.engine import Program, ReferenceModel
 from tests.support.engines import assert_close, own_engine

@@ -5,9 +5,9 @@ from dataclasses import replace
 import flatbuffers
 import numpy as np
 
-from dinfer.dialects.tflite import writer
-from dinfer.dialects.tflite.tables import schema
-from dinfer.graph import TensorInfo
+from dinfer.ir.dialects.tflite import writer
+from dinfer.ir.dialects.tflite.tables import schema
+from dinfer.ir.graph import TensorInfo
 from tests.support.models import tflite_graph, tflite_layer
 
 HANDLE = TensorInfo("v", None, (), details={"type": schema.TensorType.RESOURCE})

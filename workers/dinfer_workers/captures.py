@@ -8,9 +8,9 @@ import grpc
 
 from dinfer.errors import Error, LimitError, UsageError, brief
 from dinfer.runtime.host import PartitionHost
-from dinfer.telemetry.capture import Batch, Capture
-from dinfer.wire.generated import telemetry_pb2 as pb
-from dinfer.wire.spans import encode_spans
+from dinfer.runtime.telemetry.capture import Batch, Capture
+from dinfer.runtime.wire.generated import telemetry_pb2 as pb
+from dinfer.runtime.wire.spans import encode_spans
 
 MAX_CAPTURES = 16
 _REPORT_SECONDS = 0.05

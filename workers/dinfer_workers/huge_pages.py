@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from dinfer.graph import Graph
+from dinfer.ir.graph import Graph
 from dinfer_workers.backends.shedding import weight_bytes
 
 SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")

@@ -13,22 +13,22 @@ from dinfer import _core
 from dinfer.backend import Backend
 from dinfer.backend.discovery import discovered
 from dinfer.backend.registry import BackendChoice
+from dinfer.compiler.planner.estimates.machine import available_memory, fingerprint
 from dinfer.errors import ForbiddenError, InputError, LayersFailed
-from dinfer.graph import Weight
-from dinfer.planner.machine import available_memory, fingerprint
+from dinfer.ir.graph import Weight
 from dinfer.runtime.encoding import decode_partition, encode_key
 from dinfer.runtime.fallback import LoadedPartition
 from dinfer.runtime.host import PartitionHost, Totals
 from dinfer.runtime.local_hosts import replan
 from dinfer.runtime.settings import WorkerSettings
+from dinfer.runtime.wire.arrays import dtype_name
+from dinfer.runtime.wire.generated import workload_pb2 as pb
+from dinfer.runtime.wire.generated.faults_pb2 import Device, FaultsReply, FaultsRequest
+from dinfer.runtime.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
+from dinfer.runtime.wire.graphs import GraphDecoder
+from dinfer.runtime.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer.testing.proxy import FaultyBackend
 from dinfer.testing.remote import FaultsEndpoint
-from dinfer.wire.arrays import dtype_name
-from dinfer.wire.generated import workload_pb2 as pb
-from dinfer.wire.generated.faults_pb2 import Device, FaultsReply, FaultsRequest
-from dinfer.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
-from dinfer.wire.graphs import GraphDecoder
-from dinfer.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer_workers.captures import Captures
 from dinfer_workers.huge_pages import collapse_after_loading
 from dinfer_workers.orphans import Orphans

@@ -9,8 +9,8 @@ from typing import BinaryIO
 from weakref import WeakValueDictionary
 
 from dinfer.errors import InputError
-from dinfer.graph import MappedFile, Weight
-from dinfer.graph.scratch import scratch_file
+from dinfer.ir.graph import MappedFile, Weight
+from dinfer.ir.graph.scratch import scratch_file
 
 _ALIGNMENT = 64
 # Each file takes a descriptor.

@@ -8,10 +8,10 @@ from dinfer import _core
 from dinfer.backend import Backend
 from dinfer.backend.registry import BackendChoice
 from dinfer.runtime.settings import WorkerSettings
-from dinfer.wire import rpc
-from dinfer.wire.address import listen
-from dinfer.wire.handlers import PATIENCE_SECONDS, Handlers
-from dinfer.wire.loop import Tasks, run_on_loop
+from dinfer.runtime.wire import rpc
+from dinfer.runtime.wire.address import listen
+from dinfer.runtime.wire.handlers import PATIENCE_SECONDS, Handlers
+from dinfer.runtime.wire.loop import Tasks, run_on_loop
 from dinfer_workers.service import WorkloadService
 from dinfer_workers.watchdog import watch
 

@@ -168,5 +168,5 @@ fn descriptor_of(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDesc
 }
 
 fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    py.import("dinfer.wire.arrays")?.getattr(name)
+    py.import("dinfer.runtime.wire.arrays")?.getattr(name)
 }

@@ -40,7 +40,7 @@ pub fn name_of(object: &Bound<'_, PyAny>, attribute: &str) -> PyResult<Name> {
 }
 
 pub fn spans_list<'py>(py: Python<'py>, spans: &[Span]) -> PyResult<Bound<'py, PyList>> {
-    let (list, class) = (PyList::empty(py), py.import("dinfer.telemetry.spans")?.getattr("Span")?);
+    let (list, class) = (PyList::empty(py), py.import("dinfer.runtime.telemetry.spans")?.getattr("Span")?);
     for span in spans {
         let when =
             (&span.kind, &span.name, &span.host, span.partition, span.request, span.start_ns, span.end_ns);

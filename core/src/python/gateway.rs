@@ -20,7 +20,7 @@ use crate::tensor::{DType, Name};
 
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
 
-/// As `dinfer.gateway.ports.Port`.
+/// As `dinfer.serving.gateway.ports.Port`.
 #[derive(FromPyObject)]
 struct PortTable {
     name: String,
@@ -34,7 +34,7 @@ struct PortTable {
     labels: Vec<String>,
 }
 
-/// As `dinfer.gateway.catalogue.Offer`.
+/// As `dinfer.serving.gateway.catalogue.Offer`.
 #[derive(FromPyObject)]
 struct OfferTable<'py> {
     policy: PolicyTable,

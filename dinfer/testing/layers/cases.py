@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array, Dim, Quantization, Shape, TensorInfo
-from dinfer.network import Network
-from dinfer.network.arguments import read_quantization
+from dinfer.compiler.network import Network
+from dinfer.compiler.network.arguments import read_quantization
+from dinfer.ir.graph import Array, Dim, Quantization, Shape, TensorInfo
 from dinfer.testing.layers.catalogue import BATCH, LAYERS, QUANTIZED, LayerSpec
 
 LAYER_NAME = "layer"

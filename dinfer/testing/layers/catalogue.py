@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Shape
+from dinfer.ir.graph import Shape
 from dinfer.testing.layers import expectations as expect
 
 BATCH = 2

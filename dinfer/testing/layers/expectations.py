@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 
 
 def conv2d(x: Array, weights: Array, bias: Array | float = 0, **window: Any) -> Array:

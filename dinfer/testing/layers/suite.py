@@ -9,9 +9,9 @@ import pytest
 from dinfer.backend import Backend
 from dinfer.backend.discovery import compile_on, discovered
 from dinfer.backend.registry import BackendChoice
-from dinfer.network import graph_of
-from dinfer.passes import Optimization
-from dinfer.planner import Plan, make_plan
+from dinfer.compiler.network import graph_of
+from dinfer.compiler.passes import Optimization
+from dinfer.compiler.planner import Plan, make_plan
 from dinfer.testing.layers.cases import CASES, FREE_CASES, LAYER_NAME, Case
 from dinfer.testing.layers.catalogue import BATCH
 from dinfer.testing.layers.contract import CheckedWorkload

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects.files import read_model
 from tests.support import corpus
 from tests.support.engines import assert_close, own_engine
 

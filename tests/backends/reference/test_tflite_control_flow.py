@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from dinfer.dialects.tflite.tables import schema
 from dinfer.errors import InputError
-from dinfer.graph import STRING, Graph, Layer, State, TensorInfo
+from dinfer.ir.dialects.tflite.tables import schema
+from dinfer.ir.graph import STRING, Graph, Layer, State, TensorInfo
 from tests.support.single_op import (
     check_sequence,
     weight,

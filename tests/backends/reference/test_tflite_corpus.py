@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import dinfer
-from dinfer.dialects.files import read_signatures
+from dinfer.ir.dialects.files import read_signatures
 from tests.support import corpus
 from tests.support.engines import assert_close, invoke, litert_interpreter
 

@@ -1,6 +1,6 @@
 """Which TFLite operators have a kernel."""
 
-from dinfer.dialects.tflite.tables import enum_names, schema
+from dinfer.ir.dialects.tflite.tables import enum_names, schema
 from dinfer_workers.backends.reference.kernel import KernelTable, kernel_table
 from tests.support import corpus
 

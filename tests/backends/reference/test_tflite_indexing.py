@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dinfer.errors import InputError
-from dinfer.graph import Weight
+from dinfer.ir.graph import Weight
 from tests.support.engines import assert_identical
 from tests.support.single_op import (
     SingleOp,

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dinfer.dialects import get_dialect
-from dinfer.dialects.files import read_model
 from dinfer.errors import BackendError, Error, InputError
-from dinfer.graph import STRING, Graph, Layer, State, TensorInfo, Weight
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.dialects.files import read_model
+from dinfer.ir.graph import STRING, Graph, Layer, State, TensorInfo, Weight
 from dinfer_workers.backends.reference.kernel import kernel_table
 
 ONES = np.ones(4, np.float32)
@@ -193,7 +193,7 @@ def test_a_workload_lets_go_of_the_model_file(backend, model_file):
 def test_tflite_models_import_neither_onnx_nor_an_engine(model_file):
     script = f"""
 import sys
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects.files import read_model
 from dinfer_workers.backends.reference import ReferenceBackend
 ReferenceBackend().compile(read_model({str(model_file)!r}))
 print(*sorted({{"onnx", "onnxruntime", "ai_edge_litert.interpreter"}} & set(sys.modules)))

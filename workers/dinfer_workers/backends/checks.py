@@ -15,9 +15,9 @@ import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from dinfer.backend import Array, Graph, Layer, LayerTime, TensorInfo, Workload
-from dinfer.dialects.tflite.tables import schema
-from dinfer.graph import Weight
-from dinfer.graph.names import UniqueNames, names_in
+from dinfer.ir.dialects.tflite.tables import schema
+from dinfer.ir.graph import Weight
+from dinfer.ir.graph.names import UniqueNames, names_in
 
 IS_CHECK = "is_check"
 """In the `details` of the layers that a check adds."""

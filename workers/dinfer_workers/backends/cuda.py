@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 from dinfer.backend import BackendError, Device, Graph, UsageError, Workload
 from dinfer.errors import brief, listing
 from dinfer_workers.backends.index_checks import unchecked_indices, with_checked_indices
-from dinfer_workers.backends.onnxruntime import OnnxRuntimeBackend
-from dinfer_workers.backends.onnxruntime_provider import explain, onnxruntime
-from dinfer_workers.backends.onnxruntime_versions import trial_model
+from dinfer_workers.backends.onnxruntime.backend import OnnxRuntimeBackend
+from dinfer_workers.backends.onnxruntime.provider import explain, onnxruntime
+from dinfer_workers.backends.onnxruntime.versions import trial_model
 
 CUDA = "CUDAExecutionProvider"
 _TENSORRT = "TensorrtExecutionProvider"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dinfer.backend import Graph, InputError, Layer, Workload
-from dinfer.dialects.constants import plain_value
+from dinfer.ir.dialects.constants import plain_value
 from dinfer_workers.backends.checks import CheckedWorkload, Emitter, checkable_bodies, with_checks
 
 

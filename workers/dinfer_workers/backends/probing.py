@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
-from dinfer.graph import Graph, Layer, TensorInfo
+from dinfer.ir.graph import Graph, Layer, TensorInfo
 
 
 def kind_of(graph: Graph, layer: Layer, tensors: Mapping[str, TensorInfo]) -> Hashable:

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from dinfer.graph import Graph, MappedFile
-from dinfer.graph.weight import RESIDENT_BYTES
+from dinfer.ir.graph import Graph, MappedFile
+from dinfer.ir.graph.weight import RESIDENT_BYTES
 
 _PERIOD_SECONDS = 0.02
 _libc = ctypes.CDLL(None)

@@ -12,15 +12,15 @@ import numpy as np
 
 from dinfer.backend import Array, Backend, Counter, Device, Graph, TransientError, Workload
 from dinfer.backend.registry import BackendChoice, load_class
-from dinfer.coordinator.remote_hosts import RemoteDriver
-from dinfer.coordinator.worker_client import WorkerClient
 from dinfer.errors import Error, UnavailableError
 from dinfer.runtime.nested import NestedModel
 from dinfer.runtime.peers import ask
 from dinfer.runtime.settings import WorkerSettings
+from dinfer.runtime.wire.loop import run_on_loop
+from dinfer.runtime.wire.tokens import new_token
 from dinfer.runtime.wiring import wire_alone
-from dinfer.wire.loop import run_on_loop
-from dinfer.wire.tokens import new_token
+from dinfer.serving.coordinator.remote_hosts import RemoteDriver
+from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer_workers.environment.process import WorkerProcess
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from dinfer.dialects.files import read_model
+from dinfer.ir.dialects.files import read_model
 from tests.backends.reference.onnx.models import judge, single
 from tests.support.engines import assert_close
 

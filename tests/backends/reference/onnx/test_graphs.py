@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dinfer.dialects.files import read_model
 from dinfer.errors import InputError
+from dinfer.ir.dialects.files import read_model
 from tests.backends.reference.onnx.models import parse
 from tests.support.engines import assert_close
 

@@ -21,9 +21,9 @@ from dinfer.backend import (
     LayerTime,
     Workload,
 )
-from dinfer.dialects import get_dialect
-from dinfer.dialects.patterns import IN_FLOAT32
 from dinfer.errors import UsageError
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.dialects.patterns import IN_FLOAT32
 from dinfer_workers.backends.mock.memory import MockMemory, MockTensor
 from dinfer_workers.backends.reference import ReferenceBackend
 

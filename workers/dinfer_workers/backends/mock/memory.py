@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dinfer.backend import Allocator, BackendError
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 
 
 @dataclass(eq=False)

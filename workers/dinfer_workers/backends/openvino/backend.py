@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from dinfer.backend import Backend, BackendError, Graph, Layer, LayersFailed, Workload
-from dinfer.dialects import get_dialect
 from dinfer.errors import brief
+from dinfer.ir.dialects import get_dialect
 from dinfer_workers.backends.checks import dependent_on_values
 from dinfer_workers.backends.index_checks import index_operands, with_checked_indices
 from dinfer_workers.backends.openvino import engine

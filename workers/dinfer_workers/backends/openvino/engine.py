@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dinfer.backend import Array, BackendError, Graph, constant_value, write_model
-from dinfer.dialects.constants import is_plain_constant
 from dinfer.errors import brief
-from dinfer.graph.scratch import scratch_folder
+from dinfer.ir.dialects.constants import is_plain_constant
+from dinfer.ir.graph.scratch import scratch_folder
 from dinfer_workers.backends.openvino.library import ov
 from dinfer_workers.backends.openvino.repairs import repair
 from dinfer_workers.backends.shedding import weight_bytes

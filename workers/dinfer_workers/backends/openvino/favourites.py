@@ -7,7 +7,7 @@ from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from dinfer.graph import Shape
+from dinfer.ir.graph import Shape
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
 

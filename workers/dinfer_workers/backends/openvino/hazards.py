@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from dinfer.backend import Graph, Layer, TensorInfo
-from dinfer.dialects import Trait, get_dialect
-from dinfer.dialects.constants import plain_integers, plain_value
-from dinfer.dialects.tflite.operands import SHAPED_BY
-from dinfer.dialects.tflite.per_channel import misplaced_scales
+from dinfer.ir.dialects import Trait, get_dialect
+from dinfer.ir.dialects.constants import plain_integers, plain_value
+from dinfer.ir.dialects.tflite.operands import SHAPED_BY
+from dinfer.ir.dialects.tflite.per_channel import misplaced_scales
 from dinfer_workers.backends.checks import dependent_on_values
 from dinfer_workers.backends.index_checks import unchecked_indices
 

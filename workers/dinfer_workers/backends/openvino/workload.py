@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dinfer.backend import Array, BackendError, Graph, InputError, TensorInfo, Workload
-from dinfer.dialects import get_dialect
-from dinfer.graph import Shape
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.graph import Shape
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
 from dinfer_workers.backends.openvino.favourites import Favourites

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from dinfer.backend import Backend, BackendError, Device, Graph, InputError, LayerTime, TensorInfo, Workload
-from dinfer.dialects import get_dialect
 from dinfer.errors import listing
-from dinfer.graph import Array
-from dinfer.graph.strings import map_to_bytes, map_to_text
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.graph import Array
+from dinfer.ir.graph.strings import map_to_bytes, map_to_text
 from dinfer_workers.backends.reference.blas_threads import blas_threads
 from dinfer_workers.backends.reference.compiler import Scope, compile_graph, initial_state
 from dinfer_workers.backends.reference.kernel import Refusal, Site, kernel_table

@@ -5,9 +5,9 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from dinfer.dialects import Trait, constant_value, get_dialect
 from dinfer.errors import Error, InputError, brief
-from dinfer.graph import Array, Graph, Layer, TensorInfo
+from dinfer.ir.dialects import Trait, constant_value, get_dialect
+from dinfer.ir.graph import Array, Graph, Layer, TensorInfo
 from dinfer_workers.backends.reference.kernel import Body, Kernel, Refusal, Site, kernel_table
 from dinfer_workers.backends.reference.program import MEMORY, Program, Step, plain_booleans, read_only
 

@@ -18,8 +18,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from dinfer.dialects.tflite.per_channel import misplaced_scales
-from dinfer.graph import Array, Graph, Layer, TensorInfo
+from dinfer.ir.dialects.tflite.per_channel import misplaced_scales
+from dinfer.ir.graph import Array, Graph, Layer, TensorInfo
 
 Kernel: TypeAlias = Callable[..., Any]
 Builder: TypeAlias = Callable[["Site"], Kernel]

@@ -9,7 +9,7 @@ import numpy as np
 
 from dinfer.backend import LayerTime
 from dinfer.errors import BackendError, InputError, brief, listing
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel
 
 # Callers choose the outputs, so there is no end to the schedules that they could ask for.

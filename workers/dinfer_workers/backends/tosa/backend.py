@@ -8,9 +8,9 @@ from functools import cache, lru_cache
 from typing import Any
 
 from dinfer.backend import Array, Backend, BackendError, Device, Graph, InputError, LayersFailed, Workload
-from dinfer.graph import Shape, format_shape
-from dinfer.lowering import CannotLower, find_lowering, lower
-from dinfer.lowering.fixed_shapes import with_input_shapes
+from dinfer.compiler.lowering import CannotLower, find_lowering, lower
+from dinfer.compiler.lowering.fixed_shapes import with_input_shapes
+from dinfer.ir.graph import Shape, format_shape
 from dinfer_workers.backends.tosa.engine import Program, ReferenceModel
 
 _SHAPES_KEPT = 4  # each holds a copy of the weights

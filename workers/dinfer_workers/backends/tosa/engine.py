@@ -18,9 +18,9 @@ from typing import IO
 import numpy as np
 
 from dinfer.backend import Array, BackendError, Graph, InputError, TensorInfo
-from dinfer.dialects.tosa.writer import serialize
 from dinfer.errors import brief
-from dinfer.graph import format_shape
+from dinfer.ir.dialects.tosa.writer import serialize
+from dinfer.ir.graph import format_shape
 
 _RUNNER = Path(__file__).with_name("runner.py")
 _NOISE = re.compile(r"\x1b\[[0-9;]*m|AT /\S+ ")  # colours, and places in its source

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 
 _SATURATED = 4.25  # from here on, erf is 1 in float32
 _DEGREE = 6

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 
 ONE = 2**31 - 1
 """The nearest to 1 that a number with no integer bits comes."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.error_function import erf
 
 

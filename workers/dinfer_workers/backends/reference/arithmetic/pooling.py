@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dinfer.graph import Array, Shape
+from dinfer.ir.graph import Array, Shape
 from dinfer_workers.backends.reference.arithmetic.windows import Sliding, taps
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.windows import Sliding
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 
 
 def sample_spacing(old: int, new: int, align_corners: bool) -> np.float32:

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dinfer.graph import Array, Shape
+from dinfer.ir.graph import Array, Shape
 
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 Padding: TypeAlias = Pads | Literal["valid", "same", "same_lower"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.error_function import erf
 from dinfer_workers.backends.reference.arithmetic.gelu import gelu_by_erf, gelu_by_tanh
 from dinfer_workers.backends.reference.kernel import Kernel, Site

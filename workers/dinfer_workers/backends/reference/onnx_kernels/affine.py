@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.products import exact_float_type
 
 LARGEST_CENTRED_BYTE = 255

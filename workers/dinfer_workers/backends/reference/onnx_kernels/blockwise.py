@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import kernel
 from dinfer_workers.backends.reference.onnx_kernels.operands import (

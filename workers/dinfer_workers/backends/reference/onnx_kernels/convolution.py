@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dinfer.graph import Array, Shape
+from dinfer.ir.graph import Array, Shape
 from dinfer_workers.backends.reference.arithmetic.products import Filters, TransposedFilters
 from dinfer_workers.backends.reference.arithmetic.windows import Pads, Sliding
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require

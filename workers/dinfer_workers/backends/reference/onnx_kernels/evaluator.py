@@ -9,9 +9,9 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from dinfer.dialects.onnx.writer import split_op, to_node
 from dinfer.errors import brief
-from dinfer.graph import Graph, Layer
+from dinfer.ir.dialects.onnx.writer import split_op, to_node
+from dinfer.ir.graph import Graph, Layer
 from dinfer_workers.backends.reference.compiler import Scope
 from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, kernel_table, require
 from dinfer_workers.backends.reference.onnx_kernels.evaluator_limits import refuse_beyond_limits

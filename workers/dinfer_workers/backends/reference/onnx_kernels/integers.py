@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.onnx_kernels import kernel
 from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated

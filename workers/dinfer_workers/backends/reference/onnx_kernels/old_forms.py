@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from dinfer.dialects.onnx.tensors import to_dtype
-from dinfer.graph import Array
+from dinfer.ir.dialects.onnx.tensors import to_dtype
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import kernel
 from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated, evaluated_as, opset

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dinfer.graph import Array, Shape
+from dinfer.ir.graph import Array, Shape
 from dinfer_workers.backends.reference.arithmetic.pooling import window_counts, window_maxima, window_sums
 from dinfer_workers.backends.reference.arithmetic.windows import Sliding, pad, taps
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.onnx_kernels import affine, kernel
 from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated_as

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import affine, kernel
 from dinfer_workers.backends.reference.onnx_kernels.activations import leaky_relu, sigmoid

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dinfer.dialects.onnx.tensors import to_dtype
+from dinfer.ir.dialects.onnx.tensors import to_dtype
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.onnx_kernels import kernel
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dinfer.graph import Shape
+from dinfer.ir.graph import Shape
 from dinfer_workers.backends.reference.arithmetic.windows import Pads, Sliding
 from dinfer_workers.backends.reference.kernel import Site, require
 from dinfer_workers.backends.reference.onnx_kernels.operands import chosen

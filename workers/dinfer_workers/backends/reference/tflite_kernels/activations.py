@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic import fixed_point
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier
 from dinfer_workers.backends.reference.arithmetic.gelu import gelu_by_erf, gelu_by_tanh

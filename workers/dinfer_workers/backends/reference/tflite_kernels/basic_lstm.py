@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic import fixed_point
 from dinfer_workers.backends.reference.arithmetic.fixed_point import (
     Multiplier,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.program import plain_booleans
 from dinfer_workers.backends.reference.tflite_kernels import kernel

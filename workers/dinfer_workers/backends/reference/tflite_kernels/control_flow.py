@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import TensorInfo
+from dinfer.ir.graph import TensorInfo
 from dinfer_workers.backends.reference.kernel import Body, Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
 from dinfer_workers.backends.reference.tflite_kernels.operands import dtype_of

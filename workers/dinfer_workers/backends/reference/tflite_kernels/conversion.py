@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dinfer.graph import Array, TensorInfo
+from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier, round_half_away
 from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.products import Filters, TransposedFilters
 from dinfer_workers.backends.reference.arithmetic.windows import Sliding
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from flatbuffers import flexbuffers
 
-from dinfer.graph import Array, TensorInfo
+from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
 from dinfer_workers.backends.reference.tflite_kernels.indices import sizes_of

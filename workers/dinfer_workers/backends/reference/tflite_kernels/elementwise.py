@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic import fixed_point
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier
 from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, require

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.fixed_point import round_half_away
 from dinfer_workers.backends.reference.arithmetic.products import exact_float_type
 

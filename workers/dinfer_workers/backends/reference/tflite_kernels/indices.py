@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from dinfer.dialects.tflite.validate import MAX_ELEMENTS
-from dinfer.graph import Array, Shape
+from dinfer.ir.dialects.tflite.validate import MAX_ELEMENTS
+from dinfer.ir.graph import Array, Shape
 
 
 def checked(indices: Array, size: int) -> Array:

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic import fixed_point
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier, saturate, shift_right
 from dinfer_workers.backends.reference.kernel import Site, require

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
 from dinfer_workers.backends.reference.tflite_kernels.indices import checked, coordinates, sizes_of

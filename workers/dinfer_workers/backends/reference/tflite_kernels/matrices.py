@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dinfer.graph import Array, Quantization, TensorInfo
+from dinfer.ir.graph import Array, Quantization, TensorInfo
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import hybrid, kernel, operands, weighted
 from dinfer_workers.backends.reference.tflite_kernels.operands import Quantized, dtype_of

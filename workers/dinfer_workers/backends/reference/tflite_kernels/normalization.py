@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.fixed_point import inverse_square_root
 from dinfer_workers.backends.reference.arithmetic.pooling import window_sums
 from dinfer_workers.backends.reference.arithmetic.windows import Sliding

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dinfer.graph import Array, TensorInfo
+from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier, round_half_away
 from dinfer_workers.backends.reference.arithmetic.windows import Sliding
 from dinfer_workers.backends.reference.kernel import Refusal, Site, require

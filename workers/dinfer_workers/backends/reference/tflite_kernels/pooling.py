@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dinfer.graph import Array, Shape
+from dinfer.ir.graph import Array, Shape
 from dinfer_workers.backends.reference.arithmetic.pooling import window_counts, window_maxima, window_sums
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.tflite_kernels import kernel, operands

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dinfer.graph import Array, TensorInfo
+from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import hybrid
 from dinfer_workers.backends.reference.tflite_kernels.operands import (

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from dinfer.graph import Array, Shape
+from dinfer.ir.graph import Array, Shape
 from dinfer_workers.backends.reference.arithmetic import fixed_point
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require

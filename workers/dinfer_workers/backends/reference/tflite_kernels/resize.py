@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.fixed_point import round_half_away, shift_right
 from dinfer_workers.backends.reference.arithmetic.resize import (
     interpolate_linearly,

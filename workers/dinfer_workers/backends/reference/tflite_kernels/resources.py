@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.graph import Array, TensorInfo
+from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.kernel import Kernel, Memory, Site, require
 from dinfer_workers.backends.reference.program import read_only
 from dinfer_workers.backends.reference.tflite_kernels import kernel

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier, saturate
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
 from dinfer_workers.backends.reference.tflite_kernels.operands import (

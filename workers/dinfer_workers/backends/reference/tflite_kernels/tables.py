@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.fixed_point import round_half_away, saturate
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.tflite_kernels.operands import Quantized, all_quantized

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from dinfer.graph import Array
+from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.fixed_point import (
     inverse_square_root,
 )

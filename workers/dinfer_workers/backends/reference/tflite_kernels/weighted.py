@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
-from dinfer.graph import Array, Quantization, TensorInfo
+from dinfer.ir.graph import Array, Quantization, TensorInfo
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier, round_half_away
 from dinfer_workers.backends.reference.arithmetic.products import exact_float_type
 from dinfer_workers.backends.reference.kernel import Refusal, require

@@ -1,0 +1,34 @@
+import atexit
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from dinfer.cli.flags import run as run_flags
+
+
+def run(**given: Any) -> None:
+    """Run a model, time it, and compare its answers. This takes ExecuteNetwork's flags."""
+    with _collecting_seldom():
+        from dinfer.cli.run_session import Session
+        from dinfer.cli.views.run import notice
+
+        flags, notices = run_flags.parse(given)
+        for text in notices:
+            notice(text)
+        Session(flags).run()
+
+
+run.__signature__ = run_flags.signature()  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Searching the imported modules for garbage, meanwhile and at exit, takes a quarter of a short run."""
+    atexit.register(gc.freeze)
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

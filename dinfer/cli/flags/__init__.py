@@ -1,0 +1,1 @@
+"""The flags, and what their text means."""

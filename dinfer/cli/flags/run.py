@@ -1,0 +1,220 @@
+"""The flags of `dinfer run`: those of Arm NN's ExecuteNetwork, the shared ones, and a few of its own."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dinfer.cli.flags import outputs as tensor_outputs
+from dinfer.cli.flags import planning
+from dinfer.cli.flags import shared as flags
+from dinfer.cli.flags import tensors as tensor_flags
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="An .onnx or .tflite file, or hf://OWNER/REPO/FILE.", show_default=False
+        ),
+    ] = None
+    model_path: Annotated[
+        str | None, typer.Option("-m", "--model-path", metavar="MODEL", help="The model, as a flag.")
+    ] = None
+    compute: flags.Compute = None
+
+    data: tensor_flags.InputData = None
+    input_name: tensor_flags.InputNames = None
+    input_shape: tensor_flags.InputShapes = None
+    quantize: tensor_flags.QuantizeInput = False
+    scale: tensor_flags.Scale = None
+    mean: tensor_flags.Mean = None
+    std: tensor_flags.Std = None
+
+    output_name: tensor_outputs.OutputNames = None
+    write: tensor_outputs.OutputFiles = None
+    dequantize: Annotated[
+        bool, typer.Option("-l", "--dequantize-output", help="Print and write real values, not integers.")
+    ] = False
+    quiet: Annotated[bool, typer.Option("-N", "--do-not-print-output", help="Print no output's values.")] = (
+        False
+    )
+    top: tensor_outputs.Top = None
+    label_file: tensor_outputs.LabelFile = None
+
+    iterations: Annotated[
+        int | None,
+        typer.Option(
+            "-I", "--iterations", min=1, metavar="N", help="Runs. [default: one for each input set]"
+        ),
+    ] = None
+    at_once: Annotated[
+        int, typer.Option("-P", "--thread-pool-size", min=0, max=256, metavar="N", help="Runs at once.")
+    ] = 1
+    threads: Annotated[
+        int,
+        typer.Option(
+            "--threads", "--number-of-threads", min=0, metavar="N", help="For each engine. 0 is all cores."
+        ),
+    ] = 0
+    threshold_ms: Annotated[
+        float,
+        typer.Option("-r", "--threshold-time", min=0, metavar="MS", help="Fail if a run takes longer."),
+    ] = 0
+
+    compare_files: Annotated[
+        list[str] | None,
+        typer.Option("-C", "--compare-output", metavar="FILE,FILE", help="Compare with files, as from -w."),
+    ] = None
+    compare_backends: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-B", "--compare-output-with-backend", metavar="A,B", help="Compare with these backends."
+        ),
+    ] = None
+    compare_stock: Annotated[
+        bool, typer.Option("-A", "--compare-with-tflite", help="Compare with LiteRT's own interpreter.")
+    ] = False
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="SHARE", help="How far floats may differ, of the output's peak. [default: 1e-4]"
+        ),
+    ] = None
+    tolerance_steps: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many steps quantized values may differ.")
+    ] = 1
+
+    print_layers: Annotated[
+        bool, typer.Option("-p", "--print-intermediate-layers", help="Print what each layer computes.")
+    ] = False
+    write_layers: Annotated[
+        bool,
+        typer.Option("-F", "--print-intermediate-layers-to-file", help="Write that to NAME.layers.jsonl."),
+    ] = False
+    draw: Annotated[
+        bool,
+        typer.Option(
+            "-v", "--visualize-optimized-model", help="Write the plan to NAME.dot, beside the model."
+        ),
+    ] = False
+    json_profile: Annotated[
+        bool, typer.Option("-e", "--event-based-profiling", help="Print a JSON profile.")
+    ] = False
+    network_details: Annotated[
+        bool, typer.Option("--output-network-details", help="The same, with each layer's tensors.")
+    ] = False
+    profile: Annotated[bool, typer.Option("--profile", help="Print where the time went.")] = False
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None
+    counters: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Read the backends' counters this often.")
+    ] = None
+
+    subgraph: Annotated[
+        int | None, typer.Option("-x", "--subgraph-number", min=0, metavar="N", help="A TFLite subgraph.")
+    ] = None
+    signature: flags.SignatureName = None
+    stages: flags.Stages = None
+    shape: flags.Shapes = None
+    option: flags.BackendOptions = None
+    no_optimize: flags.NoOptimize = False
+    fp16: Annotated[
+        bool,
+        typer.Option("--fp16", "--fp16-turbo-mode", help="Reduce float32 to float16, which changes answers."),
+    ] = False
+    no_fallback: flags.NoFallback = False
+    pin: planning.Pins = None
+    keep_slivers: planning.KeepSlivers = False
+    max_partitions: planning.MaxPartitions = None
+    goal: planning.Goal = None
+    tune_seconds: planning.TuneSeconds = 20
+    sample: planning.Samples = None
+    worker_memory: planning.WorkerMemory = None
+    plan_file: planning.PlanFile = None
+    remote: flags.Remote = None
+    token_file: flags.WorkerTokenFile = None
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run on workers of this Ray; local starts an embedded one."),
+    ] = None
+    as_json: flags.AsJson = False
+
+    @property
+    def times_layers(self) -> bool:
+        return any((self.json_profile, self.network_details, self.profile, self.trace))
+
+
+@dataclass(frozen=True)
+class _Idle:
+    """A flag that scripts have and that does nothing here."""
+
+    names: str
+    why: str
+    takes_value: bool = False
+
+
+_FROM_THE_FILE = "the model's file tells that"
+_NO_TUNING = "there is no OpenCL tuning or cache"
+_OWN_PROFILER = "use --profile, --trace or --counters"
+_IDLE = (
+    _Idle("--enable-fast-math", "each engine picks its own kernels"),
+    _Idle("-R --reuse-buffers", "buffers are always reused"),
+    _Idle("--infer-output-shape", "shapes are always inferred"),
+    _Idle("--parse-unsupported", "every operator is read, and goes to a backend that has it"),
+    _Idle("--allow-expanded-dims", "dimensions of 1 are always allowed in files"),
+    _Idle("--import-inputs-if-aligned", "inputs are copied only where an engine needs it"),
+    _Idle("-f --model-format", _FROM_THE_FILE, True),
+    _Idle("-y --input-type", _FROM_THE_FILE, True),
+    _Idle("-z --output-type", _FROM_THE_FILE, True),
+    _Idle("-b --dynamic-backends-path", "backends are Python packages", True),
+    _Idle("-T --tflite-executor", "-c picks what runs the model", True),
+    _Idle("-j --outgoing-capture-file", _OWN_PROFILER, True),
+    _Idle("-k --incoming-capture-file", _OWN_PROFILER, True),
+    _Idle("-u --counter-capture-period", _OWN_PROFILER, True),
+    _Idle("--file-format", _OWN_PROFILER, True),
+    _Idle("--tuning-level", _NO_TUNING, True),
+    _Idle("--tuning-path", _NO_TUNING, True),
+    _Idle("--MLGOTuningFilePath", _NO_TUNING, True),
+    _Idle("--cached-network-filepath", _NO_TUNING, True),
+    _Idle("--save-cached-network", _NO_TUNING),
+    _Idle("-n --concurrent", "-P gives the number of runs at once"),
+    _Idle("-a --enable-external-profiling", _OWN_PROFILER),
+    _Idle("-g --file-only-external-profiling", _OWN_PROFILER),
+    _Idle("--timeline-profiling", _OWN_PROFILER),
+    _Idle("--output-network-details-only", "use `dinfer plan --json`"),
+    _Idle("--serialize-to-armnn", "Arm NN's own format is not written"),
+    _Idle("--bf16-turbo-mode", "there is only --fp16"),
+)
+_IDLE_BY_PARAMETER = {f"idle_{index}": flag for index, flag in enumerate(_IDLE)}
+
+
+def signature() -> inspect.Signature:
+    """Typer reads a command's flags from its signature."""
+    idle = (
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None if flag.takes_value else False,
+            annotation=Annotated[
+                (str | None) if flag.takes_value else bool, typer.Option(*flag.names.split(), hidden=True)
+            ],
+        )
+        for name, flag in _IDLE_BY_PARAMETER.items()
+    )
+    return inspect.Signature([*inspect.signature(RunFlags).parameters.values(), *idle])
+
+
+def parse(given: Mapping[str, Any]) -> tuple[RunFlags, list[str]]:
+    """The flags that mean something, and a notice for each of the others."""
+    notices = [
+        f"{flag.names.replace(' ', '/')} is ignored: {flag.why}."
+        for name, flag in _IDLE_BY_PARAMETER.items()
+        if given[name] not in (None, False)
+    ]
+    return RunFlags(
+        **{name: value for name, value in given.items() if name not in _IDLE_BY_PARAMETER}
+    ), notices

@@ -1,0 +1,1 @@
+"""Rewrites that leave fewer transposes and reshapes."""

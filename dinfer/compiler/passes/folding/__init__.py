@@ -1,0 +1,1 @@
+"""Rewrites that fold a layer into a constant or into its neighbour."""

@@ -1,0 +1,1 @@
+"""What layers and plans cost, and what this machine has."""

@@ -1,0 +1,144 @@
+"""What a worker needs to hold some layers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
+
+from dinfer.compiler.planner.carried import CarriedLayers
+from dinfer.compiler.planner.estimates.costs import Costs
+from dinfer.compiler.planner.units import Unit
+from dinfer.errors import ModelError
+from dinfer.ir.graph import Graph, Weight
+
+# An engine packs its weights anew, and for a moment has some of them twice: at least the largest.
+_PER_WEIGHT_BYTE = 1.15
+# A layer's input and output, and a copy of each on its way between workers.
+_LARGEST_TENSORS = 4
+# For the process itself. A limit too small to have meant that gives it only a share.
+_PROCESS_BYTES, _PROCESS_SHARE = 256 << 20, 0.1
+_SPARE_BYTES = 64 << 20  # of those, what is free for the copy of a weight that is being packed
+# With this much to spare, a model's tensors are taken to fit without working out their shapes.
+_AMPLE_BYTES = 1 << 30
+
+
+class NoRoom(ModelError):
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
+class Room:
+    def __init__(
+        self,
+        graph: Graph,
+        carried: CarriedLayers,
+        costs: Callable[[], Costs],
+        given: int | None,
+        reported: Callable[[str], int | None],
+    ) -> None:
+        """The memory of a backend's worker is the less of what the user has `given` and what it reports."""
+        self._graph, self._carried, self._costs, self._given = graph, carried, costs, given
+        self._limit = cache(lambda backend: min(filter(None, (given, reported(backend))), default=None))
+        self._weights_of = cache(self._find_weights)
+        self._whole = _need(graph.weights(), 0)
+
+    def usable(self, backend: str) -> int | None:
+        """What a worker has for models."""
+        limit = self._limit(backend)
+        return limit and limit - min(_PROCESS_BYTES, int(_PROCESS_SHARE * limit))
+
+    def is_roomy(self, backend: str, copies: int = 1, requests: int = 1) -> bool:
+        """Whether a worker surely holds the whole model this many times, each with a batch of `requests`."""
+        usable = self.usable(backend)
+        if usable is None:
+            return True
+        if self._given is None and requests == 1 and copies * self._whole + _AMPLE_BYTES <= usable:
+            return True
+        return copies * (self._whole + requests * self._tensor_bytes) <= usable
+
+    @cached_property
+    def _tensor_bytes(self) -> int:
+        return _need((), _largest_tensor(self._costs(), [Unit(list(self._graph.layers))]))
+
+    def need(self, units: Sequence[Unit], costs: Costs) -> int:
+        return _need(
+            (weight for unit in units for weight in self._weights_of(unit)), _largest_tensor(costs, units)
+        )
+
+    def fits(self, units: Sequence[Unit], backend: str) -> bool:
+        return self.is_roomy(backend) or self.need(units, self._costs()) <= (self.usable(backend) or 0)
+
+    def least_stages(self, units: Sequence[Unit], backend: str) -> int:
+        return parts_from(self.reaches(units, backend))[0]
+
+    def reaches(self, units: Sequence[Unit], backend: str) -> list[int]:
+        """For each unit: the end of the longest row from it that one worker can hold."""
+        if self.fits(units, backend):
+            return [len(units)] * len(units)
+        weights = list(map(self._weights_of, units))
+        free = (self.usable(backend) or 0) - _need((), _largest_tensor(self._costs(), units))
+        room = min(free / _PER_WEIGHT_BYTE, free - _second_copy(self._largest_weight(units)))
+        held: Counter[Weight] = Counter()
+        ends, end, size = [], 0, 0
+        for start, own in enumerate(weights):
+            while (
+                end < len(units)
+                and size + (more := sum(w.length for w in weights[end] if not held[w])) <= room
+            ):
+                held.update(weights[end])
+                size, end = size + more, end + 1
+            if end == start:
+                raise self._too_large(units, backend)
+            ends.append(end)
+            held.subtract(own)
+            size -= sum(weight.length for weight in own if not held[weight])
+        return ends
+
+    def _find_weights(self, unit: Unit) -> set[Weight]:
+        layers, constants = self._carried.with_sources(unit.layers), self._graph.constants
+        read = (constants[name] for layer in layers for name in layer.reads if name in constants)
+        return {*read, *(weight for layer in layers for body in layer.bodies for weight in body.weights())}
+
+    def _largest_weight(self, units: Iterable[Unit]) -> int:
+        return max((weight.length for unit in units for weight in self._weights_of(unit)), default=0)
+
+    def _too_large(self, units: Sequence[Unit], backend: str) -> NoRoom:
+        costs = self._costs()
+        unit = max(units, key=lambda each: self.need([each], costs))
+        layer = max(unit.layers, key=lambda each: self.need([Unit([each])], costs))
+        tensor, weight = _largest_tensor(costs, units), self._largest_weight(units)
+        most = max(_need(self._weights_of(each), tensor, weight) for each in units)
+        needed = min(most + _PROCESS_BYTES, int(most / (1 - _PROCESS_SHARE))) + 2
+        bonded = f", with the {len(unit.layers) - 1} that must stay with it," if len(unit.layers) > 1 else ""
+        return NoRoom(
+            f"The model cannot be cut to fit: the layer {layer.name!r} ({layer.op}){bonded} needs a worker "
+            f"with {needed:,} bytes ({needed / 2**20:,.1f} MiB), "
+            f"but one for {backend} has {self._limit(backend):,}.",
+            needed,
+        )
+
+
+def parts_from(reaches: Sequence[int]) -> list[int]:
+    """For each unit, and for the end: the fewest workers that hold all from there on."""
+    parts = [0] * (len(reaches) + 1)
+    for index in reversed(range(len(reaches))):
+        parts[index] = 1 + parts[reaches[index]]
+    return parts
+
+
+def _need(weights: Iterable[Weight], largest_tensor: int, largest_weight: int = 0) -> int:
+    lengths = [weight.length for weight in set(weights)]
+    packing = max(
+        int(_PER_WEIGHT_BYTE * sum(lengths)), sum(lengths) + _second_copy(max([largest_weight, *lengths]))
+    )
+    return packing + _LARGEST_TENSORS * largest_tensor
+
+
+def _second_copy(length: int) -> int:
+    return max(length - _SPARE_BYTES, 0)
+
+
+def _largest_tensor(costs: Costs, units: Iterable[Unit]) -> int:
+    return max(
+        (costs.bytes.get(n, 0) for unit in units for layer in unit.layers for n in layer.writes), default=0
+    )

@@ -1,0 +1,1 @@
+"""Models and tensors as data, and the files that hold them."""

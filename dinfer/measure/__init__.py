@@ -1,0 +1,1 @@
+"""Runs backends to compare their answers and their speed."""

@@ -1,7 +1,0 @@
-"""Builds graphs in code. Only `Network` is public, as `dinfer.Network`."""
-
-from dinfer.network.builder import graph_of
-from dinfer.network.network import Network
-from dinfer.network.source import ModelSource, default_name, label_of, read_graphs
-
-__all__ = ["ModelSource", "Network", "default_name", "graph_of", "label_of", "read_graphs"]

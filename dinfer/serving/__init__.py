@@ -1,0 +1,1 @@
+"""What `dinfer serve` is made of: gateways, repositories and the coordinator."""

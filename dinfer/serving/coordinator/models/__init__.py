@@ -1,0 +1,1 @@
+"""Turns a repository's models into the plans that a deployment should have."""

@@ -1,0 +1,63 @@
+"""What `dinfer.serve` is given to serve: a model, or a folder of them."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TypeGuard
+
+from dinfer.backend.registry import check_installed, installed, parse_choices
+from dinfer.compiler.network import ModelSource, default_name, label_of
+from dinfer.compiler.planner.lineup import AUTO
+from dinfer.compiler.planner.planning import check_shapes
+from dinfer.errors import ModelError, UsageError
+from dinfer.loading import pick_graph
+from dinfer.runtime.load_settings import LoadSettings
+from dinfer.runtime.wire.tls import File
+from dinfer.serving.coordinator.placement.resources import resources_by_backend
+from dinfer.serving.coordinator.standalone import Remotes
+from dinfer.serving.repository import Folder, Repository, SingleModel
+
+logger = logging.getLogger(__name__)
+
+
+def open_repository(
+    source: ModelSource,
+    name: str | None,
+    signature: str | None,
+    plan: File,
+    load: LoadSettings,
+    remotes: Remotes,
+    changes: bool,
+) -> Repository:
+    """It finds what mistakes it can before Ray is started."""
+    if not _is_folder(source):
+        logger.info("Reading %s", label_of(source))
+        model = SingleModel(source, name or default_name(source), changes)
+        graph, load = pick_graph(source, model.graphs, signature, load, plan)
+        check_shapes(graph, load.shapes or {})
+        remotes.check_all_used(load.backends)
+        resources_by_backend(load.resources, remotes.line_up(graph, load).choices, remotes.workers)
+        return model
+    if name or signature or plan or load.shapes or load.tuning.samples or load.constraints.pins:
+        raise UsageError(
+            "A name, signature, shapes, samples, pins or plan is for one model. "
+            "In a folder, use its dinfer.yaml."
+        )
+    named = [choice for choice in parse_choices(load.backends or AUTO) if choice.name != AUTO]
+    check_installed(choice.kind for choice in named if choice.name not in remotes.workers)
+    choices = parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
+    resources_by_backend(load.resources, choices, remotes.workers)
+    folder = Folder(Path(source), changes)
+    if not folder.scan() and not changes:
+        raise ModelError(
+            f"{source} has no model: expected NAME/VERSION/model.onnx, or .onnx and .tflite files."
+        )
+    return folder
+
+
+def stem_of(source: ModelSource) -> str:
+    return default_name(os.path.abspath(source) if _is_folder(source) else source)
+
+
+def _is_folder(source: ModelSource) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)

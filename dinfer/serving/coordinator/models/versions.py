@@ -1,0 +1,176 @@
+"""Brings one version of a model to where it can take requests."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from dinfer.compiler.passes import Optimization
+from dinfer.compiler.planner import Plan
+from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.compiler.planner.lineup import line_up
+from dinfer.errors import Error, listing
+from dinfer.ir.dialects import get_dialect
+from dinfer.ir.graph import Graph
+from dinfer.loading import pick_graph
+from dinfer.runtime.load_settings import LoadSettings
+from dinfer.runtime.signature import Signature, lacks_batch_dimension
+from dinfer.runtime.wiring import Wiring
+from dinfer.serving.coordinator.deployment import Deployment
+from dinfer.serving.coordinator.models.install import install
+from dinfer.serving.gateway.catalogue import Labels, Offer, Policy
+from dinfer.serving.gateway.contract import Contract
+from dinfer.serving.gateway.metadata import check_servable
+from dinfer.serving.gateway.monitoring.outline import outline_of
+from dinfer.serving.repository import Configuration, Entry, Repository, Stamp, Version
+from dinfer.serving.repository.contract import bind, typical_shapes, without_unlisted_outputs
+
+if TYPE_CHECKING:
+    from dinfer.serving.coordinator.front import Front
+
+logger = logging.getLogger(__name__)
+
+_OPEN_IN_A_SAVED_PLAN = ("threads", "replicas", "max_replicas", "resources", "fallback")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The server's settings, for whatever a model's own files leave open."""
+
+    load: LoadSettings
+    policy: Policy
+    signature: str | None
+    plan: str | os.PathLike[str] | None
+    fill_cores: bool
+
+
+@dataclass(frozen=True)
+class LoadedVersion:
+    stamp: Stamp
+    configuration: Configuration
+    plans: Mapping[str, Plan]
+    """By the name that each signature is served under."""
+    offers: Sequence[Offer]
+
+
+class VersionLoader:
+    def __init__(
+        self, repository: Repository, deployment: Deployment, front: "Front", defaults: Defaults
+    ) -> None:
+        self._repository, self._deployment = repository, deployment
+        self._front, self._defaults = front, defaults
+
+    def load(self, entry: Entry, version: Version, warm: bool) -> LoadedVersion:
+        """A failure leaves nothing of it, but for what was in service already."""
+        own = dict(entry.configuration.load)
+        usual = self._defaults.load
+        if "plan" in own:  # it overrides the server's planning flags, as the model's other keys do
+            usual = LoadSettings(**{key: getattr(usual, key) for key in _OPEN_IN_A_SAVED_PLAN})
+        signature = own.pop("signature", self._defaults.signature)
+        plan_file = own.pop("plan", self._defaults.plan)
+        graphs = self._repository.read(version)
+        settings = self._settings(next(iter(graphs.values())), usual, own)
+        first, settings = pick_graph(version.source, graphs, signature, settings, plan_file)
+        first, classes = get_dialect(first.dialect).scores_as_tensors(first)
+        policy, contract = self._defaults.policy, None
+        if (listed := entry.configuration.listing) is not None:
+            first, contract, max_batch = bind(first, listed, policy.max_batch)
+            first = without_unlisted_outputs(
+                first, contract, bool(settings.saved or settings.constraints.pins)
+            )
+            policy = replace(policy, max_batch=max_batch)
+            if not settings.saved:
+                settings = replace(settings, shapes=typical_shapes(first, contract, settings.shapes))
+        models = {entry.name: first}
+        if signature is None and plan_file is None:
+            models.update((f"{entry.name}.{key}", graph) for key, graph in list(graphs.items())[1:])
+        models = dict(get_dialect(first.dialect).share_variables(models))
+        cores = available_cores() if self._defaults.fill_cores else None
+        policy = replace(policy, **entry.configuration.policy)
+        settings = replace(settings, tuning=replace(settings.tuning, max_batch=policy.max_batch))
+        for output, names in classes.items():
+            logger.info("%s: the columns of %r are the classes %s.", entry.name, output, listing(names))
+            policy = replace(policy, labels={output: Labels("", names), **policy.labels})
+        notes = entry.configuration.notes
+        plans, plan_ids, offers = {}, [], []
+        try:
+            for name, graph in models.items():
+                plan, wiring = install(
+                    self._deployment, graph, name, version.number, settings, cores, _check_servable
+                )
+                plans[name] = plan
+                plan_ids.append(wiring.plan_id)
+                terms = contract if name == entry.name else None
+                offer = self._offer(plan, terms, wiring, policy, settings, notes, warm)
+                together = tuple(models) if graph.shared_variables else ()
+                offer = replace(offer, contract=terms)
+                offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
+                for note in offers[-1].notes:
+                    logger.warning("%s: %s", name, note)
+                # These were for the first signature.
+                tuning = replace(settings.tuning, samples=())
+                constraints = replace(settings.constraints, pins={})
+                settings, notes = replace(settings, shapes=None, tuning=tuning, constraints=constraints), []
+        except Error:
+            for plan_id in set(plan_ids) - self._deployment.inheritance.on_offer:
+                self._deployment.remove(plan_id)
+            raise
+        return LoadedVersion(version.stamp, entry.configuration, plans, offers)
+
+    def _settings(self, graph: Graph, usual: LoadSettings, own: dict[str, Any]) -> LoadSettings:
+        optimization = Optimization(
+            own.pop("optimize", usual.optimization.enabled), own.pop("fp16", usual.optimization.fp16)
+        )
+        constraints = replace(
+            usual.constraints, **{k: own.pop(k) for k in vars(usual.constraints) if k in own}
+        )
+        tuning = replace(usual.tuning, **own.pop("tuning", {}))
+        backends, remote = own.get("backends", usual.backends), self._deployment.remotes.workers
+        # The server's options and resources may be meant for the backends of other models.
+        choices = line_up(graph, backends, None, remote, constraints.pins.values()).choices
+        prefixes = {name for choice in choices for name in (choice.name, choice.kind)}
+        for key, shared in (("options", usual.options), ("resources", usual.resources)):
+            fitting = {k: v for k, v in (shared or {}).items() if k.partition(".")[0] in prefixes}
+            own[key] = fitting | own.get(key, {})
+        return replace(usual, optimization=optimization, constraints=constraints, tuning=tuning, **own)
+
+    def _offer(
+        self,
+        plan: Plan,
+        contract: Contract | None,
+        wiring: Wiring,
+        policy: Policy,
+        settings: LoadSettings,
+        notes: list[str],
+        warm: bool,
+    ) -> Offer:
+        plan_id, shapes = wiring.plan_id, settings.shapes or {}
+        if warm:
+            self._front.warm(plan_id, shapes)
+        tuned = plan.findings.batch_rows if plan.findings else None
+        most = tuned if policy.max_batch is None else policy.max_batch
+        if (most or 0) < 2:
+            return Offer(plan_id, policy, None, tuple(notes))
+        rows = get_dialect(plan.graph.dialect).row_independence(_as_served(plan.graph, contract))
+        problem = "it keeps state" if wiring.stateful else lacks_batch_dimension(wiring.signature)
+        if problem := problem or rows.problem or self._front.batching_problem(plan_id, shapes):
+            return Offer(plan_id, policy, None, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
+        return Offer(plan_id, policy, most, tuple(notes), rows.equal_sizes)
+
+
+def _as_served(graph: Graph, contract: Contract | None) -> Graph:
+    """With the ranks and sizes to which a configuration holds its inputs, on which batching may rest."""
+    if contract is None:
+        return graph
+    tensors = dict(graph.tensors)
+    for spec in contract.inputs.values():
+        info = tensors[spec.tensor]
+        if listed := spec.info.shape if spec.reshape is None else spec.reshape:
+            pairs = zip(listed, info.shape or listed, strict=True)
+            tensors[spec.tensor] = replace(info, shape=tuple(own if n is None else n for n, own in pairs))
+    return replace(graph, tensors=tensors)
+
+
+def _check_servable(plan: Plan) -> None:
+    check_servable(Signature(plan.graph))

@@ -1,0 +1,1 @@
+"""All that knows of Ray, which places, starts and ends the processes."""

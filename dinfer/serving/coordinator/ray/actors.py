@@ -1,0 +1,277 @@
+"""Ray actors, with dinfer's errors and a limit on every wait."""
+
+import contextlib
+import pkgutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray._private.worker import _connect_or_shutdown_lock
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from dinfer.errors import Error, UnavailableError, UsageError, brief
+from dinfer.runtime.wire.address import join_address
+from dinfer.serving.coordinator.placement.resources import (
+    CPU,
+    GPU,
+    MEMORY,
+    Cluster,
+    Node,
+    Resources,
+    in_words,
+)
+from dinfer.serving.coordinator.ray import portable
+
+WORKER, GATEWAY, COORDINATOR = "worker", "gateway", "coordinator"
+
+START_SECONDS = 180.0
+_STOP_SECONDS = 3.0
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.1
+# Ray's cluster launcher and KubeRay give it to their nodes. One that was started by hand has none.
+_NODE_GROUP_LABEL = "ray.io/node-group"
+
+_ROLES: Mapping[str, tuple[str, Mapping[str, int]]] = {
+    WORKER: ("dinfer_workers.actor:WorkerActor", {}),
+    GATEWAY: (
+        "dinfer.serving.gateway.server:Gateway",
+        {"max_concurrency": 8},
+    ),
+    COORDINATOR: ("dinfer.serving.detached:Coordinator", {"max_restarts": -1}),
+}
+
+ray.cloudpickle.register_pickle_by_value(portable)
+
+
+class ActorLost(UnavailableError):
+    """It has died, or Ray cannot reach it."""
+
+
+@contextlib.contextmanager
+def connected() -> Iterator[None]:
+    """Around every use of Ray, which must not wait for long.
+
+    Used while another thread shuts it down, Ray ends the process. Used afterwards, it starts again with none
+    of an embedded one's settings.
+    """
+    with _connect_or_shutdown_lock:
+        if not ray.is_initialized():
+            raise UnavailableError("Ray has been shut down.")
+        yield
+
+
+@connected()
+def launch(
+    role: str, resources: Resources | None, node: str, arguments: Sequence[Any], **options: Any
+) -> Any:
+    """By itself it asks for no CPU: that is only Ray's bookkeeping, and more workers than cores must start.
+
+    A worker goes to `node` if there is room, and any other actor goes there in any case.
+    """
+    import_path, usual = _ROLES[role]
+    strategy: Any = "SPREAD"
+    if role != WORKER:
+        strategy = _on(node)
+    elif node:
+        strategy = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    custom = dict(resources or {})
+    # An actor that asks for nothing at all goes to a random node, unless its affinity is hard.
+    token_bytes = None if role != WORKER or custom else 1
+    try:
+        return (
+            _actor_class(import_path)
+            .options(
+                num_cpus=custom.pop(CPU, 0),
+                num_gpus=custom.pop(GPU, None),
+                memory=int(custom.pop(MEMORY, 0)) or token_bytes,
+                resources=custom,
+                scheduling_strategy=strategy,
+                **usual,
+                **options,
+            )
+            .remote(*arguments)
+        )
+    except ValueError as error:
+        if not resources:
+            raise
+        raise UsageError(f"Ray refuses a {role} with {in_words(resources)}: {brief(error, 400)}") from error
+
+
+@connected()
+def launch_portable(actor_class: type, **options: Any) -> Any:
+    """On this node."""
+    remote: Any = ray.remote(actor_class)
+    return remote.options(
+        num_cpus=0, max_restarts=-1, scheduling_strategy=_on(own_node()), **options
+    ).remote()
+
+
+def run_on(
+    node: str,
+    function: Callable[[Any], Any],
+    argument: Any,
+    environment: Mapping[str, Any] | None = None,
+    seconds: float = START_SECONDS,
+) -> Any:
+    """In a process that then ends, and so keeps no engine or device."""
+    task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(function)
+    with connected():
+        call = task.options(scheduling_strategy=_on(node), runtime_env=dict(environment or {})).remote(
+            argument
+        )
+    return result(call, "a process there", seconds)
+
+
+def avoiding(nodes: Sequence[str]) -> dict[str, Any]:
+    """An actor's options. Nodes that are yet to come are not ruled out, so an autoscaler sees the demand."""
+    return {"label_selector": {"ray.io/node-id": f"!in({','.join(nodes)})"}} if nodes else {}
+
+
+def is_running() -> bool:
+    return bool(ray.is_initialized())
+
+
+@connected()
+def own_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+@connected()
+def own_environment() -> Mapping[str, Any]:
+    """Actors inherit each key of it that they do not set."""
+    return dict(ray.get_runtime_context().runtime_env)
+
+
+@connected()
+def named() -> list[Any]:
+    return list(ray.util.list_named_actors(all_namespaces=True))
+
+
+@connected()
+def find(name: str, namespace: str) -> Any:
+    """None if it has just ended."""
+    try:
+        return ray.get_actor(name, namespace)
+    except ValueError:
+        return None
+
+
+@connected()
+def cluster() -> Cluster:
+    nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
+    return Cluster(
+        {
+            node["NodeID"]: Node(
+                node["Resources"],
+                free.get(node["NodeID"], {}),
+                join_address(node["NodeManagerAddress"], node["NodeManagerPort"]),
+            )
+            for node in nodes
+        },
+        any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes),
+    )
+
+
+@connected()
+def submit(actor: Any, method: str, *arguments: Any) -> Any:
+    """Gives the call, for `result`."""
+    return getattr(actor, method).remote(*arguments)
+
+
+def result(
+    call: Any,
+    what: str,
+    seconds: float = START_SECONDS,
+    cancelled: threading.Event | None = None,
+    also: Callable[[], None] = lambda: None,
+) -> Any:
+    """`also` is called while it waits, and may raise."""
+    deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        also()
+        if cancelled is not None and cancelled.is_set():
+            raise UnavailableError(f"There is no longer a need for {what}.")
+        if time.monotonic() > deadline:
+            raise UnavailableError(f"Ray did not start {what} within {seconds:.0f} s.")
+
+    try:
+        return _wait_for(call, check)
+    except ray.exceptions.RayError as error:
+        raise UnavailableError(f"Could not start {what}: {_reason(error)}") from error
+
+
+def call(
+    actor: Any,
+    method: str,
+    arguments: Sequence[Any],
+    who: str,
+    check: Callable[[], None] = lambda: None,
+    *,
+    idle: bool = False,
+) -> Any:
+    """For a running actor. It waits for as long as that lives, or until `check` raises.
+
+    With `idle`, no quick answer is expected, and so it polls slowly from the start.
+    """
+    try:
+        return _wait_for(submit(actor, method, *arguments), check, idle)
+    except ray.exceptions.RayError as error:
+        if cause := _cause(error):
+            raise UnavailableError(f"{who} failed: {brief(repr(cause), 600)}") from error
+        raise ActorLost(f"{who} has died.") from error
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def _wait_for(call: Any, check: Callable[[], None], idle: bool = False) -> Any:
+    """It polls, so that other threads can use Ray or shut it down meanwhile."""
+    start, shortest = time.monotonic(), _LONGEST_POLL_SECONDS if idle else _SHORTEST_POLL_SECONDS
+    while True:
+        try:
+            with connected():
+                return ray.get(call, timeout=0)
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := _cause(error), Error):
+                raise cause from None
+            if not isinstance(error, ray.exceptions.GetTimeoutError):
+                raise
+        check()
+        time.sleep(min(max((time.monotonic() - start) / 4, shortest), _LONGEST_POLL_SECONDS))
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, ray.exceptions.RuntimeEnvSetupError):  # a traceback, with all that pip has said
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        return f"its runtime_env failed: {brief(lines[-1], 300)}"
+    return brief(_cause(error) or error, 600)
+
+
+def _cause(error: BaseException | None) -> Any:
+    return getattr(error, "cause", None)
+
+
+def kill(actor: Any) -> None:
+    with contextlib.suppress(UnavailableError), connected():
+        ray.kill(actor)
+
+
+def stop(actors: Sequence[Any], seconds: float = _STOP_SECONDS) -> None:
+    """Lets each clean up, then ends it."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(UnavailableError):
+        for call in [submit(actor, "stop") for actor in actors]:
+            with contextlib.suppress(Error):
+                result(call, "an actor", deadline - time.monotonic())
+    for actor in actors:
+        kill(actor)
+
+
+@cache
+def _actor_class(import_path: str) -> Any:
+    return ray.remote(pkgutil.resolve_name(import_path))

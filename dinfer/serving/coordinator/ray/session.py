@@ -1,0 +1,110 @@
+"""This process's connection to Ray, shared by all its servers."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+from dinfer._core import remove_abandoned_memory
+from dinfer.errors import UnavailableError, UsageError, brief
+from dinfer.runtime.wire.address import split_address
+from dinfer.serving.coordinator.ray.embedded import embedded_ray, import_ray
+
+logger = logging.getLogger(__name__)
+
+EMBEDDED = "local"
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.address: str | None = None  # None while the Ray is the caller's own
+        self.cleanup = contextlib.ExitStack()
+
+
+_session = _Session()
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None = None) -> Iterator[bool]:
+    """Uses the Ray that this process has, or else joins or starts one. Gives whether it is embedded."""
+    with _session.lock:
+        if not _session.users:
+            _connect(address)
+        elif not _is_running():
+            raise UsageError("Ray was shut down under a dinfer server. Close that server first.")
+        if address not in (None, _session.address) and address not in ("auto", _own_address()):
+            raise UsageError(
+                f"This process already has a Ray, so it cannot use {address!r}; leave `ray` out."
+            )
+        _session.users += 1
+    try:
+        yield _session.address == EMBEDDED
+    finally:
+        with _session.lock:
+            _session.users -= 1
+            if not _session.users:
+                _session.cleanup.close()
+            remove_abandoned_memory()
+
+
+def ray_address(given: str | None) -> str | None:
+    """The Ray that a session would join or start. None if this process has one already."""
+    return None if _is_running() else given or os.environ.get("RAY_ADDRESS") or EMBEDDED
+
+
+def _is_running() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _own_address() -> str:
+    return str(sys.modules["ray"].get_runtime_context().gcs_address)
+
+
+def _connect(address: str | None) -> None:
+    if (address := ray_address(address)) is None:
+        _session.address = None
+        return
+    logger.info("Starting Ray" if address == EMBEDDED else f"Joining the Ray at {address}")
+    with contextlib.ExitStack() as cleanup:
+        target = cleanup.enter_context(embedded_ray()) if address == EMBEDDED else _checked(address)
+        import_ray()
+        import ray
+
+        try:
+            with _keeping_sigterm_handler():
+                ray.init(target, logging_level=logging.ERROR)
+        except Exception as error:
+            if target == "auto" and "Could not find any running Ray" in str(error):  # it names Ray's own flag
+                raise UnavailableError(
+                    "No Ray is running on this machine. Run this on one of the cluster's nodes."
+                ) from error
+            raise UnavailableError(f"Cannot join the Ray at {target}: {brief(error, 400)}") from error
+        cleanup.callback(ray.shutdown)
+        _session.address, _session.cleanup = address, cleanup.pop_all()
+
+
+def _checked(address: str) -> str:
+    """Ray would go on trying a dead address for minutes."""
+    if address != "auto" and "://" not in address:
+        try:
+            socket.create_connection(split_address(address), timeout=5).close()
+        except OSError as error:
+            raise UnavailableError(f"Cannot reach a Ray at {address}: {error.strerror or error}.") from None
+    return address
+
+
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """`ray.init` replaces the program's handler with its own."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

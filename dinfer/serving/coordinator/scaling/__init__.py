@@ -1,0 +1,1 @@
+"""How many replicas each stage should have."""

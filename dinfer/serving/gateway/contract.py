@@ -1,0 +1,41 @@
+"""The tensors that a config.pbtxt promises to clients, and how each maps to one of the model's."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dinfer.ir.graph import Shape, TensorInfo
+from dinfer.runtime.signature import Signature
+
+Sizes = tuple[int | None, ...]
+"""A shape with the batch's dimension, if there is one. A free size is None."""
+
+
+class TensorSpec(NamedTuple):
+    info: TensorInfo
+    """As clients see it."""
+    tensor: str
+    """The model's own name for it."""
+    reshape: Sizes | None = None
+    """The model's shape, if it differs. Both have the same free sizes, in the same order."""
+
+    def model_shape(self, given: Shape) -> Shape:
+        """For an input that has been checked against `info`."""
+        if self.reshape is None or self.info.shape is None:
+            return given
+        sizes = zip(given, self.info.shape, strict=True)
+        free = (size for size, dim in sizes if not isinstance(dim, int))
+        return tuple(next(free) if dim is None else dim for dim in self.reshape)
+
+
+@dataclass(frozen=True)
+class Contract:
+    """Each side is by the names that clients see, in the order in which metadata lists them."""
+
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    platform: str
+    backend: str
+
+    def signature(self, own: Signature) -> Signature:
+        sides = self.inputs, self.outputs
+        return own.seen_as(*({spec.tensor: spec.info for spec in side.values()} for side in sides))

@@ -1,0 +1,136 @@
+"""The control service: what `dinfer status`, the metrics and the page are told, and fault injection."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dinfer import _core
+from dinfer.errors import Error, ForbiddenError, NotFoundError, UnavailableError
+from dinfer.runtime.peers import ask
+from dinfer.runtime.signature import Signature
+from dinfer.runtime.wire.generated import control_pb2 as pb
+from dinfer.runtime.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
+from dinfer.runtime.wire.generated.workload_pb2 import WorkerInfo
+from dinfer.serving.gateway.catalogue import Absence, Offer
+from dinfer.serving.gateway.models import Models, Served
+from dinfer.serving.gateway.monitoring.statistics import Statistics
+from dinfer.serving.gateway.routing import Routing
+
+_ANSWER_SECONDS = 2.0
+
+
+class ModelReading(NamedTuple):
+    status: pb.StatusReply.Model
+    offer: Offer
+    signature: Signature
+    statistics: Statistics
+    in_flight: int
+
+
+class Reading(NamedTuple):
+    """The figures of one moment. They are copies, so another thread may take its time over them."""
+
+    status: pb.StatusReply
+    models: Sequence[ModelReading]
+    failed_loads: Sequence[Absence]
+    unserved: Mapping[str, int]
+
+
+class ControlService:
+    def __init__(
+        self,
+        models: Models,
+        routing: Routing,
+        core: _core.Gateway,
+        mesh: _core.Mesh,
+        allow_fault_injection: bool,
+    ) -> None:
+        self._models, self._routing, self._core, self._mesh = models, routing, core, mesh
+        self._allow_fault_injection = allow_fault_injection
+        self._last_heard: dict[str, WorkerInfo] = {}
+        self._standing_faults: list[FaultsRequest] = []
+
+    async def meet(self, address: str) -> None:
+        """Notes who a new worker is, in case it dies, and gives it the faults that its predecessor had."""
+        info = await ask(self._mesh, address, "Describe")
+        if info.id not in self._last_heard:
+            for request in self._standing_faults:
+                if request.backend in ("", info.backend):
+                    await ask(self._mesh, address, "Faults", request)
+        known = self._routing.table.workers
+        self._last_heard = {key: last for key, last in self._last_heard.items() if key in known} | {
+            info.id: info
+        }
+
+    async def status(self, _request: pb.StatusRequest, _context: Any) -> pb.StatusReply:
+        table = self._routing.table
+        reply = pb.StatusReply(routing_version=table.version, replacements=table.replacements)
+        reply.workers.extend(await asyncio.gather(*(self._worker(*entry) for entry in table.workers.items())))
+        reply.models.extend(map(self._model, self._models))
+        for name, version, reason in self._models.absences:
+            reply.models.add(name=name, version=version, problem=reason)
+        gateway = reply.gateway
+        gateway.pid, gateway.live_handles = os.getpid(), self._mesh.live_handles
+        gateway.requests_in_flight, gateway.refused = self._core.admission()
+        gateway.retries = self._routing.executor.retries
+        return reply
+
+    async def reading(self) -> Reading:
+        status = await self.status(pb.StatusRequest(), None)
+        models = [
+            ModelReading(entry, each.offer, each.signature, each.statistics, each.routed.requests)
+            for entry, each in zip(status.models, self._models, strict=False)  # the absent come last
+        ]
+        failed_loads = [absence for absence in self._models.absences if absence.failed]
+        return Reading(status, models, failed_loads, self._core.unserved())
+
+    async def faults(self, request: FaultsRequest, _context: Any) -> FaultsReply:
+        if not self._allow_fault_injection:
+            raise ForbiddenError("This server was not started with --allow-fault-injection.")
+        addresses = [
+            self._routing.table.workers[key]
+            for key, info in self._last_heard.items()
+            if key in self._routing.table.workers
+            and request.worker_id in ("", key)
+            and request.backend in ("", info.backend)
+        ]
+        if not addresses and not request.HasField("reset") and (request.backend or request.worker_id):
+            raise NotFoundError("No worker has that backend or id.")
+        if request.HasField("reset") and not request.worker_id:
+            self._standing_faults = [
+                f for f in self._standing_faults if request.backend not in ("", f.backend)
+            ]
+        reply = FaultsReply()
+        for address in addresses:
+            with contextlib.suppress(UnavailableError):
+                reply.MergeFrom(await ask(self._mesh, address, "Faults", request))
+        if request.WhichOneof("change") not in (None, "reset") and not request.worker_id:
+            self._standing_faults.append(request)
+        return reply
+
+    def _model(self, served: Served) -> pb.StatusReply.Model:
+        model, offer, statistics = served.wiring, served.offer, served.statistics
+        is_ready, problem = self._models.readiness(served)
+        stages = zip(model.stage_backends, self._routing.table.plans[model.plan_id].replicas, strict=True)
+        return pb.StatusReply.Model(
+            name=model.name,
+            version=model.version,
+            loaded=True,
+            ready=is_ready,
+            problem=problem,
+            stages=[pb.StatusReply.Stage(backend=backend, workers=workers) for backend, workers in stages],
+            max_batch=offer.batch_rows or 0,
+            notes=offer.notes,
+            sequences=served.routed.sequences,
+            succeeded=statistics.successes,
+            failed=statistics.failure_count,
+        )
+
+    async def _worker(self, worker_id: str, address: str) -> pb.StatusReply.Worker:
+        info, reachable = self._last_heard.get(worker_id, WorkerInfo(id=worker_id)), False
+        if worker_id in self._mesh.links:
+            with contextlib.suppress(Error):
+                info, reachable = await ask(self._mesh, address, "Describe", seconds=_ANSWER_SECONDS), True
+        return pb.StatusReply.Worker(address=address, reachable=reachable, info=info)

@@ -1,0 +1,78 @@
+"""The models that a gateway offers, by name and version."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dinfer import _core
+from dinfer.runtime.signature import Signature
+from dinfer.runtime.wiring import Wiring
+from dinfer.serving.gateway.catalogue import Absence, Catalogue, Offer
+from dinfer.serving.gateway.monitoring.statistics import Statistics
+from dinfer.serving.gateway.ports import ports_of
+from dinfer.serving.gateway.routing import Routing
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    wiring: Wiring
+    offer: Offer
+    signature: Signature
+    """As clients see it."""
+    queues: bool
+    """Whether its requests wait at the gateway, to be batched or for a queue's timeout."""
+    routed: _core.Plan
+    core: _core.Model
+
+    @property
+    def statistics(self) -> Statistics:
+        return Statistics(**self.core.statistics())
+
+
+class Models:
+    def __init__(self, core: _core.Gateway, routing: Routing) -> None:
+        self.loaded = False
+        """Whether the coordinator has been through its repository once."""
+        self.absences: Sequence[Absence] = ()
+        self._core, self._routing = core, routing
+        self._served: Mapping[str, Served] = {}  # by plan id, in the order of names and the newest first
+
+    def __iter__(self) -> Iterator[Served]:
+        return iter(self._served.values())
+
+    def update(self, catalogue: Catalogue) -> None:
+        by_version = {(served.wiring.name, served.wiring.version): served.core for served in self}
+        offered = [
+            known
+            if (known := self._served.get(o.plan_id)) and (known.offer is o or known.offer == o)
+            else self._serve(o, by_version)
+            for o in catalogue.offers
+        ]
+        offered.sort(key=lambda each: (each.wiring.name, -int(each.wiring.version)))
+        reasons = {
+            each.name: each.reason if each.failed else "a client has unloaded it."
+            for each in reversed(catalogue.absences)
+        }
+        self._core.offer([served.core for served in offered], reasons)
+        self._served = {served.offer.plan_id: served for served in offered}
+        self.absences, self.loaded = catalogue.absences, True
+
+    def find(self, name: str, version: str) -> Served:
+        """With no version, the newest."""
+        return self._served[self._core.find(name, version)]
+
+    def versions(self, name: str) -> list[Served]:
+        """The newest first."""
+        self.find(name, "")
+        return [served for served in self if served.wiring.name == name]
+
+    def readiness(self, served: Served) -> tuple[bool, str]:
+        """With why it takes no requests, unless that is only a worker's replacement."""
+        return self._routing.executor.readiness(served.routed)
+
+    def _serve(self, offer: Offer, by_version: Mapping[tuple[str, str], _core.Model]) -> Served:
+        wiring, routed = self._routing.table.plans[offer.plan_id].wiring, self._routing.plans[offer.plan_id]
+        queues = offer.batching or (offer.policy.limits_queue and not wiring.stateful)
+        signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
+        replaced = by_version.get((wiring.name, wiring.version))  # or its counters would run backwards
+        core = self._core.model(routed, offer, ports_of(signature, offer), wiring.stateful, queues, replaced)
+        return Served(wiring, offer, signature, queues, routed, core)

@@ -1,0 +1,1 @@
+"""What a gateway tells of its requests: metrics, the log and traces."""

@@ -1,0 +1,154 @@
+"""Prometheus metrics. They are gathered at each scrape, so they cost a request next to nothing."""
+
+import asyncio
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from dinfer._core import LATENCY_BOUNDS_NS
+from dinfer.runtime.wire.generated.control_pb2 import StatusReply
+from dinfer.serving.gateway.control import ControlService, Reading
+from dinfer.serving.gateway.http import Request, Response, Route
+from dinfer.serving.gateway.monitoring.triton_metrics import triton_families, with_triton_names
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MODEL = ["model", "version"]
+_BATCH_BOUNDS = [2**power for power in range(11)]
+
+_MODEL_SECONDS = {
+    "queue_ns": ("dinfer_queue_seconds", "What answered requests waited, for a batch and on workers"),
+    "compute_ns": ("dinfer_compute_seconds", "What answered requests spent in backends"),
+}
+
+
+class _Total(NamedTuple):
+    name: str
+    help: str
+    unit: float = 1.0
+
+
+_PARTITION_TOTALS = {
+    "runs": _Total("dinfer_partition_runs", "Runs, with those that failed"),
+    "failures": _Total("dinfer_partition_failures", "Runs that failed"),
+    "queue_ns": _Total("dinfer_partition_queue_seconds", "What runs waited for their worker", 1e9),
+    "compute_ns": _Total("dinfer_partition_compute_seconds", "What runs spent in the backend", 1e9),
+    "boundary_bytes": _Total("dinfer_partition_boundary_bytes", "Of the tensors from other partitions"),
+}
+
+
+def metrics_route(control: ControlService) -> Route:
+    async def scrape(_request: Request) -> Response:
+        text = await asyncio.to_thread(_exposition, await control.reading())
+        return Response(text, _CONTENT_TYPE)
+
+    return Route("GET", "/metrics", "Metrics", scrape)
+
+
+class _Families(Collector):
+    def __init__(self, *groups: Iterable[Metric]) -> None:
+        self._groups = groups
+
+    def collect(self) -> Iterator[Metric]:
+        return itertools.chain(*self._groups)
+
+
+def _exposition(reading: Reading) -> bytes:
+    own = _Families(_server(reading), _models(reading), _partitions(reading), _workers(reading.status))
+    return generate_latest(own) + with_triton_names(generate_latest(_Families(triton_families(reading))))
+
+
+def _server(reading: Reading) -> Iterator[Metric]:
+    gateway, replacements = reading.status.gateway, reading.status.replacements
+    yield GaugeMetricFamily("dinfer_requests_in_flight", "Not yet answered", gateway.requests_in_flight)
+    yield CounterMetricFamily("dinfer_retries", "Attempts after a request's first", gateway.retries)
+    yield CounterMetricFamily("dinfer_overload_refusals", "Requests refused at once", gateway.refused)
+    yield CounterMetricFamily("dinfer_worker_replacements", "Lost workers replaced", replacements)
+
+
+def _models(reading: Reading) -> Iterator[Metric]:
+    readiness: dict[tuple[str, str], bool] = {}
+    for entry in reading.status.models:  # a version that serves may also have new files that failed
+        readiness.setdefault((entry.name, entry.version), entry.ready)
+    ready = GaugeMetricFamily("dinfer_model_ready", "Whether it takes requests", labels=_MODEL)
+    for labels, is_ready in readiness.items():
+        ready.add_metric(labels, is_ready)
+    failed = GaugeMetricFamily("dinfer_model_load_failed", "Its latest files did not load", labels=_MODEL)
+    for absence in reading.failed_loads:
+        failed.add_metric(absence[:2], 1)
+
+    requests = CounterMetricFamily("dinfer_requests", "By gRPC status", labels=[*_MODEL, "status"])
+    for status, count in reading.unserved.items():
+        requests.add_metric(["", "", status], count)
+    latency = HistogramMetricFamily("dinfer_request_duration_seconds", "Of answered requests", labels=_MODEL)
+    batches = HistogramMetricFamily("dinfer_batch_size", "The rows of each run", labels=_MODEL)
+    sequences = GaugeMetricFamily("dinfer_sequences", "Those that hold state", labels=_MODEL)
+    seconds = {field: CounterMetricFamily(*about, labels=_MODEL) for field, about in _MODEL_SECONDS.items()}
+    for model in reading.models:
+        labels, totals = (model.status.name, model.status.version), model.statistics
+        for status, count in {"OK": totals.successes, **totals.failures}.items():
+            requests.add_metric([*labels, status], count)
+        bounds = [bound / 1e9 for bound in LATENCY_BOUNDS_NS]
+        latency.add_metric(labels, _cumulative(bounds, totals.latencies), totals.success_ns / 1e9)
+        batches.add_metric(labels, *_batch_sizes(totals.runs))
+        sequences.add_metric(labels, model.status.sequences)
+        for field, family in seconds.items():
+            family.add_metric(labels, getattr(totals, field) / 1e9)
+    yield from (ready, failed, requests, latency, *seconds.values(), batches, sequences)
+
+
+def _batch_sizes(runs: Mapping[int, int]) -> tuple[list[tuple[str, float]], int]:
+    counts = [0] * (len(_BATCH_BOUNDS) + 1)
+    for rows, count in runs.items():
+        counts[min((rows - 1).bit_length(), len(_BATCH_BOUNDS))] += count
+    return _cumulative(_BATCH_BOUNDS, counts), sum(rows * count for rows, count in runs.items())
+
+
+def _cumulative(bounds: Sequence[float], counts: Sequence[int]) -> list[tuple[str, float]]:
+    names = [*(str(float(bound)) for bound in bounds), "+Inf"]
+    return list(zip(names, itertools.accumulate(counts), strict=True))
+
+
+def _partitions(reading: Reading) -> Iterator[Metric]:
+    """Of the plans on offer. One that drains may have the same labels as its successor."""
+    names = [*_MODEL, "partition", "worker"]
+    totals = {
+        field: CounterMetricFamily(total.name, total.help, labels=names)
+        for field, total in _PARTITION_TOTALS.items()
+    }
+    degraded = GaugeMetricFamily("dinfer_partition_degraded", "Whether it runs on a fallback", labels=names)
+    offered = {model.offer.plan_id for model in reading.models}
+    for worker in reading.status.workers:
+        for partition in worker.info.partitions if worker.reachable else ():
+            if (key := partition.key).plan_id in offered:
+                labels = [key.model, key.version, str(key.index), worker.address]
+                degraded.add_metric(labels, bool(partition.degraded_to))
+                for field, family in totals.items():
+                    family.add_metric(labels, getattr(partition, field) / _PARTITION_TOTALS[field].unit)
+    yield from (*totals.values(), degraded)
+
+
+def _workers(status: StatusReply) -> Iterator[Metric]:
+    names = ["worker", "backend"]
+    up = GaugeMetricFamily("dinfer_worker_up", "Whether it answers", labels=names)
+    queued = GaugeMetricFamily("dinfer_worker_queued", "Runs that wait for inputs or a turn", labels=names)
+    sent = CounterMetricFamily("dinfer_worker_tensors_sent", "By how they went", labels=[*names, "way"])
+    weights = CounterMetricFamily("dinfer_worker_weight_bytes_received", "In loads", labels=names)
+    counters = GaugeMetricFamily(
+        "dinfer_backend_counter", "A backend's own", labels=[*names, "category", "name", "core"]
+    )
+    for worker in status.workers:
+        info, labels = worker.info, [worker.address, worker.info.backend]
+        up.add_metric(labels, worker.reachable)
+        if worker.reachable:  # or its figures are old ones, and counters would run backwards
+            queued.add_metric(labels, info.queued)
+            weights.add_metric(labels, info.weight_bytes_received)
+            for way, count in sorted(info.handles_sent.items()):
+                sent.add_metric([*labels, way], count)
+            for counter in info.counters:
+                for core, value in enumerate(counter.values):
+                    counters.add_metric([*labels, counter.category, counter.name, str(core)], value)
+    yield from (up, queued, sent, weights, counters)

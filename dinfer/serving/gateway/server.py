@@ -1,0 +1,276 @@
+"""A gateway: the public ports, and links to the workers."""
+
+import asyncio
+import contextlib
+import logging
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from google.protobuf import descriptor_pb2
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
+
+from dinfer import _core
+from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.errors import Error
+from dinfer.runtime.peers import ask
+from dinfer.runtime.settings import DRAIN_SECONDS, RENEWAL_SECONDS
+from dinfer.runtime.wire import handlers, rpc
+from dinfer.runtime.wire.address import UsualPort, check_port_is_free, listen
+from dinfer.runtime.wire.allocator import keep_freed_memory
+from dinfer.runtime.wire.generated.workload_pb2 import DescribeRequest
+from dinfer.runtime.wire.loop import Tasks, run_on_loop
+from dinfer.runtime.wire.pool import POOL
+from dinfer.serving.gateway.catalogue import Catalogue, Offer
+from dinfer.serving.gateway.changes import patched
+from dinfer.serving.gateway.control import ControlService
+from dinfer.serving.gateway.http import Routes
+from dinfer.serving.gateway.models import Models
+from dinfer.serving.gateway.monitoring.metrics import metrics_route
+from dinfer.serving.gateway.monitoring.request_log import Ended, RequestLog
+from dinfer.serving.gateway.outbox import Command, Outbox
+from dinfer.serving.gateway.page import page_routes
+from dinfer.serving.gateway.rest import Rest
+from dinfer.serving.gateway.routing import Routing
+from dinfer.serving.gateway.service import UNIMPLEMENTED, InferenceService
+from dinfer.serving.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
+from dinfer.serving.gateway.table import Routes as PlanRoutes
+from dinfer.serving.gateway.table import RoutingTable, Traffic
+from dinfer.serving.gateway.warm_up import Trials
+
+if TYPE_CHECKING:
+    from dinfer.serving.gateway.monitoring.otel import Tracer
+
+logger = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 0.5
+
+
+class Gateway:
+    """It runs as a Ray actor, so that it shares neither a GIL nor an event loop with its user's program.
+
+    Its methods are for the coordinator. None may be a coroutine, even a private one: Ray would then run them
+    all on one thread, and new routes would wait behind a warm-up that needs them.
+    """
+
+    def __init__(self) -> None:
+        self._addresses: Addresses | None = None
+        self._table = RoutingTable()
+        self._catalogue: Catalogue | None = None
+        self._outbox = Outbox()
+        self._server = _Server(self._outbox)
+
+    def start(self, settings: GatewaySettings, worker_token: str = "", deed: object = None) -> Addresses:
+        """It is live from now, and ready once it has a catalogue. `deed` is for the next coordinator."""
+        keep_freed_memory()
+        logging.getLogger("dinfer").setLevel(logging.INFO)
+        for name in ("dinfer", "opentelemetry") if settings.trace_variables else ("dinfer",):
+            logging.getLogger(name).addHandler(self._outbox)
+            logging.getLogger(name).propagate = False
+        self._addresses, self._deed = run_on_loop(self._server.start(settings, worker_token)), deed
+        return self._addresses
+
+    def papers(self) -> tuple[object, bytes] | None:
+        """For a new coordinator, which is also given the commands that the last one left unanswered."""
+        if self._addresses is None:
+            return None
+        self._outbox.ask_again()
+        return self._deed, pickle.dumps((self._addresses, self._table, self._catalogue))
+
+    def publish(self, table: RoutingTable, changed: Mapping[str, PlanRoutes | None] | None = None) -> None:
+        """With `changed`, its plans are those of the last table with these changes."""
+        if changed is not None:
+            table = replace(table, plans=patched(self._table.plans, changed))
+        self._table = table
+        run_on_loop(self._server.publish(table))
+
+    def offer(self, catalogue: Catalogue, changed: Mapping[str, Offer | None] | None = None) -> None:
+        """With `changed`, its offers are those of the last catalogue with these changes."""
+        if changed is not None:
+            last = {offer.plan_id: offer for offer in (self._catalogue or Catalogue()).offers}
+            catalogue = replace(catalogue, offers=list(patched(last, changed).values()))
+        run_on_loop(self._server.offer(catalogue))
+        self._catalogue = catalogue
+
+    def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
+        Trials(self._server.routing, plan_id, shapes).warm()
+
+    def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
+        return Trials(self._server.routing, plan_id, shapes).batching_problem()
+
+    def drained(self, plan_ids: Sequence[str]) -> list[str]:
+        """Those that have no request and no sequence left."""
+        return run_on_loop(self._server.drained(plan_ids))
+
+    def traffic(self) -> dict[str, Traffic]:
+        return run_on_loop(self._server.traffic())
+
+    def take_outbox(self, seconds: float) -> list[Command | logging.LogRecord]:
+        return self._outbox.take(seconds)
+
+    def answer(self, number: int, error: Error | None) -> None:
+        run_on_loop(self._outbox.answer(number, error))
+
+    def stop(self) -> None:
+        if self._addresses is not None:
+            run_on_loop(self._server.stop())
+            self._outbox.wait_until_taken(_PERIOD_SECONDS)
+
+
+class _Server:
+    """It lives on the event loop."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._was_ready: bool | None = None
+
+    async def drained(self, plan_ids: Sequence[str]) -> list[str]:
+        busy = {key for key, plan in self.routing.plans.items() if plan.requests or plan.sequences}
+        return [plan_id for plan_id in plan_ids if plan_id not in busy]
+
+    async def traffic(self) -> dict[str, Traffic]:
+        hosts_in_use, with_state = self.routing.executor.hosts_in_use, self._core.sequence_hosts()
+        return {
+            plan_id: Traffic(plan.requests, {*hosts_in_use(plan), *(with_state if plan.sequences else ())})
+            for plan_id, plan in self.routing.plans.items()
+        }
+
+    async def start(self, settings: GatewaySettings, worker_token: str) -> Addresses:
+        # Beside busy workers, further threads only wake each other.
+        _core.start_threads(max(available_cores() // 2, 1) if settings.shares_cores else available_cores())
+        self._tasks, self._settings = Tasks(), settings
+        mesh = self._mesh = _core.Mesh(worker_token, settings.worker_tls)
+        self.routing = Routing(_core.Executor(mesh.id, mesh.links, served=True))
+        core = self._core = _core.Gateway(self.routing.executor, settings)
+        models = self._models = Models(core, self.routing)
+        self._log = RequestLog(settings.log_requests, self._tracer(settings))
+        coordinator = self._outbox if settings.allow_model_control else None
+        self._service = InferenceService(models, core, settings.allow_client_shm, coordinator)
+        self._control = ControlService(models, self.routing, core, mesh, settings.allow_fault_injection)
+        mesh.start()
+
+        access, limit = settings.access, settings.max_request_bytes + ENVELOPE_BYTES
+        self._ports = _core.Server(access.token, access.control_token, limit, handlers.PATIENCE_SECONDS)
+        metrics = metrics_route(self._control)
+        routes = [*Rest(self._service).routes(), *page_routes(self._control), metrics]
+        addresses = Addresses(
+            await self._start_grpc(),
+            self._start_http(settings.http_port, Routes(routes)),
+            self._start_http(settings.metrics_port, Routes([metrics])),
+        )
+        self._tasks.spawn(self._keep_watch())
+        self._tasks.spawn(self._renew_plans())
+        return addresses
+
+    def _tracer(self, settings: GatewaySettings) -> "Tracer | None":
+        if not settings.trace_variables:
+            return None
+        from dinfer.serving.gateway.monitoring.otel import Tracer
+
+        return Tracer(settings.trace_variables, lambda worker: self.routing.table.workers.get(worker))
+
+    def _start_http(self, port: int | None, routes: Routes) -> str | None:
+        if port is None:
+            return None
+        host, tls = self._settings.host, self._settings.tls
+        if isinstance(port, UsualPort):
+            try:
+                check_port_is_free(host, port)
+            except Error:
+                logger.warning("Port %d is not free, so another is used in its place.", port)
+                port = 0
+        return listen(
+            host, port, lambda at: self._ports.serve_http(at, tls, routes, self._core, routes.table)
+        )
+
+    async def _start_grpc(self) -> str:
+        server = handlers.Handlers()
+        server.add_service(rpc.INFERENCE_SERVICE, self._service)
+        server.add_unimplemented(rpc.INFERENCE_SERVICE, UNIMPLEMENTED)
+        server.add_service(rpc.CONTROL_SERVICE, self._control)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        for module in (health_pb2, reflection_pb2):
+            POOL.Add(descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb))
+        services = [rpc.INFERENCE_SERVICE, rpc.CONTROL_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(
+            reflection.aio.ReflectionServicer(services, POOL), server
+        )
+        await self._update_health()
+        host, port, tls = self._settings.host, self._settings.grpc_port, self._settings.tls
+        return listen(host, port, lambda at: self._ports.serve_clients(at, tls, server, self._core))
+
+    async def publish(self, table: RoutingTable) -> None:
+        old = self.routing.table
+        self.routing.update(table)
+        for address in set(old.workers.values()) - set(table.workers.values()):
+            await asyncio.wrap_future(self._mesh.forget(address))
+        new_plans = [routes for plan_id, routes in table.plans.items() if plan_id not in old.plans]
+        needed = {worker for routes in new_plans for workers in routes.replicas for worker in workers}
+        links = (self._link(table.workers[worker]) for worker in needed if worker not in self._mesh.links)
+        failures = [error for error in await asyncio.gather(*links, return_exceptions=True) if error]
+        for worker in table.workers.keys() - old.workers.keys():
+            if worker not in self._mesh.links:
+                self._tasks.spawn(self._link_when_possible(worker))
+        stages = (workers for routes in new_plans for workers in routes.replicas)
+        if failures and not all(any(worker in self._mesh.links for worker in stage) for stage in stages):
+            raise failures[0]
+        await self._update_health()
+
+    async def offer(self, catalogue: Catalogue) -> None:
+        self._models.update(catalogue)
+        await self._update_health()
+
+    async def _link(self, address: str) -> None:
+        await self._control.meet(address)
+        await asyncio.wrap_future(self._mesh.dial(address))
+
+    async def _link_when_possible(self, worker: str) -> None:
+        while address := self.routing.table.workers.get(worker):
+            with contextlib.suppress(Error):
+                return await self._link(address)
+            await asyncio.sleep(_PERIOD_SECONDS)
+        return None
+
+    async def _keep_watch(self) -> None:
+        while True:
+            await asyncio.sleep(_PERIOD_SECONDS)
+            self._write_log()
+            await self._update_health()
+
+    def _write_log(self, closing: bool = False) -> None:
+        ended, left_out = self._core.take_ended()
+        for fields in ended:
+            self._log.record(Ended(*fields))
+        if left_out:
+            logger.warning(
+                "%d requests are missing here: they ended faster than they were written.", left_out
+            )
+        self._log.tick(closing)
+
+    async def _renew_plans(self) -> None:
+        """Workers must keep them while the deployment has no coordinator."""
+        while True:
+            await asyncio.sleep(RENEWAL_SECONDS)
+            table = self.routing.table
+            request = DescribeRequest(plans_in_use=table.plans, brief=True)
+            calls = (ask(self._mesh, address, "Describe", request) for address in table.workers.values())
+            await asyncio.gather(*calls, return_exceptions=True)
+
+    async def _update_health(self) -> None:
+        statuses, ready = health_pb2.HealthCheckResponse, self._service.ready
+        if ready != self._was_ready:
+            self._was_ready = ready
+            for service in ("", rpc.INFERENCE_SERVICE):
+                await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        await asyncio.wrap_future(self._ports.stop(DRAIN_SECONDS))
+        await self._tasks.cancel()
+        self._mesh.close()
+        self._write_log(closing=True)
+        if self._log.tracer:
+            await asyncio.to_thread(self._log.tracer.close)

@@ -1,0 +1,98 @@
+"""A model in a repository, as plain data."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dinfer.compiler.network import ModelSource
+from dinfer.ir.graph import Graph
+from dinfer.serving.gateway.contract import Sizes
+
+Stamp = frozenset[tuple[Path, int, int, int]]
+"""It changes when one of some files does: each has its inode, its size and its time."""
+
+DEEPEST = 3
+"""How many folders below a model's own are looked into."""
+
+
+class Listed(NamedTuple):
+    """An input or output in a config.pbtxt. What is None is taken from the model."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    dims: Sizes | None = None
+    """As clients see it, and then as the model does. Neither has the batch's dimension."""
+    inner: Sizes | None = None
+    optional: bool = False
+
+
+class Listing(NamedTuple):
+    """What a config.pbtxt says of a model's tensors."""
+
+    inputs: Sequence[Listed]
+    outputs: Sequence[Listed]
+    max_batch_size: int
+    has_implicit_inputs: bool = False
+    """Whether it expects the server to make some of a sequence's inputs."""
+
+
+@dataclass
+class Configuration:
+    """What a model's own files say. It overrides the server's settings."""
+
+    load: dict[str, Any] = field(default_factory=dict)
+    """Arguments as for `dinfer.load`, and `replicas`."""
+    policy: dict[str, Any] = field(default_factory=dict)
+    """Fields of the gateway's Policy."""
+    newest: int | None = 1
+    """How many versions to serve. None is all."""
+    only_versions: Sequence[int] | None = None
+    file_name: str | None = None
+    listing: Listing | None = None
+    """None unless it has a config.pbtxt."""
+    notes: list[str] = field(default_factory=list)
+    stamp: Stamp = frozenset()
+    """Of the files that it names and that are read later."""
+
+
+class Version(NamedTuple):
+    number: str
+    source: ModelSource
+    stamp: Stamp
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    versions: Sequence[Version]
+    """Those that its policy may choose from, the newest first."""
+    configuration: Configuration
+
+
+class Repository(Protocol):
+    def scan(self) -> Mapping[str, Stamp]:
+        """Each model, by name. It reads no weights."""
+
+    def entry(self, name: str) -> Entry:
+        """Of a model that the latest scan found. Raises an Error if its configuration is wrong."""
+
+    def read(self, version: Version) -> Mapping[str, Graph]: ...
+
+    def trust(self, stamp: Stamp) -> None:
+        """Takes these files to belong together, even if only some have changed since they were read."""
+
+    def contains(self, stamp: Stamp) -> bool:
+        """Whether these files really lie within it, wherever their links lead."""
+
+
+def stamp_of(files: Iterable[Path]) -> Stamp:
+    found = []
+    for path in files:
+        with contextlib.suppress(OSError, ValueError):  # a dead link, or a file that has just been removed
+            status = path.stat()
+            found.append((path, status.st_ino, status.st_size, status.st_ctime_ns))
+    return frozenset(found)

@@ -1,0 +1,161 @@
+"""A folder of models: in Triton's layout, one to a subfolder, or loose."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from dinfer.errors import ModelError, UnavailableError, listing
+from dinfer.ir.dialects.files import files_of
+from dinfer.ir.graph import Graph
+from dinfer.serving.repository.entries import DEEPEST, Configuration, Entry, Stamp, Version, stamp_of
+from dinfer.serving.repository.own_config import OWN_CONFIG, read_own_config
+from dinfer.serving.repository.snapshot import Snapshots
+from dinfer.serving.repository.triton_config import TRITON_CONFIG, read_triton_config
+
+_SUFFIXES = (".onnx", ".tflite")
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+class Folder:
+    """It asks `os.path` about files, since `Path` raises for one that may not be looked at."""
+
+    def __init__(self, path: Path, may_change: bool = False) -> None:
+        self._snapshots = Snapshots(may_change)
+        self._path = Path(os.path.abspath(path))  # links are kept, as one may be pointed elsewhere later
+        self._places: Mapping[str, list[Path]] = {}
+
+    def scan(self) -> Mapping[str, Stamp]:
+        try:
+            names = os.listdir(self._path)
+        except OSError as error:
+            raise UnavailableError(f"Cannot read {self._path}: {error.strerror}.") from None
+        found = [path for path in _children(self._path) if _is_model_file(path) or _is_model_folder(path)]
+        only_versions = bool(found) and all(_is_version(path) and _holds_model(path) for path in found)
+        places: dict[str, list[Path]] = {}
+        for path in [self._path] if TRITON_CONFIG in names or only_versions else found:
+            name = path.name if os.path.isdir(path) else path.stem
+            places.setdefault(name.encode(errors="replace").decode(), []).append(path)
+        self._places = places
+        return {
+            name: stamp_of(file for path in paths for file in _watched(path))
+            for name, paths in places.items()
+        }
+
+    def entry(self, name: str) -> Entry:
+        path, *others = self._places[name]
+        if others:
+            raise ModelError(
+                f"{listing(each.name for each in (path, *others))} would share one name; rename one."
+            )
+        configuration = Configuration()
+        if not os.path.isdir(path):
+            read_own_config(_own_config_of(path), configuration)
+            return Entry(name, [Version("1", path, stamp_of(files_of(path)))], configuration)
+        read_triton_config(path / TRITON_CONFIG, configuration)
+        read_own_config(path / OWN_CONFIG, configuration)
+        return Entry(name, _versions_in(path, configuration), configuration)
+
+    def read(self, version: Version) -> Mapping[str, Graph]:
+        if isinstance(version.source, Path) and os.path.isdir(version.source):
+            names = listing((path.name for path in _children(version.source)), 5)
+            raise ModelError(
+                f"{version.source} has {names}; expected model.onnx, model.tflite or one other such file."
+            )
+        return self._snapshots.read(version)
+
+    def trust(self, stamp: Stamp) -> None:
+        self._snapshots.trust(stamp)
+
+    def contains(self, stamp: Stamp) -> bool:
+        root = os.path.realpath(self._path)
+        return all(Path(os.path.realpath(path)).is_relative_to(root) for path, *_ in stamp)
+
+
+def _versions_in(path: Path, configuration: Configuration) -> list[Version]:
+    """One with files but no model is listed too, so that it is reported. An empty one is yet to be filled."""
+    only, file_name = configuration.only_versions, configuration.file_name
+    folders = {int(folder.name): folder for folder in _children(path) if _is_version(folder)}
+    if not folders and _model_in(path, file_name) != path:
+        folders = {1: path}
+    versions = [
+        Version(str(number), _model_in(folder, file_name), stamp)
+        for number, folder in sorted(folders.items(), reverse=True)
+        if (only is None or number in only) and (stamp := stamp_of(_files_in(folder, int(folder != path))))
+    ]
+    if not versions:
+        wanted = file_name or "model.onnx or model.tflite"
+        which = "" if only is None else f" for the versions {list(only)}"
+        raise ModelError(f"{path} has no VERSION/{wanted}{which}, where VERSION is a number such as 1.")
+    if absent := sorted(set(only or ()) - {int(version.number) for version in versions}):
+        configuration.notes.append(f"Its version_policy names the versions {absent}, which it does not have.")
+    return versions
+
+
+def _model_in(folder: Path, file_name: str | None) -> Path:
+    """The folder itself, if it has none or several."""
+    for path in [folder / file_name] if file_name else [folder / f"model{suffix}" for suffix in _SUFFIXES]:
+        if os.path.isdir(path):  # Triton's way for an ONNX model of several files
+            return _only_model_in(path, "model.onnx")
+        if file_name or os.path.exists(path):
+            return path
+    return _only_model_in(folder)
+
+
+def _only_model_in(folder: Path, preferred: str = "") -> Path:
+    found = [path for path in _children(folder) if _is_model_file(path)]
+    found = [path for path in found if path.name == preferred] or found
+    return found[0] if len(found) == 1 else folder
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Copying tools give what is not yet whole a hidden name."""
+    with contextlib.suppress(OSError, ValueError):
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    return []
+
+
+def _children(folder: Path) -> list[Path]:
+    return [folder / name for name in _names_in(folder)]
+
+
+def _files_in(folder: Path, depth: int = 0) -> Iterator[Path]:
+    for path in _children(folder):
+        if not os.path.isdir(path):
+            yield from files_of(path) if _is_model_file(path) else [path]
+        elif depth < DEEPEST:  # links may form a ring
+            yield from _files_in(path, depth + 1)
+
+
+def _watched(place: Path) -> list[Path]:
+    if os.path.isdir(place):
+        return list(_files_in(place))
+    return [*files_of(place), _own_config_of(place)]
+
+
+def _own_config_of(model: Path) -> Path:
+    own = model.with_name(f"{model.stem}.{OWN_CONFIG}")
+    misnamed = own.with_suffix(".yml")  # reading `own` reports it
+    return own if os.path.exists(own) or os.path.exists(misnamed) else model.with_name(OWN_CONFIG)
+
+
+def _is_version(path: Path) -> bool:
+    return bool(_VERSION.fullmatch(path.name)) and os.path.isdir(path)
+
+
+def _is_model_file(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and os.path.isfile(path)
+
+
+def _holds_model(folder: Path) -> bool:
+    return os.path.isdir(folder / "model.onnx") or any(map(_is_model_file, _children(folder)))
+
+
+def _is_model_folder(path: Path) -> bool:
+    """Or one that was meant to be, such as NAME/v1/model.onnx."""
+    return (
+        os.path.exists(path / TRITON_CONFIG)
+        or _holds_model(path)
+        or any(_is_version(child) or _holds_model(child) for child in _children(path))
+    )

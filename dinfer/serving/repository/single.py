@@ -1,0 +1,40 @@
+"""One model, given by itself."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dinfer.compiler.network import ModelSource
+from dinfer.ir.dialects.files import files_of
+from dinfer.ir.graph import Graph
+from dinfer.serving.repository.entries import Configuration, Entry, Stamp, Version, stamp_of
+from dinfer.serving.repository.snapshot import Snapshots
+
+
+class SingleModel:
+    def __init__(self, source: ModelSource, name: str, may_change: bool) -> None:
+        """It is read at once, so that a wrong file is reported before anything is started."""
+        self._source, self._name, self._snapshots = source, name, Snapshots(may_change)
+        self._latest = self._version()
+        self.graphs = self._snapshots.read(self._latest)
+
+    def scan(self) -> Mapping[str, Stamp]:
+        return {self._name: self._version().stamp}
+
+    def entry(self, name: str) -> Entry:
+        return Entry(name, [self._version()], Configuration())
+
+    def read(self, version: Version) -> Mapping[str, Graph]:
+        if version != self._latest:
+            self.graphs, self._latest = self._snapshots.read(version), version
+        return self.graphs
+
+    def trust(self, stamp: Stamp) -> None:
+        self._snapshots.trust(stamp)
+
+    def contains(self, stamp: Stamp) -> bool:
+        return True
+
+    def _version(self) -> Version:
+        files = files_of(Path(self._source)) if isinstance(self._source, str | os.PathLike) else ()
+        return Version("1", self._source, stamp_of(files))

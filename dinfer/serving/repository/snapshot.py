@@ -1,0 +1,34 @@
+"""Reads a version as the scan found it, and not one that is being written."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dinfer.compiler.network import read_graphs
+from dinfer.ir.dialects.copies import changed
+from dinfer.ir.dialects.files import files_of
+from dinfer.ir.graph import Graph
+from dinfer.serving.repository.entries import Stamp, Version, stamp_of
+from dinfer.serving.repository.together import ReadTogether
+from dinfer.serving.repository.writing import check_finished
+
+
+class Snapshots:
+    def __init__(self, may_change: bool) -> None:
+        """Where files are not expected to change, whoever started the server has said that they are whole."""
+        self._may_change, self._together = may_change, ReadTogether()
+
+    def read(self, version: Version) -> Mapping[str, Graph]:
+        if not isinstance(version.source, str | os.PathLike):
+            return read_graphs(version.source)
+        if self._may_change:
+            check_finished(files_of(Path(version.source)))
+        with self._together.reading(Path(version.source)) if self._may_change else contextlib.nullcontext():
+            graphs = read_graphs(version.source)
+            if stamp_of(file for file, *_ in version.stamp) != version.stamp:
+                raise changed(version.source)
+        return graphs
+
+    def trust(self, stamp: Stamp) -> None:
+        self._together.forget([file for file, *_ in stamp])

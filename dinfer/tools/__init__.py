@@ -1,0 +1,1 @@
+"""What the commands for running, load-testing and drawing do."""

@@ -1,0 +1,132 @@
+"""Starts the generators, leads them through the steps, and ends them."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, cast
+
+from dinfer.errors import Error
+from dinfer.tools.loadtest.generator import Job, Step
+from dinfer.tools.loadtest.load_process import Progress, take_orders
+from dinfer.tools.loadtest.measurement import Measurement, combine
+from dinfer.tools.loadtest.report import Report, Shard
+
+_LONGEST_SILENCE_SECONDS = 60  # ample for many processes to start on a busy machine
+_EXIT_SECONDS = 5
+_MEMBER = (
+    "import sys; from multiprocessing.connection import Connection; "
+    "from dinfer.tools.loadtest.load_process import take_orders; take_orders(Connection(int(sys.argv[1])))"
+)
+
+
+@dataclass(frozen=True)
+class Status:
+    step: int
+    seconds: float
+    """Since the step's warm-up began."""
+    progress: Progress
+
+
+def run_load_test(job: Job, stop: threading.Event, show: Callable[[Status], None]) -> Report:
+    """Once `stop` is set, it reports what has been measured so far."""
+    steps: list[Measurement] = []
+    with _crew(job) as pipes:
+        for index, level in enumerate(job.settings.levels):
+            if stop.is_set():
+                break
+            steps.append(_run_step(pipes, index, level, stop, show))
+    return Report(job.settings, (Shard.of_this_run(steps, interrupted=stop.is_set()),))
+
+
+def _run_step(
+    pipes: Sequence[Connection],
+    index: int,
+    level: float,
+    stop: threading.Event,
+    show: Callable[[Status], None],
+) -> Measurement:
+    step = Step(level, time.monotonic(), time.time() - time.monotonic())
+    for pipe in pipes:
+        pipe.send(step)
+    progress = dict.fromkeys(pipes, Progress())
+    measured: dict[Connection, Measurement] = {}
+    while running := [pipe for pipe in pipes if pipe not in measured]:
+        for pipe, message in _receive(running):
+            if isinstance(message, Measurement):
+                measured[pipe] = message
+                continue
+            progress[pipe] = message
+            if stop.is_set():
+                pipe.send(None)
+        total = Progress(*map(sum, zip(*progress.values(), strict=True)))
+        show(Status(index, time.monotonic() - step.begin, total))
+    return combine(list(measured.values()))
+
+
+def _receive(pipes: Sequence[Connection], extra_seconds: float = 0) -> Iterator[tuple[Connection, Any]]:
+    if not (ready := cast(list[Connection], wait(pipes, _LONGEST_SILENCE_SECONDS + extra_seconds))):
+        raise Error("A generator stopped responding, so the run has no result.")
+    for pipe in ready:
+        if isinstance(message := pipe.recv(), Error):
+            raise message
+        yield pipe, message
+
+
+@contextlib.contextmanager
+def _crew(job: Job) -> Iterator[list[Connection]]:
+    """Generators that are connected to the server."""
+    count = job.resources.processes
+    with contextlib.ExitStack() as members:
+        pipes = [members.enter_context(_in_process() if count > 1 else _in_thread()) for _ in range(count)]
+        try:
+            for rank, pipe in enumerate(pipes):
+                pipe.send((job, rank))
+            for pipe in pipes:
+                next(_receive([pipe], job.connect_timeout))
+            yield pipes
+        except (EOFError, ConnectionError):
+            raise Error("A generator ended early, so the run has no result. Was it out of memory?") from None
+        finally:
+            for pipe in pipes:  # so that they all leave at once
+                pipe.close()
+
+
+@contextlib.contextmanager
+def _in_thread() -> Iterator[Connection]:
+    ours, theirs = Pipe()
+    thread = threading.Thread(target=take_orders, args=[theirs], name="dinfer-loadtest", daemon=True)
+    thread.start()
+    try:
+        yield ours
+    finally:
+        ours.close()
+        thread.join(_EXIT_SECONDS)
+
+
+@contextlib.contextmanager
+def _in_process() -> Iterator[Connection]:
+    """A new interpreter, as gRPC does not survive a fork, in a session that the terminal's Ctrl-C misses."""
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _MEMBER, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,
+        )
+    try:
+        yield ours
+    finally:
+        ours.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS)
+        process.kill()
+        process.wait()

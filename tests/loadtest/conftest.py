@@ -1,9 +1,0 @@
-import pytest
-
-from tests.loadtest.mock_server import mock_server
-
-
-@pytest.fixture
-def server():
-    with mock_server() as mock:
-        yield mock

@@ -1,0 +1,149 @@
+"""A graph is never read with the weights of another export."""
+
+import hashlib
+import itertools
+import os
+import shutil
+import time
+
+import numpy as np
+import onnx
+import pytest
+
+from dinfer.errors import ModelError
+from dinfer.serving.repository import Folder, SingleModel, together
+from tests.support.models import onnx_model
+from tests.support.repositories import WIDTH, put, scaler
+
+FILES = ("model.onnx", "a", "b")
+PARTLY = "Only some of the files of .*model.onnx are new"
+
+
+def export(folder, number, checksums=False):
+    """The graph and each of its two data files hold the number."""
+    text = f"(float[{WIDTH}] x) => (float[{WIDTH}] y) {{ y = Sum(x, a, b, inside) }}"
+    full = np.full(WIDTH, number, np.float32)
+    model = onnx_model(text, a=full, b=full, inside=np.float32([number]))
+    folder.mkdir(parents=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    for tensor in model.graph.initializer:
+        if checksums and tensor.external_data:
+            tensor.external_data.add(key="checksum", value=hashlib.sha1(full).hexdigest())
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder
+
+
+class Served:
+    def __init__(self, root, alone):
+        self.folder = export(root / "models/m/1", 1)
+        self._exports = (root / str(n) for n in itertools.count())
+        self.open = lambda: (
+            SingleModel(self.folder / "model.onnx", "m", True) if alone else Folder(root / "models", True)
+        )
+        self.repository = self.open()
+        assert self.read() == {1}
+
+    def copy(self, number, *names, **options):
+        source = export(next(self._exports), number, **options)
+        for name in names:
+            shutil.copy(source / name, self.folder)
+
+    def read(self):
+        self.repository.scan()
+        (graph,) = self.repository.read(self.repository.entry("m").versions[0]).values()
+        return {np.frombuffer(weight.view(), np.float32)[0] for weight in graph.weights()}
+
+    def waits(self, match=PARTLY):
+        with pytest.raises(ModelError, match=match):
+            self.read()
+
+
+@pytest.fixture(params=[False, True], ids=["folder", "alone"])
+def served(request, tmp_path):
+    return Served(tmp_path, request.param)
+
+
+def test_in_whatever_order_files_come_they_are_read_after_the_last(served):
+    for number, (*first, last) in enumerate(itertools.permutations(FILES), 2):
+        for name in first:
+            served.copy(number, name)
+            served.waits()
+        served.copy(number, last)
+        assert served.read() == {number}
+
+
+def test_a_copy_that_keeps_sizes_and_times_counts(served):
+    before = (served.folder / "a").stat()
+    served.copy(2, "a")
+    os.utime(served.folder / "a", ns=(before.st_atime_ns, before.st_mtime_ns))
+    served.waits("'a', but not 'model.onnx'.*'b'")
+
+
+def test_a_copy_that_stalls_in_its_last_file_is_read_when_it_ends(served):
+    served.copy(2, *FILES)
+    os.truncate(served.folder / "b", 10)
+    served.waits("needs bytes")
+    served.copy(2, "b")
+    assert served.read() == {2}
+
+
+def test_other_changes_neither_begin_nor_end_a_wait(served, tmp_path):
+    (served.folder / "a").chmod(0o750)
+    assert served.read() == {1}
+    served.copy(2, "model.onnx", "a")
+    os.link(served.folder / "b", tmp_path / "backup")
+    put(served.folder, {"../config.pbtxt": "", "notes.txt": "new"})
+    served.waits()
+
+
+def test_one_file_alone_is_taken_after_a_touch_or_on_request(served):
+    served.copy(2, "a", "b")
+    served.waits("`touch` them")
+    (served.folder / "model.onnx").touch()
+    assert served.read() == {1, 2}
+    served.copy(3, "model.onnx")
+    served.waits()
+    served.repository.trust(served.repository.scan()["m"])
+    assert served.read() == {2, 3}
+
+
+def test_checksums_show_that_a_new_graph_is_for_the_old_weights(served):
+    served.copy(2, "model.onnx", checksums=True)
+    served.waits()
+    served.copy(1, "model.onnx", checksums=True)
+    assert served.read() == {1}
+    served.copy(2, "a")
+    served.waits()
+
+
+def test_a_graph_that_no_longer_names_the_old_files_does_not_wait_for_them(served):
+    put(served.folder, {"model.onnx": scaler(2)})
+    assert served.read() == {2}
+
+
+def test_a_link_to_another_folder_changes_all_files_at_once(served, tmp_path):
+    release = export(tmp_path / "release", 2)
+    (release / "b").unlink()
+    os.link(served.folder / "b", release / "b")
+    shutil.rmtree(served.folder)
+    served.folder.symlink_to(release)
+    assert served.read() == {1, 2}
+
+
+def test_a_server_that_starts_within_a_copy_takes_the_rest(served, monkeypatch):
+    """The old files are made to seem a day old, since no call sets the time of a change."""
+    states_of, split = together._states_of, max((served.folder / x).stat().st_ctime for x in FILES)
+
+    def aged(files):
+        for path, state in states_of(files):
+            yield path, state._replace(changed=state.changed - 86400 * (state.changed <= split))
+
+    monkeypatch.setattr(together, "_states_of", aged)
+    time.sleep(0.02)  # a tick of the file system's clock
+    served.copy(2, "model.onnx")
+    served.repository = served.open()
+    assert served.read() == {1, 2}
+    served.copy(2, "a")
+    served.waits()
+    served.copy(2, "b")
+    assert served.read() == {2}
