@@ -9,6 +9,7 @@ from typing import Any
 
 from dinfer.backend import LayersFailed, Workload
 from dinfer.backend.registry import BackendChoice, installed
+from dinfer.backoff import Backoff
 from dinfer.errors import BackendError, Error, InputError, LimitError, TransientError, brief
 from dinfer.ir.dialects import get_dialect
 from dinfer.ir.graph import BOUNDARY_INPUTS, Array, Graph
@@ -74,7 +75,7 @@ class LoadedPartition:
         self._tier = 0
         self._spares: dict[int, Workload] = {}
         self._backends_of: dict[int, str] = {}
-        self._retry_seconds, self._retry_at = FIRST_RETRY_SECONDS, 0.0
+        self._retry = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
         first: Exception | None = None
         for tier in range(len(self._names)):
             try:
@@ -107,7 +108,7 @@ class LoadedPartition:
                 if problem:
                     raise problem
                 return _call(*known, inputs, timer)
-            if problem is None and self._tier and time.monotonic() >= self._retry_at:
+            if problem is None and self._tier and time.monotonic() >= self._retry.due:
                 return self._run_on_best(0, inputs, in_sequence, timer)
             try:
                 if problem:
@@ -135,8 +136,7 @@ class LoadedPartition:
         """The partition moves only if another tier answers. If none does, the request may be the cause."""
         with self._lock:
             if start == 0:
-                self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
-                self._retry_at = time.monotonic() + self._retry_seconds
+                self._retry.fail(time.monotonic())
             try:
                 for tier in range(start, len(self._names)):
                     try:
@@ -177,12 +177,14 @@ class LoadedPartition:
         self._tier = tier
         if tier == 0:
             logger.warning("Recovered: %s is back on %s.", self._label, self._names[0])
-            self.degradation, self._retry_seconds = None, FIRST_RETRY_SECONDS
+            self.degradation = None
+            self._retry.reset()
             self._spares.clear()
             return
         backends = self._backends_of[tier]
         self.degradation = Degradation(backends, f"{self._names[0]} failed: {_text(cause)}")
-        self._retry_at = time.monotonic() + self._retry_seconds
+        if not self._retry.failures:  # a move between fallbacks is no new failure of its own backend
+            self._retry.fail(time.monotonic())
         logger.warning("Degraded: %s runs on %s, since %s", self._label, backends, self.degradation.reason)
 
     def _has_all(self, failure: LayersFailed) -> bool:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from dinfer.backoff import Backoff
 from dinfer.errors import TransientError
 
 Answer = TypeVar("Answer")
@@ -12,9 +13,10 @@ MAX_ATTEMPTS = 6
 
 
 def with_retries(call: Callable[[], Answer]) -> Answer:
+    backoff = Backoff(first=0.02, longest=1.0)
     for failures in range(1, MAX_ATTEMPTS):
         try:
             return call()
         except TransientError:
-            time.sleep(0.005 * 2.0**failures if failures > 1 else 0)
+            time.sleep(backoff.fail() if failures > 1 else 0)
     return call()
