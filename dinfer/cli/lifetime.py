@@ -17,11 +17,27 @@ def stopping_on_signals() -> Iterator[None]:
             signal.signal(number, lambda *_: None)
         raise KeyboardInterrupt
 
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, stop)
+    for number in _heeded_signals():
+        signal.signal(number, stop)
     with contextlib.suppress(KeyboardInterrupt):
         yield
+
+
+@contextlib.contextmanager
+def event_set_on_signals() -> Iterator[threading.Event]:
+    """A signal only sets the event, and the block stops in its own time."""
+    stop = threading.Event()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in _heeded_signals()}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _heeded_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in _STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
 
 
 def wait_for_ever() -> None:

@@ -42,21 +42,24 @@ def infer(
     import numpy as np
 
     from dinfer.cli import console
+    from dinfer.cli.views.outputs import print_top
     from dinfer.ir.graph import format_shape
     from dinfer.ir.tensorfiles import check_writable, write_tensors
     from dinfer.ir.tensorfiles.json_files import as_json as tensor_as_json
     from dinfer.ir.tensorfiles.labels import read_labels
+    from dinfer.tools.tensors.outputs import DEFAULT_TOP, OutputFileList, Tops, top_classes
+    from dinfer.tools.tensors.selection import pick_tensors, served_tensors
 
     if sequence is None and (sequence_start or sequence_end):
         raise UsageError("--sequence-start and --sequence-end need --sequence.")
     labels = [read_labels(label_file)] if label_file else []
     with flags.connect(url, token_file, tls, tls_cert, tls_key, tls_ca) as client:
         metadata = client.metadata(name, version=version, timeout=timeout)
-        inputs, outputs = tensor_flags.served_tensors(metadata)
+        inputs, outputs = served_tensors(metadata)
         if not data and not all(info.optional for info in inputs):
             raise UsageError("-d needs one file for each input, but has none.")
-        outputs = tensor_flags.pick_tensors("output", outputs, output_name, {})
-        files = tensor_outputs.OutputFileList("-w", write, outputs)
+        outputs = pick_tensors("output", outputs, output_name, {})
+        files = OutputFileList("-w", tensor_flags.split_list(write), outputs)
         check_writable(files.paths)
         sets = tensor_flags.input_sets(inputs, data, input_name, input_shape, quantize, scale, mean, std)
         if len(sets) > 1 or len(files.paths) > len(outputs):
@@ -71,9 +74,9 @@ def infer(
             sequence_start=sequence_start,
             sequence_end=sequence_end,
         )
-    tops = {}
+    tops: Tops = {}
     if top or labels:
-        tops = tensor_outputs.top_classes(results, top or tensor_outputs.DEFAULT_TOP, labels, bool(labels))
+        tops = top_classes(results, top or DEFAULT_TOP, labels, bool(labels))
     write_tensors(files.filled(0, results))
     if as_json:
         described = [
@@ -84,7 +87,7 @@ def infer(
         return
     for output, array in results.items():
         if output in tops:
-            tensor_outputs.print_top(output, tops[output])
+            print_top(output, tops[output])
         else:
             console.print_line(f"{output}: {array.dtype} {format_shape(array.shape)}")
             print(np.array2string(array, max_line_width=110))

@@ -67,32 +67,36 @@ def loadtest(
     if name is None:
         report = gather(merge or [], shards, wait)
     else:
-        from dinfer.cli import loadtest_run
+        from dinfer.cli.lifetime import event_set_on_signals
         from dinfer.client.messages import version_text
-        from dinfer.tools.loadtest.answers import read_expected
+        from dinfer.runtime.wire.tls import Tls
+        from dinfer.runtime.wire.tokens import configured_token
         from dinfer.tools.loadtest.generator import Job
-        from dinfer.tools.loadtest.samples import describe_inputs, make_samples, usual_max_outstanding
+        from dinfer.tools.loadtest.load_processes import run_load_test
+        from dinfer.tools.loadtest.preparation import prepare_requests
+        from dinfer.tools.loadtest.samples import usual_max_outstanding
         from dinfer.tools.loadtest.settings import Resources, Settings
+        from dinfer.tools.loadtest.target import Target
 
-        target = loadtest_run.target_of(url, token_file, tls, tls_cert, tls_key, tls_ca)
+        tls_files = Tls(cert=tls_cert, key=tls_key, ca=tls_ca)
+        target = Target(url, configured_token(token_file), tls_files if tls or tls_cert or tls_ca else None)
         typical = flags.parse_shapes(shape)
-        metadata = target.metadata(name, version_text(version), connect_timeout)
-        inputs, outputs = tensor_flags.served_tensors(metadata)
-        loadtest_run.check_shapes(inputs, typical)
-        sets = tensor_flags.input_sets(
-            inputs, data, input_name, input_shape, quantize, scale, mean, std, typical=typical
+        samples, inputs = prepare_requests(
+            name,
+            version_text(version),
+            target.metadata(name, version_text(version), connect_timeout),
+            files=tensor_flags.parse_input_files(data, input_name, input_shape, quantize, scale, mean, std),
+            typical=typical,
+            output_names=output_name,
+            expected_files=tensor_flags.split_list(expect) if expect else None,
+            tolerance=tolerance,
         )
-        outputs = tensor_flags.pick_tensors("output", outputs, output_name, {})
-        files = tensor_flags.split_list(expect)
-        expected = read_expected(files, outputs, len(sets), tolerance) if expect else []
-        asked_for = [info.name for info in outputs] if output_name else []
-        samples = make_samples(name, version_text(version), sets, asked_for, expected)
         settings = Settings(
             url=url,
             model=name,
             model_version=version_text(version),
-            inputs=describe_inputs(sets),
-            checked=bool(expected),
+            inputs=inputs,
+            checked=bool(expect),
             mode=mode,
             levels=levels,
             duration=duration,
@@ -104,7 +108,12 @@ def loadtest(
             connections=connections,
             max_outstanding=max_outstanding or usual_max_outstanding(samples),
         )
-        report = loadtest_run.run(Job(target, settings, resources, samples, connect_timeout))
+        job, line = Job(target, settings, resources, samples, connect_timeout), views.ProgressLine(settings)
+        with event_set_on_signals() as stop:  # so that what was measured is still reported
+            try:
+                report = run_load_test(job, stop, line.show)
+            finally:
+                line.clear()
 
     summary = Summary(report)
     verdict = judge(summary, max_p99_ms, max_error_rate)

@@ -10,13 +10,14 @@ from dinfer.cli.flags import run as run_flags
 def run(**given: Any) -> None:
     """Run a model, time it, and compare its answers. This takes ExecuteNetwork's flags."""
     with _collecting_seldom():
-        from dinfer.cli.run_session import Session
-        from dinfer.cli.views.run import notice
+        from dinfer.cli.views.run import JsonReport, TextReport
+        from dinfer.tools.run.session import Session
 
         flags, notices = run_flags.parse(given)
+        report = (JsonReport if flags.as_json else TextReport)(flags.quiet)
         for text in notices:
-            notice(text)
-        Session(flags).run()
+            report.notice(text)
+        Session(run_flags.run_settings(flags), report).run()
 
 
 run.__signature__ = run_flags.signature()  # type: ignore[attr-defined]

@@ -1,18 +1,9 @@
-"""What `run` and `infer` do with outputs: their flags, the files they go to, and their best classes."""
+"""The flags that say what `run` and `infer` do with outputs."""
 
-import math
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
-
-from dinfer.cli.flags.tensors import split_list
-from dinfer.errors import InputError, UsageError, listing
-
-if TYPE_CHECKING:
-    from dinfer.ir.graph import Array, TensorInfo
-    from dinfer.ir.tensorfiles.labels import Labels
 
 OutputNames = Annotated[
     list[str] | None,
@@ -32,84 +23,3 @@ LabelFile = Annotated[
     Path | None,
     typer.Option("--labels", metavar="FILE", help="Names for --top: text, or a TFLite file that has them."),
 ]
-
-DEFAULT_TOP = 5
-_MOST_ROWS = 1024
-
-
-class OutputFileList:
-    """Output j of iteration k has the file (k * outputs + j) modulo their number.
-
-    A .npz or JSON file can hold all of an iteration's outputs, so a list of those has one an iteration.
-    """
-
-    def __init__(self, flag: str, entries: list[str] | None, outputs: Sequence["TensorInfo"]) -> None:
-        from dinfer.ir.tensorfiles import holds_several
-
-        self.paths = [Path(entry) for entry in split_list(entries)]
-        self._outputs = outputs
-        self._whole_sets = len(self.paths) < len(outputs) and all(map(holds_several, self.paths))
-        for iteration in range(len(self.paths)):
-            for path, infos in self.of(iteration).items():
-                if len(infos) > 1 and not holds_several(path):
-                    raise UsageError(
-                        f"{flag} needs its own file for each output ({listing(i.name for i in outputs)}), "
-                        f"but {path} would have {len(infos)}. Pick outputs with -o, or use a .npz or .json."
-                    )
-
-    def of(self, iteration: int) -> dict[Path, list["TensorInfo"]]:
-        files: dict[Path, list[TensorInfo]] = {}
-        for place, info in enumerate(self._outputs if self.paths else ()):
-            index = iteration if self._whole_sets else iteration * len(self._outputs) + place
-            files.setdefault(self.paths[index % len(self.paths)], []).append(info)
-        return files
-
-    def filled(
-        self, iteration: int, arrays: Mapping[str, "Array"]
-    ) -> dict[Path, list[tuple["TensorInfo", "Array"]]]:
-        files = self.of(iteration)
-        return {path: [(info, arrays[info.name]) for info in infos] for path, infos in files.items()}
-
-
-def top_classes(
-    arrays: Mapping[str, "Array"], count: int, labels: Sequence["Labels"], labels_must_fit: bool
-) -> dict[str, list[list[dict[str, Any]]]]:
-    """For each output of scores, for each of its rows, the best classes."""
-    from dinfer.ir.tensorfiles.labels import best_classes
-    from dinfer.ir.tensorfiles.shapes import counted
-
-    tops, named, sizes = {}, False, []
-    for name, array in arrays.items():
-        scores = array.reshape([size for size in array.shape if size != 1] or [1])
-        if array.dtype.kind in "Ocb" or not 0 < scores.size <= _MOST_ROWS * scores.shape[-1]:
-            continue
-        sizes.append(f"{name!r} has {scores.shape[-1]:,} classes")
-        names = next(filter(None, (each.for_classes(scores.shape[-1]) for each in labels)), {})
-        named |= bool(names)
-        tops[name] = [
-            [{"index": index, "label": names.get(index), "score": _score(row[index])} for index in best]
-            for row, best in zip(
-                scores.reshape(-1, scores.shape[-1]), best_classes(scores, count).tolist(), strict=True
-            )
-        ]
-    if not tops:
-        raise UsageError(f"--top needs an output of scores, with at most {_MOST_ROWS:,} rows; there is none.")
-    if labels_must_fit and not named:
-        held = counted(len(labels[0].names), "label")
-        raise InputError(f"{labels[0].source} has {held}, but {', '.join(sizes[:5])}.")
-    return tops
-
-
-def print_top(name: str, rows: Sequence[Sequence[Mapping[str, Any]]]) -> None:
-    from dinfer.cli.console import print_line
-
-    for number, row in enumerate(rows):
-        print_line(f"{name}:" if len(rows) == 1 else f"{name}, row {number}:")
-        for entry in row:
-            score = f"{entry['score']:.4g}" if isinstance(entry["score"], float) else entry["score"]
-            print_line(f"{entry['index']:>7}  {score:<10} {entry['label'] or ''}".rstrip())
-
-
-def _score(value: Any) -> float | str:
-    number: float = value.item()
-    return number if math.isfinite(number) else str(number)

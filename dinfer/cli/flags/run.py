@@ -1,10 +1,11 @@
 """The flags of `dinfer run`: those of Arm NN's ExecuteNetwork, the shared ones, and a few of its own."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +13,11 @@ from dinfer.cli.flags import outputs as tensor_outputs
 from dinfer.cli.flags import planning
 from dinfer.cli.flags import shared as flags
 from dinfer.cli.flags import tensors as tensor_flags
+from dinfer.errors import UsageError
+
+if TYPE_CHECKING:
+    from dinfer.runtime.load_settings import LoadSettings
+    from dinfer.tools.run.settings import RunSettings
 
 
 @dataclass(frozen=True)
@@ -143,10 +149,6 @@ class RunFlags:
     ] = None
     as_json: flags.AsJson = False
 
-    @property
-    def times_layers(self) -> bool:
-        return any((self.json_profile, self.network_details, self.profile, self.trace))
-
 
 @dataclass(frozen=True)
 class _Idle:
@@ -218,3 +220,88 @@ def parse(given: Mapping[str, Any]) -> tuple[RunFlags, list[str]]:
     return RunFlags(
         **{name: value for name, value in given.items() if name not in _IDLE_BY_PARAMETER}
     ), notices
+
+
+def run_settings(given: RunFlags) -> "RunSettings":
+    from dinfer.measure.verify.bounds import Bounds
+    from dinfer.tools.run.settings import RunSettings
+
+    _check_usage(given)
+    images = {"scale": given.scale, "mean": given.mean, "std": given.std}
+    return RunSettings(
+        model=given.model or given.model_path or "",
+        signature=given.signature,
+        subgraph=given.subgraph,
+        plan_file=given.plan_file,
+        load=_load_settings(given),
+        remote=given.remote,
+        ray=given.ray,
+        token_file=given.token_file,
+        inputs=tensor_flags.parse_input_files(
+            given.data, given.input_name, given.input_shape, given.quantize, **images
+        ),
+        samples=tensor_flags.parse_input_files(given.sample, None, None, False, **images)
+        if given.sample
+        else None,
+        iterations=given.iterations,
+        at_once=given.at_once,
+        threshold_ms=given.threshold_ms,
+        output_names=given.output_name,
+        output_files=tensor_flags.split_list(given.write),
+        dequantize=given.dequantize,
+        top=given.top,
+        label_file=given.label_file,
+        compare_files=tensor_flags.split_list(given.compare_files),
+        compare_backends=given.compare_backends,
+        compare_stock=given.compare_stock,
+        bounds=Bounds(given.tolerance, given.tolerance_steps),
+        print_layers=given.print_layers,
+        write_layers=given.write_layers,
+        draw=given.draw,
+        profile=given.profile,
+        json_profile=given.json_profile,
+        network_details=given.network_details,
+        trace=given.trace,
+        counter_period=given.counters,
+    )
+
+
+def _check_usage(given: RunFlags) -> None:
+    from dinfer.runtime.telemetry.counters import check_period
+
+    if bool(given.model) == bool(given.model_path):
+        raise UsageError("Give one model: `dinfer run MODEL`, or `dinfer run -m MODEL`.")
+    if given.subgraph is not None and given.signature is not None:
+        raise UsageError("-x and --signature each pick a subgraph; give one of them.")
+    if math.isnan(given.threshold_ms):
+        raise UsageError("-r takes a time in milliseconds, or 0 for none.")
+    if given.counters is not None:
+        check_period(given.counters)
+    for name, entries in (("-d", given.data), ("-w", given.write), ("-C", given.compare_files)):
+        if entries and not tensor_flags.split_list(entries):
+            raise UsageError(f"{name} names no file.")
+
+
+def _load_settings(given: RunFlags) -> "LoadSettings":
+    from dinfer.compiler.passes import Optimization
+    from dinfer.compiler.planner.settings import Constraints, Tuning
+    from dinfer.formatting import parse_size
+    from dinfer.runtime.load_settings import LoadSettings
+
+    memory = None if given.worker_memory is None else parse_size(given.worker_memory)
+    return LoadSettings(
+        backends=given.compute,
+        options=flags.parse_options(given.option),
+        stages=given.stages,
+        threads=given.threads or None,  # 0 is ExecuteNetwork's default
+        shapes=flags.parse_shapes(given.shape),
+        optimization=Optimization(not given.no_optimize, given.fp16),
+        fallback=not given.no_fallback,
+        constraints=Constraints(
+            pins=planning.parse_pins(given.pin),
+            keep_slivers=given.keep_slivers,
+            max_partitions=given.max_partitions,
+            worker_memory=memory,
+        ),
+        tuning=Tuning(goal=given.goal, seconds=given.tune_seconds, tolerance=given.tolerance),
+    )

@@ -3,11 +3,12 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from dinfer.cli.console import print_json, print_line
-from dinfer.cli.flags.outputs import print_top
+from dinfer.cli.console import print_json, print_line, showing_progress
+from dinfer.cli.views.outputs import print_top
 from dinfer.formatting import printable
 from dinfer.ir.graph import Array
 from dinfer.ir.tensorfiles.json_files import as_json
@@ -16,17 +17,18 @@ from dinfer.ir.tensorfiles.text_writer import in_words
 from dinfer.measure.verify.difference import Difference
 from dinfer.tools.run.comparisons import Comparison
 from dinfer.tools.run.iterations import Iteration, Timings
-
-Tops = Mapping[str, Sequence[Sequence[Mapping[str, Any]]]]
-
-
-def notice(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+from dinfer.tools.tensors.outputs import Tops
 
 
 class TextReport:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
+
+    def notice(self, text: str) -> None:
+        print(printable(text), file=sys.stderr, flush=True)
+
+    def loading(self) -> AbstractContextManager[None]:
+        return showing_progress("dinfer.measure.tuning")
 
     def loaded(self, model: str, backends: Sequence[str], ms: float) -> None:
         print_line(f"Load time: {ms:.2f} ms ({', '.join(backends) or 'no layers'})")
@@ -78,7 +80,7 @@ class TextReport:
 
     def wrote(self, paths: Iterable[Path]) -> None:
         for path in paths:
-            notice(f"Wrote {path}")
+            self.notice(f"Wrote {path}")
 
     def finish(self, failures: Sequence[str]) -> None:
         pass
