@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from dinfer.errors import Error
 from dinfer.ir.graph import Array
-from dinfer.runtime.fallback import LoadedPartition
+from dinfer.runtime.partition import LoadedPartition
 from dinfer.runtime.telemetry.spans import Span
 from dinfer.runtime.wire.tls import Tls
 from dinfer.runtime.wiring import Wiring

@@ -8,7 +8,7 @@ from dinfer import _core
 from dinfer.backend import Backend, Workload
 from dinfer.backend.discovery import compile_on
 from dinfer.backend.registry import installed
-from dinfer.runtime.fallback import LoadedPartition, Replan
+from dinfer.runtime.partition import LoadedPartition, Replan
 from dinfer.runtime.telemetry.counters import Counters, RuntimeCounts
 from dinfer.runtime.telemetry.timeline import Timeline
 from dinfer.runtime.wiring import PartitionSpec

@@ -11,9 +11,9 @@ from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan, make_plan
 from dinfer.ir.graph import Graph
 from dinfer.runtime.advisors import Advisors
-from dinfer.runtime.fallback import Degradation
 from dinfer.runtime.host import PartitionHost
 from dinfer.runtime.nested import NestedModel
+from dinfer.runtime.partition import Degradation
 from dinfer.runtime.profiling import Probe, in_this_process
 from dinfer.runtime.telemetry.capture import Capture
 from dinfer.runtime.wiring import wire

@@ -11,7 +11,7 @@ from dinfer import _core
 from dinfer.compiler.planner import Plan
 from dinfer.errors import UsageError
 from dinfer.ir.graph import Array, TensorInfo
-from dinfer.runtime.fallback import Degradation
+from dinfer.runtime.partition import Degradation
 from dinfer.runtime.profiling import Probe, recording
 from dinfer.runtime.telemetry.profile import Profile, Recorder
 from dinfer.runtime.wiring import Wiring

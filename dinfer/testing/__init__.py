@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dinfer.testing.faults import Faults
+    from dinfer.runtime.faults.proxy import FaultyBackend, inject
+    from dinfer.runtime.faults.rules import Faults
     from dinfer.testing.layers.suite import LayerTests
-    from dinfer.testing.proxy import FaultyBackend, inject
     from dinfer.testing.remote import RemoteFaults
 
 __all__ = ["Faults", "FaultyBackend", "LayerTests", "RemoteFaults", "inject"]
 
 # Imported at first use, since only the layer tests need pytest.
 _HOMES = {
-    "Faults": "dinfer.testing.faults",
-    "FaultyBackend": "dinfer.testing.proxy",
+    "Faults": "dinfer.runtime.faults.rules",
+    "FaultyBackend": "dinfer.runtime.faults.proxy",
     "LayerTests": "dinfer.testing.layers.suite",
     "RemoteFaults": "dinfer.testing.remote",
-    "inject": "dinfer.testing.proxy",
+    "inject": "dinfer.runtime.faults.proxy",
 }
 
 

@@ -6,17 +6,16 @@ from typing import Any, Self
 import grpc
 
 from dinfer.errors import UsageError
+from dinfer.runtime.faults.endpoint import OPTIONAL_FIELDS, PLAIN_FIELDS
+from dinfer.runtime.faults.rules import Call, FaultControl, Rule
 from dinfer.runtime.wire import rpc
 from dinfer.runtime.wire.address import split_address
 from dinfer.runtime.wire.generated import faults_pb2 as pb
 from dinfer.runtime.wire.tls import Tls, channel_credentials, worker_tls
 from dinfer.runtime.wire.tokens import configured_token, control_token, user_token
 from dinfer.runtime.wire.version import PROTOCOL_VERSION
-from dinfer.testing.faults import Call, FaultControl, Faults, Rule
 
 _ANSWER_SECONDS = 20.0
-_PLAIN_FIELDS = ("stage", "model", "nth", "seed", "hang", "crash", "error", "message", "corrupt")
-_OPTIONAL_FIELDS = ("rate", "input_holds")
 
 
 class RemoteFaults(FaultControl):
@@ -47,7 +46,7 @@ class RemoteFaults(FaultControl):
     def _add(self, rule: Rule) -> None:
         if rule.stub is not None or not isinstance(rule.error, str):
             raise UsageError("A remote fault is only data: it takes no stub, and its error is a kind's name.")
-        fields = {name: getattr(rule, name) for name in _PLAIN_FIELDS + _OPTIONAL_FIELDS}
+        fields = {name: getattr(rule, name) for name in PLAIN_FIELDS + OPTIONAL_FIELDS}
         self._send(add=pb.FaultRule(delay_seconds=rule.delay, **fields))
 
     def fake_device(
@@ -85,34 +84,3 @@ class RemoteFaults(FaultControl):
                 request, metadata=self._metadata, timeout=_ANSWER_SECONDS
             )
         return reply
-
-
-class FaultsEndpoint:
-    """The worker's side."""
-
-    def __init__(self) -> None:
-        self.faults = Faults()
-        self.protocol_version = PROTOCOL_VERSION
-
-    def handle(self, request: pb.FaultsRequest) -> pb.FaultsReply:
-        match request.WhichOneof("change"):
-            case "add":
-                fields = {name: getattr(request.add, name) for name in _PLAIN_FIELDS}
-                fields |= {
-                    field.name: v for field, v in request.add.ListFields() if field.name in _OPTIONAL_FIELDS
-                }
-                self.faults.add(delay=request.add.delay_seconds, **fields)
-            case "fake_device":
-                device = request.fake_device
-                given = {field.name: value for field, value in device.ListFields()}
-                self.faults.fake_device(device.name, given.get("feature_level"), given.get("memory_bytes"))
-            case "fake_protocol_version":
-                self.protocol_version = request.fake_protocol_version
-            case "reset":
-                self.faults.reset()
-                self.protocol_version = PROTOCOL_VERSION
-            case None:
-                return pb.FaultsReply(
-                    calls=[pb.FaultsReply.Call(stage=s, subject=w) for s, w in self.faults.calls]
-                )
-        return pb.FaultsReply()

@@ -17,9 +17,11 @@ from dinfer.compiler.planner.estimates.machine import available_memory, fingerpr
 from dinfer.errors import ForbiddenError, InputError, LayersFailed
 from dinfer.ir.graph import Weight
 from dinfer.runtime.encoding import decode_partition, encode_key
-from dinfer.runtime.fallback import LoadedPartition
+from dinfer.runtime.faults.endpoint import FaultsEndpoint
+from dinfer.runtime.faults.proxy import FaultyBackend
 from dinfer.runtime.host import PartitionHost, Totals
 from dinfer.runtime.local_hosts import replan
+from dinfer.runtime.partition import LoadedPartition
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.runtime.wire.arrays import dtype_name
 from dinfer.runtime.wire.generated import workload_pb2 as pb
@@ -27,8 +29,6 @@ from dinfer.runtime.wire.generated.faults_pb2 import Device, FaultsReply, Faults
 from dinfer.runtime.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
 from dinfer.runtime.wire.graphs import GraphDecoder
 from dinfer.runtime.wire.version import PROTOCOL_VERSION, check_versions
-from dinfer.testing.proxy import FaultyBackend
-from dinfer.testing.remote import FaultsEndpoint
 from dinfer_workers.captures import Captures
 from dinfer_workers.huge_pages import collapse_after_loading
 from dinfer_workers.orphans import Orphans

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from dinfer import _core
-from dinfer.runtime.fallback import Degradation
+from dinfer.runtime.partition import Degradation
 from dinfer.runtime.peers import ask
 from dinfer.runtime.profiling import Probe
 from dinfer.runtime.telemetry.recording import Worker

@@ -22,7 +22,7 @@ from dinfer.backend import (
 )
 from dinfer.backend.discovery import compile_on, discovered
 from dinfer.ir.graph import Array
-from dinfer.testing.faults import Call, Faults
+from dinfer.runtime.faults.rules import Call, Faults
 
 Result = TypeVar("Result")
 

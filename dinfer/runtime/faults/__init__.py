@@ -1,0 +1,1 @@
+"""Fault injection, which a worker can carry out and `dinfer.testing` makes public."""
