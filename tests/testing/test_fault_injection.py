@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dinfer
-from dinfer.runtime import fallback
+from dinfer.runtime import partition
 from dinfer.testing import inject
 from tests.support import corpus
 from tests.support.models import floats, onnx_file
@@ -86,7 +86,7 @@ def test_a_backend_that_cannot_be_asked_is_left_out(faults, load, stage, error, 
 def test_a_persistent_error_moves_only_that_partition_which_later_returns(
     faults, load, stage, error, caplog, monkeypatch
 ):
-    monkeypatch.setattr(fallback, "FIRST_RETRY_SECONDS", 0.3)
+    monkeypatch.setattr(partition, "FIRST_RETRY_SECONDS", 0.3)
     faults.add(stage, error=error, nth=1)
     model = load()
     assert_right(model)
@@ -98,7 +98,7 @@ def test_a_persistent_error_moves_only_that_partition_which_later_returns(
 
 def test_a_backend_that_stays_broken_is_tried_ever_less_often(faults, load, monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr(fallback.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(partition.time, "monotonic", lambda: now[0])
     faults.add("execute", error="persistent")
     model = load()
     for _ in range(100):
@@ -110,7 +110,7 @@ def test_a_backend_that_stays_broken_is_tried_ever_less_often(faults, load, monk
 @pytest.mark.parametrize("stage", ["compile", "execute"])
 def test_no_failure_keeps_the_inputs_until_garbage_is_collected(faults, load, stage, monkeypatch, request):
     """On a worker they are leases on another process's shared memory."""
-    monkeypatch.setattr(fallback, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(partition, "FIRST_RETRY_SECONDS", 0)
     faults.add(stage, error="persistent")
     model = load()
     gc.disable()

@@ -10,9 +10,8 @@ import numpy as np
 
 from dinfer.backend.evaluator import Evaluator
 from dinfer.compiler.lowering.builder import Refusal
-from dinfer.compiler.lowering.tflite_to_onnx.emitter import DETAILS, Emitter
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import DETAILS, Emitter, Value
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import dequantized, is_quantized, quantized
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 from dinfer.compiler.passes import Optimization, optimize
 from dinfer.errors import ModelError
 from dinfer.ir.dialects import constant_value

@@ -5,8 +5,8 @@ from functools import partial
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.table import LOWERING, rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 
 
 @rule("STABLEHLO_COMPOSITE")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx import windows
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Size, Value
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import dequantized, is_quantized, quantized
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Size, Value
 from dinfer.compiler.lowering.tflite_to_onnx.weighted import activated, bias, weights
 from dinfer.ir.dialects.tflite.windows import SAME
 

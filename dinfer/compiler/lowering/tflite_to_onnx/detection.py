@@ -7,9 +7,9 @@ from flatbuffers import flexbuffers
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.slicing import PAST_LAST
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 
 _DEFAULT_PER_CLASS = 100
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import (
     dequantized,
     is_quantized,
@@ -15,7 +16,6 @@ from dinfer.compiler.lowering.tflite_to_onnx.quantization import (
     unpacked,
 )
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 from dinfer.compiler.lowering.tflite_to_onnx.weighted import BOUNDS, activated, clamped
 
 _SAME_IN_ONNX = {

@@ -5,10 +5,10 @@ import numpy as np
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
 from dinfer.compiler.lowering.tflite_to_onnx.elementwise import where
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.layout import shape_of
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import quantization_of, unpacked
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 
 
 def _checked_indices(b: OnnxBuilder, place: int) -> Value:

@@ -2,9 +2,9 @@
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import dequantized, is_quantized, quantized
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 from dinfer.compiler.lowering.tflite_to_onnx.weighted import activated, bias, weights
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Size, Value
 from dinfer.compiler.lowering.tflite_to_onnx.layout import block_sizes
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import is_quantized, quantization_of
 from dinfer.compiler.lowering.tflite_to_onnx.slicing import BEFORE_FIRST
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Size, Value
 
 _REFLECT = 0
 

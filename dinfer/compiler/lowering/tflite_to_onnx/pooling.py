@@ -3,9 +3,9 @@
 from dinfer.compiler.lowering.tflite_to_onnx import windows
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
 from dinfer.compiler.lowering.tflite_to_onnx.convolution import finished
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import dequantized
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 
 
 @rule("AVERAGE_POOL_2D", "MAX_POOL_2D")

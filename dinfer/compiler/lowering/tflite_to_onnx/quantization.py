@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dinfer.compiler.lowering.builder import Refusal
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.ir.graph import Array, Quantization, TensorInfo
 
 

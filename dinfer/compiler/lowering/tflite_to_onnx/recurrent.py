@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.layout import shape_of
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 from dinfer.compiler.lowering.tflite_to_onnx.weighted import activated, weights
 
 Cell = Callable[..., Sequence[Value]]

@@ -5,9 +5,9 @@ import numpy as np
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx import windows
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import is_quantized, quantized
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 
 _ARITHMETIC = {"MEAN": "ReduceMean", "REDUCE_PROD": "ReduceProd", "SUM": "ReduceSum"}
 _CHOICES = {

@@ -8,9 +8,9 @@ from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx import windows
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
 from dinfer.compiler.lowering.tflite_to_onnx.convolution import finished
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Size, Value, at_least
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import dequantized, is_quantized
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Size, Value, at_least
 
 # For int8, LiteRT holds the spacing of samples as a multiple of one over this.
 _ONE = 1 << 10

@@ -4,8 +4,8 @@ import numpy as np
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Size, Value
 from dinfer.compiler.lowering.tflite_to_onnx.table import rule
-from dinfer.compiler.lowering.tflite_to_onnx.value import Size, Value
 
 BEFORE_FIRST, PAST_LAST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.table import Lowering
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.ir.graph import Graph, Layer
 
 Rule: TypeAlias = Callable[[OnnxBuilder], Value | Sequence[Value]]

@@ -9,8 +9,8 @@ import numpy as np
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx import quantization
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Value
 from dinfer.compiler.lowering.tflite_to_onnx.quantization import is_quantized, quantization_of
-from dinfer.compiler.lowering.tflite_to_onnx.value import Value
 
 BOUNDS = {"RELU": (0, math.inf), "RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
 _FUSED = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6"}

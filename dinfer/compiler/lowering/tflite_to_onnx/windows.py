@@ -5,7 +5,7 @@ from typing import Any
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tflite_to_onnx.builder import OnnxBuilder
-from dinfer.compiler.lowering.tflite_to_onnx.value import Size, Value, at_least
+from dinfer.compiler.lowering.tflite_to_onnx.emitter import Size, Value, at_least
 from dinfer.ir.dialects.tflite.windows import SAME
 
 

@@ -10,7 +10,7 @@ from dinfer.compiler.lowering.tflite_to_tosa.quantized import is_unsigned
 from dinfer.compiler.lowering.tflite_to_tosa.table import formula
 from dinfer.compiler.lowering.tosa import INT8, INT16, TosaBuilder, Value, movement
 from dinfer.compiler.lowering.tosa.builder import UNSIGNED_SHIFT
-from dinfer.compiler.lowering.tosa.value import scale_and_zero
+from dinfer.compiler.lowering.tosa.emitter import scale_and_zero
 from dinfer.ir.graph import Layer
 
 _MIRROR_MODES = {0: "reflect", 1: "symmetric"}

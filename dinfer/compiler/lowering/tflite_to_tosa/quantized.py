@@ -8,8 +8,9 @@ import numpy as np
 from dinfer.compiler.lowering import Refusal
 from dinfer.compiler.lowering.tosa import INT8, INT16, INT32, INT48, TosaBuilder, Value
 from dinfer.compiler.lowering.tosa.arithmetic import cast
+from dinfer.compiler.lowering.tosa.dtypes import DType
+from dinfer.compiler.lowering.tosa.emitter import scale_and_zero
 from dinfer.compiler.lowering.tosa.integers import multiplier_and_shift, rescale
-from dinfer.compiler.lowering.tosa.value import DType, scale_and_zero
 from dinfer.ir.graph import Layer, Quantization
 
 INT32_REACH = 2**31

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from dinfer.compiler.lowering.builder import Refusal
-from dinfer.compiler.lowering.tosa.value import BOOL, FLOAT16, FLOAT32, INT8, INT32, DType, Operand, Value
+from dinfer.compiler.lowering.tosa.dtypes import BOOL, FLOAT16, FLOAT32, INT8, INT32, DType
+from dinfer.compiler.lowering.tosa.emitter import Operand, Value
 
 
 def cast(x: Value, dtype: DType) -> Value:

@@ -7,16 +7,8 @@ import numpy as np
 
 from dinfer.compiler.lowering.builder import Refusal
 from dinfer.compiler.lowering.tosa.arithmetic import cast, widened
-from dinfer.compiler.lowering.tosa.value import (
-    FLOAT32,
-    INT8,
-    INT16,
-    INT32,
-    INT48,
-    DType,
-    Value,
-    scale_and_zero,
-)
+from dinfer.compiler.lowering.tosa.dtypes import FLOAT32, INT8, INT16, INT32, INT48, DType
+from dinfer.compiler.lowering.tosa.emitter import Value, scale_and_zero
 from dinfer.ir.graph import Array, Quantization
 
 _LEAST_SHIFT, _MOST_SHIFT = 2, 62

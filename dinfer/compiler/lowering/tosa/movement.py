@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dinfer.compiler.lowering.tosa.arithmetic import cast, select
+from dinfer.compiler.lowering.tosa.dtypes import BOOL, INT8, INT16, INT32
+from dinfer.compiler.lowering.tosa.emitter import Value
 from dinfer.compiler.lowering.tosa.operators import MAX_LIST
-from dinfer.compiler.lowering.tosa.value import BOOL, INT8, INT16, INT32, Value
 from dinfer.ir.graph import Array, Shape
 
 Margins = Sequence[Sequence[int]]

@@ -1,21 +1,11 @@
 """What the specification allows of each operator. The builder refuses the rest."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from dinfer.compiler.lowering.builder import Refusal
-from dinfer.compiler.lowering.tosa.value import (
-    BOOL,
-    FLOAT16,
-    FLOAT32,
-    INT8,
-    INT16,
-    INT32,
-    INT48,
-    DType,
-    Value,
-)
+from dinfer.compiler.lowering.tosa.dtypes import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, INT48, DType
 from dinfer.ir.graph import Shape, format_shape
 
 # The limits of the level 8K, the lowest that TOSA defines.
@@ -45,8 +35,8 @@ _FIRST_OPERAND_TYPES = {
 COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL")
 
 
-def check(op_type: str, operands: Sequence[Value], attributes: Mapping[str, Any]) -> None:
-    dtype = INT8 if attributes.get("input_unsigned") else operands[0].dtype
+def check(op_type: str, first_dtype: DType, attributes: Mapping[str, Any]) -> None:
+    dtype = INT8 if attributes.get("input_unsigned") else first_dtype
     if dtype not in _FIRST_OPERAND_TYPES[op_type]:
         raise Refusal(f"TOSA's {op_type} takes no {dtype}")
     for name in ("kernel", "stride", "dilation", "pad"):

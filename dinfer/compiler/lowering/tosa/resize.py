@@ -6,9 +6,9 @@ from fractions import Fraction
 from typing import Literal
 
 from dinfer.compiler.lowering.builder import Refusal
+from dinfer.compiler.lowering.tosa.emitter import Value
 from dinfer.compiler.lowering.tosa.integers import rescale
 from dinfer.compiler.lowering.tosa.operators import MAX_SCALE
-from dinfer.compiler.lowering.tosa.value import Value
 from dinfer.compiler.lowering.tosa.windows import sum_type
 from dinfer.ir.graph import Shape
 

@@ -11,9 +11,10 @@ from functools import partial
 import numpy as np
 
 from dinfer.compiler.lowering.builder import Refusal
+from dinfer.compiler.lowering.tosa.dtypes import FLOAT32, INT8, INT16, INT32, INT48, DType
+from dinfer.compiler.lowering.tosa.emitter import Value
 from dinfer.compiler.lowering.tosa.movement import Margins, broadcast, concat, pad, split
 from dinfer.compiler.lowering.tosa.operators import MAX_WINDOW
-from dinfer.compiler.lowering.tosa.value import FLOAT32, INT8, INT16, INT32, INT48, DType, Value
 from dinfer.ir.dialects.tosa.schema import TYPE_NAMES
 from dinfer.ir.graph import Shape
 
