@@ -1,19 +1,8 @@
 """The ONNX dialect."""
 
 from dinfer.ir.dialects.dialect import Dialect, RowIndependence
-from dinfer.ir.dialects.onnx import (
-    axes,
-    elementwise,
-    facts,
-    layout,
-    precision,
-    reader,
-    shapes,
-    tensors,
-    windows,
-    writer,
-    zipmap,
-)
+from dinfer.ir.dialects.onnx import facts, reader, shapes, tensors, writer, zipmap
+from dinfer.ir.dialects.onnx.patterns import axes, elementwise, layout, precision, windows
 from dinfer.ir.dialects.patterns import Patterns
 from dinfer.ir.graph import Graph
 

@@ -185,7 +185,7 @@ def kernel_table(dialect: str) -> KernelTable:
     if dialect not in _DIALECTS:
         return KernelTable()
     package = importlib.import_module(f"{__package__}.{dialect}_kernels")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
     table: KernelTable = package.KERNELS
     return table

@@ -4,7 +4,7 @@ Inside bodies, and after operators that ONNX does not define, types and shapes a
 """
 
 from dinfer_workers.backends.reference.kernel import KernelTable
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated
+from dinfer_workers.backends.reference.onnx_kernels.common.evaluator import evaluated
 
 KERNELS = KernelTable(fallback=evaluated, strings_are_text=True)
 kernel = KERNELS.register

@@ -10,7 +10,7 @@ from dinfer_workers.backends.reference.arithmetic.error_function import erf
 from dinfer_workers.backends.reference.arithmetic.gelu import gelu_by_erf, gelu_by_tanh
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.operands import chosen, widened
+from dinfer_workers.backends.reference.onnx_kernels.common.operands import chosen, widened
 
 
 def sigmoid(values: Array) -> Array:

@@ -9,7 +9,7 @@ from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.arithmetic.windows import pad
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import opset
+from dinfer_workers.backends.reference.onnx_kernels.common.evaluator import opset
 
 
 @kernel("If", inputs=1, outputs=None)

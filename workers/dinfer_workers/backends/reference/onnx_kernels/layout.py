@@ -7,7 +7,7 @@ import numpy as np
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import opset
+from dinfer_workers.backends.reference.onnx_kernels.common.evaluator import opset
 
 
 @kernel("Unsqueeze", inputs=(1, 2))

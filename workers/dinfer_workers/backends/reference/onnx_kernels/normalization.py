@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated, opset
-from dinfer_workers.backends.reference.onnx_kernels.operands import widened
+from dinfer_workers.backends.reference.onnx_kernels.common.evaluator import evaluated, opset
+from dinfer_workers.backends.reference.onnx_kernels.common.operands import widened
 
 
 @kernel("BatchNormalization", inputs=5, outputs=None)

@@ -9,8 +9,8 @@ from dinfer.ir.dialects.onnx.tensors import to_dtype
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated, evaluated_as, opset
-from dinfer_workers.backends.reference.onnx_kernels.operands import gives
+from dinfer_workers.backends.reference.onnx_kernels.common.evaluator import evaluated, evaluated_as, opset
+from dinfer_workers.backends.reference.onnx_kernels.common.operands import gives
 
 
 @kernel(*"Add And Div Equal Greater Less Mul Or Sub Xor".split(), inputs=2)

@@ -9,8 +9,9 @@ from dinfer.ir.graph import Array, Shape
 from dinfer_workers.backends.reference.arithmetic.pooling import window_counts, window_maxima, window_sums
 from dinfer_workers.backends.reference.arithmetic.windows import Sliding, pad, taps
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
-from dinfer_workers.backends.reference.onnx_kernels import affine, kernel
-from dinfer_workers.backends.reference.onnx_kernels.operands import (
+from dinfer_workers.backends.reference.onnx_kernels import kernel
+from dinfer_workers.backends.reference.onnx_kernels.common import affine
+from dinfer_workers.backends.reference.onnx_kernels.common.operands import (
     byte_type,
     channels_first,
     channels_last,
@@ -18,7 +19,7 @@ from dinfer_workers.backends.reference.onnx_kernels.operands import (
     require_operands,
     widened,
 )
-from dinfer_workers.backends.reference.onnx_kernels.window_options import WindowOptions
+from dinfer_workers.backends.reference.onnx_kernels.common.window_options import WindowOptions
 
 
 @kernel("MaxPool", inputs=1, outputs=(1, 2))

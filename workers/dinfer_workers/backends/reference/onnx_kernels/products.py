@@ -8,7 +8,7 @@ import numpy as np
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.affine import (
+from dinfer_workers.backends.reference.onnx_kernels.common.affine import (
     exact_matrix,
     integer_product,
     per_column,
@@ -17,7 +17,7 @@ from dinfer_workers.backends.reference.onnx_kernels.affine import (
     scalar,
     to_integers,
 )
-from dinfer_workers.backends.reference.onnx_kernels.operands import (
+from dinfer_workers.backends.reference.onnx_kernels.common.operands import (
     byte_type,
     common_type,
     gives,

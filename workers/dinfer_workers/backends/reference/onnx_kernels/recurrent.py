@@ -8,9 +8,10 @@ import numpy as np
 
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
-from dinfer_workers.backends.reference.onnx_kernels import affine, kernel
+from dinfer_workers.backends.reference.onnx_kernels import kernel
 from dinfer_workers.backends.reference.onnx_kernels.activations import leaky_relu, sigmoid
-from dinfer_workers.backends.reference.onnx_kernels.operands import (
+from dinfer_workers.backends.reference.onnx_kernels.common import affine
+from dinfer_workers.backends.reference.onnx_kernels.common.operands import (
     byte_type,
     chosen,
     common_type,

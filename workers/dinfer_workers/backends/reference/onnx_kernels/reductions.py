@@ -7,7 +7,7 @@ import numpy as np
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.onnx_kernels import kernel
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import evaluated
+from dinfer_workers.backends.reference.onnx_kernels.common.evaluator import evaluated
 
 
 @kernel("ReduceMean", inputs=(1, 2))

@@ -11,9 +11,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.arithmetic.resize import interpolate_linearly
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
-from dinfer_workers.backends.reference.onnx_kernels import affine, kernel
-from dinfer_workers.backends.reference.onnx_kernels.evaluator import opset
-from dinfer_workers.backends.reference.onnx_kernels.operands import chosen
+from dinfer_workers.backends.reference.onnx_kernels import kernel
+from dinfer_workers.backends.reference.onnx_kernels.common import affine
+from dinfer_workers.backends.reference.onnx_kernels.common.evaluator import opset
+from dinfer_workers.backends.reference.onnx_kernels.common.operands import chosen
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import numpy as np
 from dinfer.ir.graph import TensorInfo
 from dinfer_workers.backends.reference.kernel import Body, Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
-from dinfer_workers.backends.reference.tflite_kernels.operands import dtype_of
+from dinfer_workers.backends.reference.tflite_kernels.common.operands import dtype_of
 
 
 @kernel("IF", outputs=None)

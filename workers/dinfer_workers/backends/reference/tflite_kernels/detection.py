@@ -9,8 +9,8 @@ from flatbuffers import flexbuffers
 from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.kernel import Kernel, Refusal, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
-from dinfer_workers.backends.reference.tflite_kernels.indices import sizes_of
-from dinfer_workers.backends.reference.tflite_kernels.operands import (
+from dinfer_workers.backends.reference.tflite_kernels.common.indices import sizes_of
+from dinfer_workers.backends.reference.tflite_kernels.common.operands import (
     FLOAT,
     QUANTIZED,
     Quantized,

@@ -10,8 +10,9 @@ from dinfer.ir.graph import Array, Shape
 from dinfer_workers.backends.reference.arithmetic import fixed_point
 from dinfer_workers.backends.reference.arithmetic.fixed_point import Multiplier
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
-from dinfer_workers.backends.reference.tflite_kernels import kernel, operands
-from dinfer_workers.backends.reference.tflite_kernels.operands import (
+from dinfer_workers.backends.reference.tflite_kernels import kernel
+from dinfer_workers.backends.reference.tflite_kernels.common import operands
+from dinfer_workers.backends.reference.tflite_kernels.common.operands import (
     FLOAT,
     INDEX,
     QUANTIZED,

@@ -9,7 +9,7 @@ from dinfer.ir.graph import Array, TensorInfo
 from dinfer_workers.backends.reference.kernel import Kernel, Memory, Site, require
 from dinfer_workers.backends.reference.program import read_only
 from dinfer_workers.backends.reference.tflite_kernels import kernel
-from dinfer_workers.backends.reference.tflite_kernels.operands import dtype_of
+from dinfer_workers.backends.reference.tflite_kernels.common.operands import dtype_of
 
 _TABLE_TYPES = ("int64", "object")
 

@@ -9,8 +9,8 @@ import numpy as np
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.tflite_kernels import kernel
-from dinfer_workers.backends.reference.tflite_kernels.indices import sizes_of
-from dinfer_workers.backends.reference.tflite_kernels.operands import (
+from dinfer_workers.backends.reference.tflite_kernels.common.indices import sizes_of
+from dinfer_workers.backends.reference.tflite_kernels.common.operands import (
     FLOAT,
     INDEX,
     dtype_of,

@@ -5,7 +5,7 @@ import numpy as np
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site, require
 from dinfer_workers.backends.reference.tflite_kernels import kernel
-from dinfer_workers.backends.reference.tflite_kernels.operands import (
+from dinfer_workers.backends.reference.tflite_kernels.common.operands import (
     FLOAT,
     INDEX,
     QUANTIZED,

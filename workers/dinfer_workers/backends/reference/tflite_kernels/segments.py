@@ -7,8 +7,8 @@ import numpy as np
 from dinfer.ir.graph import Array
 from dinfer_workers.backends.reference.kernel import Kernel, Site
 from dinfer_workers.backends.reference.tflite_kernels import kernel
-from dinfer_workers.backends.reference.tflite_kernels.indices import sizes_of
-from dinfer_workers.backends.reference.tflite_kernels.operands import FLOAT, dtype_of
+from dinfer_workers.backends.reference.tflite_kernels.common.indices import sizes_of
+from dinfer_workers.backends.reference.tflite_kernels.common.operands import FLOAT, dtype_of
 
 _COMBINATIONS: dict[str, np.ufunc] = {
     "UNSORTED_SEGMENT_SUM": np.add,

@@ -1,0 +1,1 @@
+"""ONNX's answers to the questions that passes ask about layers."""

@@ -1,0 +1,1 @@
+"""What the builders share. No kernel is registered here."""

@@ -1,0 +1,1 @@
+"""Operators that exist only for quantized tensors."""

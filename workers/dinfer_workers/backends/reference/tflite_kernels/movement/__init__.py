@@ -1,0 +1,1 @@
+"""Operators that select, arrange or repeat elements."""

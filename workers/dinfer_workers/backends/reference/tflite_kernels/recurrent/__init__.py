@@ -1,0 +1,1 @@
+"""Layers that keep state from one time step to the next."""
