@@ -18,6 +18,7 @@ from dinfer.testing import RemoteFaults
 from tests.support.engines import assert_close, onnxruntime_session
 from tests.support.models import MINILM, floats, minilm, minilm_inputs
 from tests.support.processes import wait_until, wait_until_idle
+from tests.support.shared_server import workers_of
 from tests.support.triton import add_model
 
 TABLE = floats(10, 2)
@@ -51,8 +52,8 @@ OFFSET_CONFIG = """input { name: "x" data_type: TYPE_FP32 dims: [-1, 4] }
 
 
 @pytest.fixture(scope="module")
-def server(ray_address, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
+def server(shared):
+    folder, eights = shared.folder, {"dinfer.yaml": "max_batch: 8"}
     for name, scheduling in {
         "rows": "default_queue_policy { allow_timeout_override: true }",
         "delayed": "max_queue_delay_microseconds: 100000000 preferred_batch_size: 3",
@@ -61,15 +62,13 @@ def server(ray_address, tmp_path_factory):
     }.items():
         add_model(folder, name, ROWS, f"max_batch_size: 5 dynamic_batching {{ {scheduling} }}", table=TABLE)
     add_model(folder, "wide", "(float[n, m] x) => (float[n, m] y) { y = Neg(x) }", "max_batch_size: 64")
-    add_model(folder, "regrouped", REGROUPED, rest=np.int64([-1]), last=np.int64(1))
+    add_model(folder, "regrouped", REGROUPED, files=eights, rest=np.int64([-1]), last=np.int64(1))
     add_model(folder, "flattened", FLATTENED, FLATTENED_CONFIG, six=np.int64([-1, 6]))
-    add_model(
-        folder, "offset", OFFSET, OFFSET_CONFIG, files={"dinfer.yaml": "max_batch: 8"}, offset=floats(10, 4)
-    )
+    add_model(folder, "offset", OFFSET, OFFSET_CONFIG, files=eights, offset=floats(10, 4))
     for name, (text, _) in DEPENDENT.items():
-        add_model(folder, name, text, **{key: value for key, value in CONSTANTS.items() if key in text})
-    with dinfer.serve(folder, replicas=1, max_batch=8, allow_fault_injection=True) as running:
-        yield running
+        constants = {key: value for key, value in CONSTANTS.items() if key in text}
+        add_model(folder, name, text, files=eights, **constants)
+    return shared.load()
 
 
 class Caller:
@@ -275,7 +274,7 @@ def test_a_default_that_is_not_the_requests_own_is_not_split(caller):
 def test_a_batch_whose_worker_is_killed_fails_no_request(caller):
     with caller.held_up():
         calls = [caller.queue() for _ in range(3)]
-        (worker,) = caller.client.status()["workers"]
+        (worker,) = workers_of(caller.client, "rows")
         psutil.Process(worker["pid"]).kill()
     check(*calls)
 

@@ -48,8 +48,8 @@ def lite(folder):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder, scratch = tmp_path_factory.mktemp("repository"), tmp_path_factory.mktemp("scratch")
+def folder(shared, tmp_path_factory):
+    folder, scratch = shared.folder, tmp_path_factory.mktemp("scratch")
     add_model(folder, "listed", THREE, "max_batch_size: 8" + TWO_OF_THREE)
     add_model(folder, "plain", THREE)
     add_model(folder, "changing", NEGATED, NEGATED_CONFIG)
@@ -77,9 +77,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(ray_address, folder):
-    with dinfer.serve(folder, replicas=1, allow_model_control=True, allow_fault_injection=True) as running:
-        yield running
+def server(shared, folder):
+    return shared.load()
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from tests.support.load import steady_load
 from tests.support.models import floats, onnx_model
 from tests.support.processes import wait_until, wait_until_idle
 from tests.support.repositories import counter, put
+from tests.support.shared_server import workers_of
 from tests.support.triton import fetch
 
 MAX_QUEUE, LONG, MIB = 320, 555, 1 << 20
@@ -91,12 +92,6 @@ def ask(client, model, number=0, size=8, timeout=30):
 
 def runs(faults, model):
     return faults.calls.count(("execute", f"{model}/0"))
-
-
-def workers_of(client, model):
-    status = client.status()
-    (stage,) = next(each["stages"] for each in status["models"] if each["name"] == model)
-    return [worker for worker in status["workers"] if worker["id"] in stage["workers"]]
 
 
 @pytest.mark.parametrize("trouble", ["slow", "workerless"])

@@ -1,6 +1,7 @@
 """The gateway, through Triton's client and Triton's own message classes."""
 
 import asyncio
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 import dinfer
 from tests.support.models import floats, onnx_file
 from tests.support.processes import run, wait_until_idle
-from tests.support.triton import refusal, tensors
+from tests.support.triton import add_model, refusal, tensors
 
 LIMIT = 80 << 20
 # Each datatype's name in ONNX, its NumPy type, and its field in typed contents.
@@ -45,7 +46,7 @@ def extremes(datatype, rows=2):
 
 
 @pytest.fixture(scope="module")
-def every_type(ray_address, tmp_path_factory):
+def every_type(shared):
     """One worker adds an axis to each input, and another takes it away."""
     ends = [
         ", ".join(f"{kind}[?, 3] {end}{name}" for name, (kind, _, _) in TYPES.items())
@@ -54,11 +55,12 @@ def every_type(ray_address, tmp_path_factory):
     layers = " ".join(f"t{n} = Unsqueeze(in{n}, axis) out{n} = Squeeze(t{n}, axis)" for n in TYPES)
     layers += " t = Unsqueeze(x, axis) y = Squeeze(t, axis)"
     text = f"({ends[0]}, float x) => ({ends[1]}, float y) {{ {layers} }}"
-    path = onnx_file(tmp_path_factory.mktemp("model"), text, axis=np.int64([0]))
     settings = {"backends": "mock,onnxruntime,reference", "options": {"mock.ops": "Unsqueeze"}}
-    with dinfer.serve(path, replicas=1, optimize=False, keep_slivers=True, **settings) as server:
-        assert len(server.plans["model"].typical_bytes) >= len(TYPES)
-        yield server
+    settings |= {"optimize": False, "keep_slivers": True}
+    add_model(shared.folder, "model", text, files={"dinfer.yaml": json.dumps(settings)}, axis=np.int64([0]))
+    server = shared.load()
+    assert len(server.plans["model"].typical_bytes) >= len(TYPES)
+    return server
 
 
 @pytest.fixture(scope="module")

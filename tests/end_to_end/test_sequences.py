@@ -15,26 +15,27 @@ from tests.support.command import command
 from tests.support.engines import assert_identical, invoke, litert_interpreter
 from tests.support.models import tflite_file
 from tests.support.processes import wait_until
+from tests.support.shared_server import workers_of
 from tests.support.triton import add_model, stream, tensors
 
 ONE = {"x": np.float32([1])}
 
 
 @pytest.fixture(scope="module")
-def server(ray_address, tmp_path_factory):
+def server(shared, tmp_path_factory):
     """Its sums give 49, 64, 81 for ones. The published models are cut in two, on the same two workers."""
-    folder, source = tmp_path_factory.mktemp("repository"), tmp_path_factory.mktemp("sum")
-    source = tflite_file(source, accumulator(False))
+
+    def add(name, source, settings):
+        add_model(shared.folder, name, source, files={"dinfer.yaml": f"threads: 1\nmax_batch: 4\n{settings}"})
+
+    source = tflite_file(tmp_path_factory.mktemp("sum"), accumulator(False))
     for name, settings in {"sum": "", "two": "max_sequences: 2", "brief": "sequence_timeout: 0.2"}.items():
-        add_model(folder, name, source, files={"dinfer.yaml": f"replicas: 2\n{settings}"})
+        add(name, source, f"replicas: 2\n{settings}")
     for name in STATEFUL if corpus.manifest()["models"] else ():
-        add_model(folder, name, corpus.path(name), files={"dinfer.yaml": "stages: 2"})
+        add(name, corpus.path(name), "stages: 2")
     for form in variables.FORMS:
-        add_model(
-            folder, form, variables.signatures_file(source.parent, form), files={"dinfer.yaml": "stages: 2"}
-        )
-    with dinfer.serve(folder, replicas=1, threads=1, max_batch=4, allow_fault_injection=True) as running:
-        yield running
+        add(form, variables.signatures_file(source.parent, form), "stages: 2")
+    return shared.load()
 
 
 @pytest.fixture
@@ -159,7 +160,7 @@ def test_a_killed_worker_loses_its_own_sequences_and_their_places_are_free_again
 
     def one_on_each():  # a worker that has just failed is passed over for a moment
         assert [step(client, sequence, "two", sequence_start=True) for sequence in (1, 2)] == [49, 49]
-        now = client.status()["workers"]
+        now = workers_of(client, "two")
         return [worker["sequences"] for worker in now] == [1, 1] and now
 
     workers = wait_until(one_on_each)
@@ -168,7 +169,7 @@ def test_a_killed_worker_loses_its_own_sequences_and_their_places_are_free_again
     assert outcomes.keys() == {64, "FAILED_PRECONDITION"}
 
     def replaced():
-        now = client.status()["workers"]
+        now = workers_of(client, "two")
         return len(now) == 2 and all(w["reachable"] and w["pid"] != workers[0]["pid"] for w in now)
 
     wait_until(replaced, 60)

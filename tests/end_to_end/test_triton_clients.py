@@ -33,8 +33,8 @@ X = np.float32([[1, -2.5, 3, 0], [-4, 5, 6, -7]])
 
 
 @pytest.fixture(scope="module")
-def server(ray_address, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
+def server(shared, tmp_path_factory):
+    folder = shared.folder
     add_model(folder, "scores", SCORES.replace("Neg", "Relu"))
     add_model(folder, "scores", SCORES, SCORES_CONFIG, version=2, files={"labels.txt": "ant\nbee\ncat\n"})
     add_model(folder, "counted", SCORES, "max_batch_size: 8")
@@ -42,8 +42,7 @@ def server(ray_address, tmp_path_factory):
     add_model(folder, "text", "(string[1] x) => (string[1] y) { y = Identity(x) }")
     add_model(folder, "sum", tflite_file(tmp_path_factory.mktemp("sum"), accumulator(False)))
     (folder / "broken.onnx").write_text("no model")
-    with dinfer.serve(folder, replicas=1, allow_client_shm=True, allow_model_control=True) as running:
-        yield running
+    return shared.load(failing=["broken"])
 
 
 @pytest.fixture
