@@ -20,6 +20,7 @@ from dinfer.cli.commands import (
     verify,
     worker,
 )
+from dinfer.cli.flags.options import SectionedCommand
 from dinfer.errors import Error, UsageError, brief
 from dinfer.formatting import printable
 
@@ -44,7 +45,8 @@ for command in (
     worker.worker,
     backends.backends,
 ):
-    app.command()(command)
+    has_many_flags = command in (serve.serve, run.run, plan.plan)
+    app.command(cls=SectionedCommand if has_many_flags else None)(command)
 
 
 def _print_version(wanted: bool) -> None:

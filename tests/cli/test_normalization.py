@@ -14,6 +14,7 @@ from dinfer.ir.dialects.tflite.metadata import input_normalizations
 from dinfer.ir.dialects.tflite.tables import schema
 from dinfer.ir.graph import Quantization, TensorInfo
 from dinfer.measure.verify import compare
+from dinfer.options.model import LoadOptions
 from tests.support import corpus
 from tests.support.command import command
 from tests.support.models import onnx_file, tflite_file, tflite_graph, tflite_layer
@@ -168,7 +169,7 @@ def test_verify_and_samples_for_tuning_get_it_too(monkeypatch):
     model, seen, first_valid = model_file(metadata([BY_CHANNEL]), FLOAT), [], compare.first_valid
     monkeypatch.setattr(compare, "first_valid", lambda *given: seen.extend(given[1]) or first_valid(*given))
     assert command(f"verify {model} -d in.png").status == 0
-    seen += read_samples(str(model), None, ["in.png"], None, None, None, None)
+    seen += read_samples(str(model), LoadOptions(), ["in.png"], None, None, None)
     np.testing.assert_allclose([inputs["x0"] for inputs in seen], [normalized(BY_CHANNEL)] * 2, rtol=1e-6)
 
 

@@ -23,7 +23,7 @@ ABS = "(float[2] x) => (float[2] y) { y = Abs(x) }"
 
 def start_worker(port=0):
     choice = parse_choices("board=reference")[0]
-    patient = settings.WorkerSettings(hang_seconds=math.inf, standalone=True)
+    patient = settings.WorkerSettings(hang_timeout=math.inf, standalone=True)
     return contextlib.closing(Worker(choice, "127.0.0.1", port, user_token(), patient))
 
 

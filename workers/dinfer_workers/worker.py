@@ -41,7 +41,7 @@ class Worker:
             self._mesh.close()
             raise
         self._mesh.start(self._host.core)
-        self._tasks.spawn(watch(self._host, self._settings.hang_seconds))
+        self._tasks.spawn(watch(self._host, self._settings.hang_timeout))
         if self._settings.standalone:
             self._tasks.spawn(service.orphans.sweep())
         return address

@@ -1,20 +1,20 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from dinfer.cli.flags import shared as flags
+from dinfer.cli.flags.options import OptionFlags
 from dinfer.formatting import format_bytes
 
+_FLAGS = OptionFlags("shapes", "signature", shapes={"help": "Fix the free dimensions of an input."})
 
+
+@_FLAGS.add_to()
 def convert(
     model: flags.ModelFile,
     out: Annotated[Path, typer.Option("--out", metavar="FILE", help="X.onnx or X.tosa.", show_default=False)],
-    shape: Annotated[
-        list[str] | None,
-        typer.Option("--shape", metavar="NAME=1,128", help="Fix the free dimensions of an input."),
-    ] = None,
-    signature: flags.SignatureName = None,
+    **given: Any,
 ) -> None:
     """Write a model as ONNX or TOSA. If any layer cannot be lowered, list them all and write nothing."""
     from dinfer.cli import console
@@ -22,11 +22,11 @@ def convert(
     from dinfer.compiler.planner.planning import check_shapes
     from dinfer.ir.dialects.files import read_model
 
-    shapes, target = flags.parse_shapes(shape), target_of(out, model)
-    graph = read_model(model, signature)
-    given = check_shapes(graph, shapes)
-    assumed = single_batches(graph, target, given)
-    written = export(graph, target, out, given | assumed)
+    options, target = _FLAGS.read(given), target_of(out, model)
+    graph = read_model(model, options.signature)
+    shapes = check_shapes(graph, options.shapes or {})
+    assumed = single_batches(graph, target, shapes)
+    written = export(graph, target, out, shapes | assumed)
     size = format_bytes(out.stat().st_size)
     console.print_line(f"Wrote {out}: {len(written.layers)} layers, {size}.")
     for name, sizes in assumed.items():

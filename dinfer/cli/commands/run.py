@@ -7,20 +7,18 @@ from typing import Any
 from dinfer.cli.flags import run as run_flags
 
 
+@run_flags.add_to
 def run(**given: Any) -> None:
     """Run a model, time it, and compare its answers. This takes ExecuteNetwork's flags."""
     with _collecting_seldom():
         from dinfer.cli.views.run import JsonReport, TextReport
         from dinfer.tools.run.session import Session
 
-        flags, notices = run_flags.parse(given)
+        flags, options, notices = run_flags.parse(given)
         report = (JsonReport if flags.as_json else TextReport)(flags.quiet)
         for text in notices:
             report.notice(text)
-        Session(run_flags.run_settings(flags), report).run()
-
-
-run.__signature__ = run_flags.signature()  # type: ignore[attr-defined]
+        Session(run_flags.run_settings(flags, options), report).run()
 
 
 @contextlib.contextmanager

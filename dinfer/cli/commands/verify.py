@@ -1,27 +1,27 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from dinfer.cli.flags import shared as flags
 from dinfer.cli.flags import tensors as tensor_flags
+from dinfer.cli.flags.options import OptionFlags
 from dinfer.errors import InputError, UsageError
 
 _REFERENCE = "reference"
+_FLAGS = OptionFlags(
+    *("backends", "stages", "threads", "shapes", "signature", "options", "optimize", "remote", "ray"),
+    backends={"help": "The backends to test.", "unset": "the format's engine"},
+    ray=flags.RAY_IF_GIVEN,
+)
 
 
+@_FLAGS.add_to()
 def verify(
     model: flags.ModelFile,
-    compute: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-c", "--compute", metavar="A,B", help="The backends to test. [default: the format's engine]"
-        ),
-    ] = None,
     against: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="The backends to trust. [default: reference]")
     ] = None,
-    stages: flags.Stages = None,
     data: tensor_flags.InputData = None,
     input_names: tensor_flags.InputNames = None,
     input_shapes: tensor_flags.InputShapes = None,
@@ -47,20 +47,13 @@ def verify(
         Path | None,
         typer.Option(metavar="DIR", help="Write the first bad layer as a model, with its inputs."),
     ] = None,
-    threads: flags.Threads = None,
-    shape: flags.Shapes = None,
-    signature: flags.SignatureName = None,
-    option: flags.BackendOptions = None,
-    no_optimize: flags.NoOptimize = False,
-    remote: flags.Remote = None,
-    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on Ray; local starts one.")] = None,
     token_file: flags.WorkerTokenFile = None,
     as_json: flags.AsJson = False,
+    **given: Any,
 ) -> None:
     """Compare two backends layer by layer, and find the first layer where they disagree."""
     from dinfer.cli import console
     from dinfer.cli.views import verify as verify_views
-    from dinfer.compiler.passes import Optimization
     from dinfer.ir.dialects.files import read_model
     from dinfer.measure.verify import repro
     from dinfer.measure.verify.bounds import Bounds
@@ -71,11 +64,12 @@ def verify(
     from dinfer.serving.coordinator.runner import open_runner
 
     bounds = Bounds(tolerance, tolerance_steps, output_tolerance)
-    shapes, options = flags.parse_shapes(shape), flags.parse_options(option)
+    options = _FLAGS.read(given)
+    shapes = {name: tuple(shape) for name, shape in (options.shapes or {}).items()}
     if save_repro is not None:
         repro.check_is_free(save_repro)
-    graph = read_model(model, signature)
-    given = tensor_flags.input_sets(
+    graph = read_model(model, options.signature)
+    sets = tensor_flags.input_sets(
         graph.input_infos,
         data=data,
         names=input_names,
@@ -87,22 +81,18 @@ def verify(
         typical=shapes,
         aliases=graph.input_aliases,
     )
-    if len(given) > 1:
-        raise UsageError(f"verify takes one set of inputs, but -d gives {len(given)}.")
+    if len(sets) > 1:
+        raise UsageError(f"verify takes one set of inputs, but -d gives {len(sets)}.")
     if input_shapes:
-        shapes |= {name: array.shape for name, array in given[0].items()}
-    candidates = given if data else random_inputs(graph, shapes, seed)
+        shapes |= {name: array.shape for name, array in sets[0].items()}
+    candidates = sets if data else random_inputs(graph, shapes, seed)
 
-    with open_runner(remote, ray, token_file) as runner, verify_views.progress_bar() as progress:
-        compute, against = compute or runner.default_backends(graph), against or [_REFERENCE]
-        settings = LoadSettings(
-            backends=compute,
-            options=options,
-            stages=stages,
-            threads=threads,
-            shapes=shapes,
-            optimization=Optimization(not no_optimize),
-        )
+    with (
+        open_runner(options.remote, options.ray, token_file) as runner,
+        verify_views.progress_bar() as progress,
+    ):
+        compute, against = options.backends or runner.default_backends(graph), against or [_REFERENCE]
+        settings = LoadSettings.of(options, backends=compute, shapes=shapes)
         tested, trusted = make_sides(graph, Path(model).stem, runner.load, settings, against)
         runner.check_remotes_are_used(tested.settings.backends)
         check_sides_differ(tested, trusted)
@@ -118,9 +108,9 @@ def verify(
         repeated = {
             "-c": [",".join(compute)],
             "--against": [",".join(against)],
-            "-O": option,
-            "--remote": remote,
-            "--threads": threads and [threads],
+            "-O": [f"{key}={value}" for key, value in (options.options or {}).items()],
+            "--remote": options.remote,
+            "--threads": options.threads and [options.threads],
             "--tolerance": tolerance is not None and [tolerance],
             "--tolerance-steps": tolerance_steps != 1 and [tolerance_steps],
         }

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,11 +13,24 @@ from dinfer.cli.flags import outputs as tensor_outputs
 from dinfer.cli.flags import planning
 from dinfer.cli.flags import shared as flags
 from dinfer.cli.flags import tensors as tensor_flags
+from dinfer.cli.flags.options import Command, OptionFlags
 from dinfer.errors import UsageError
+from dinfer.options.declaring import Section, declared
+from dinfer.options.model import LoadOptions, MemoryOptions
+from dinfer.options.server import ServeOptions
 
 if TYPE_CHECKING:
-    from dinfer.runtime.load_settings import LoadSettings
     from dinfer.tools.run.settings import RunSettings
+
+# Its --threads takes ExecuteNetwork's 0, and its --tolerance is also for comparing.
+_OPTION_FLAGS = OptionFlags(
+    *(declared(LoadOptions).keys() - {"threads", "tolerance"}),
+    *declared(MemoryOptions),
+    "remote",
+    "ray",
+    fp16={"flags": "--fp16 --fp16-turbo-mode"},
+    ray=flags.RAY_IF_GIVEN,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +44,6 @@ class RunFlags:
     model_path: Annotated[
         str | None, typer.Option("-m", "--model-path", metavar="MODEL", help="The model, as a flag.")
     ] = None
-    compute: flags.Compute = None
 
     data: tensor_flags.InputData = None
     input_name: tensor_flags.InputNames = None
@@ -123,30 +135,8 @@ class RunFlags:
     subgraph: Annotated[
         int | None, typer.Option("-x", "--subgraph-number", min=0, metavar="N", help="A TFLite subgraph.")
     ] = None
-    signature: flags.SignatureName = None
-    stages: flags.Stages = None
-    shape: flags.Shapes = None
-    option: flags.BackendOptions = None
-    no_optimize: flags.NoOptimize = False
-    fp16: Annotated[
-        bool,
-        typer.Option("--fp16", "--fp16-turbo-mode", help="Reduce float32 to float16, which changes answers."),
-    ] = False
-    no_fallback: flags.NoFallback = False
-    pin: planning.Pins = None
-    keep_slivers: planning.KeepSlivers = False
-    max_partitions: planning.MaxPartitions = None
-    goal: planning.Goal = None
-    tune_seconds: planning.TuneSeconds = 20
     sample: planning.Samples = None
-    worker_memory: planning.WorkerMemory = None
-    plan_file: planning.PlanFile = None
-    remote: flags.Remote = None
     token_file: flags.WorkerTokenFile = None
-    ray: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Run on workers of this Ray; local starts an embedded one."),
-    ] = None
     as_json: flags.AsJson = False
 
 
@@ -194,8 +184,8 @@ _IDLE = (
 _IDLE_BY_PARAMETER = {f"idle_{index}": flag for index, flag in enumerate(_IDLE)}
 
 
-def signature() -> inspect.Signature:
-    """Typer reads a command's flags from its signature."""
+def add_to(command: Command) -> Command:
+    """typer reads a command's flags from its signature."""
     idle = (
         inspect.Parameter(
             name,
@@ -207,35 +197,38 @@ def signature() -> inspect.Signature:
         )
         for name, flag in _IDLE_BY_PARAMETER.items()
     )
-    return inspect.Signature([*inspect.signature(RunFlags).parameters.values(), *idle])
+    own = inspect.signature(RunFlags).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *idle])  # type: ignore[attr-defined]
+    return _OPTION_FLAGS.add_to(sample=Section.TUNING, token_file=Section.CLUSTER)(command)
 
 
-def parse(given: Mapping[str, Any]) -> tuple[RunFlags, list[str]]:
-    """The flags that mean something, and a notice for each of the others."""
+def parse(given: Mapping[str, Any]) -> tuple[RunFlags, ServeOptions, list[str]]:
+    """Its own flags that mean something, the options, and a notice for each of the other flags."""
     notices = [
         f"{flag.names.replace(' ', '/')} is ignored: {flag.why}."
         for name, flag in _IDLE_BY_PARAMETER.items()
         if given[name] not in (None, False)
     ]
-    return RunFlags(
-        **{name: value for name, value in given.items() if name not in _IDLE_BY_PARAMETER}
-    ), notices
+    own = RunFlags(**{each.name: given[each.name] for each in fields(RunFlags)})
+    options = replace(_OPTION_FLAGS.read(given), threads=own.threads or None, tolerance=own.tolerance)
+    return own, options, notices
 
 
-def run_settings(given: RunFlags) -> "RunSettings":
+def run_settings(given: RunFlags, options: ServeOptions) -> "RunSettings":
     from dinfer.measure.verify.bounds import Bounds
+    from dinfer.runtime.load_settings import LoadSettings
     from dinfer.tools.run.settings import RunSettings
 
-    _check_usage(given)
+    _check_usage(given, options)
     images = {"scale": given.scale, "mean": given.mean, "std": given.std}
     return RunSettings(
         model=given.model or given.model_path or "",
-        signature=given.signature,
+        signature=options.signature,
         subgraph=given.subgraph,
-        plan_file=given.plan_file,
-        load=_load_settings(given),
-        remote=given.remote,
-        ray=given.ray,
+        plan_file=None if options.plan is None else Path(options.plan),
+        load=LoadSettings.of(options),
+        remote=list(options.remote),
+        ray=options.ray,
         token_file=given.token_file,
         inputs=tensor_flags.parse_input_files(
             given.data, given.input_name, given.input_shape, given.quantize, **images
@@ -266,12 +259,12 @@ def run_settings(given: RunFlags) -> "RunSettings":
     )
 
 
-def _check_usage(given: RunFlags) -> None:
+def _check_usage(given: RunFlags, options: ServeOptions) -> None:
     from dinfer.runtime.telemetry.counters import check_period
 
     if bool(given.model) == bool(given.model_path):
         raise UsageError("Give one model: `dinfer run MODEL`, or `dinfer run -m MODEL`.")
-    if given.subgraph is not None and given.signature is not None:
+    if given.subgraph is not None and options.signature is not None:
         raise UsageError("-x and --signature each pick a subgraph; give one of them.")
     if math.isnan(given.threshold_ms):
         raise UsageError("-r takes a time in milliseconds, or 0 for none.")
@@ -280,28 +273,3 @@ def _check_usage(given: RunFlags) -> None:
     for name, entries in (("-d", given.data), ("-w", given.write), ("-C", given.compare_files)):
         if entries and not tensor_flags.split_list(entries):
             raise UsageError(f"{name} names no file.")
-
-
-def _load_settings(given: RunFlags) -> "LoadSettings":
-    from dinfer.compiler.passes import Optimization
-    from dinfer.compiler.planner.settings import Constraints, Tuning
-    from dinfer.formatting import parse_size
-    from dinfer.runtime.load_settings import LoadSettings
-
-    memory = None if given.worker_memory is None else parse_size(given.worker_memory)
-    return LoadSettings(
-        backends=given.compute,
-        options=flags.parse_options(given.option),
-        stages=given.stages,
-        threads=given.threads or None,  # 0 is ExecuteNetwork's default
-        shapes=flags.parse_shapes(given.shape),
-        optimization=Optimization(not given.no_optimize, given.fp16),
-        fallback=not given.no_fallback,
-        constraints=Constraints(
-            pins=planning.parse_pins(given.pin),
-            keep_slivers=given.keep_slivers,
-            max_partitions=given.max_partitions,
-            worker_memory=memory,
-        ),
-        tuning=Tuning(goal=given.goal, seconds=given.tune_seconds, tolerance=given.tolerance),
-    )

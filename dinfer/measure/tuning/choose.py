@@ -55,12 +55,12 @@ def choose_plan(
     stages = Counter(stage.backend for stage in plan.stages)
     may_be_unlike = any(count > 1 and len(bench.sites(backend)) > 1 for backend, count in stages.items())
     is_small = sum(stage.memory_bytes for stage in plan.stages) <= _LARGEST_MODEL_BYTES
-    if contenders or settings.tuning.goal or (may_be_unlike and is_small and settings.tuning.seconds):
+    if contenders or settings.tuning.goal or (may_be_unlike and is_small and settings.tuning.tune_seconds):
         return _tuned(graph, planner, lineup, advisors, settings, bench)
-    if predict and settings.tuning.seconds and _is_quick(planner, plan):
+    if predict and settings.tuning.tune_seconds and _is_quick(planner, plan):
         from dinfer.measure.tuning.tuner import Tuner
 
-        budget = Budget(min(_GLANCE_SECONDS, settings.tuning.seconds), quiet=True)
+        budget = Budget(min(_GLANCE_SECONDS, settings.tuning.tune_seconds), quiet=True)
         return Tuner(planner, bench, settings, budget).glance(plan)
     return _placed(plan, settings, bench)
 
@@ -109,7 +109,7 @@ def _tuned(
     from dinfer.measure.tuning.cache import CachedPlan
     from dinfer.measure.tuning.tuner import Tuner
 
-    tuner = Tuner(planner, bench, settings, Budget(settings.tuning.seconds))
+    tuner = Tuner(planner, bench, settings, Budget(settings.tuning.tune_seconds))
     present = [choice for choice in lineup.choices if advisors.is_present(choice.name)]
     machines = [(choice, bench.fingerprint(choice.name), bench.sites(choice.name)) for choice in present]
     tuning = replace(settings.tuning, goal=tuner.goal, samples=())

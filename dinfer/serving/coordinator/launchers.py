@@ -43,7 +43,7 @@ class ThreadLauncher:
     """For the backends that run beside standalone workers when there is no Ray."""
 
     def __init__(self, tls: Tls | None) -> None:
-        self._settings = WorkerSettings(hang_seconds=math.inf, tls=tls)  # the process is not ours to end
+        self._settings = WorkerSettings(hang_timeout=math.inf, tls=tls)  # the process is not ours to end
 
     def traits(self, choice: BackendChoice) -> Traits:
         return Traits({}, 1)

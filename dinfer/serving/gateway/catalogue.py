@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dinfer.client.messages import UNLOADED
-from dinfer.compiler.planner.settings import check_counts
-from dinfer.errors import UsageError
 from dinfer.ir.dialects.dialect import EqualSizes
+from dinfer.options.model import SchedulingOptions
 from dinfer.serving.gateway.contract import Contract
 
 
@@ -17,20 +16,16 @@ class Labels(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class Policy(SchedulingOptions):
     max_batch: int | None = None
     """0 says that the first dimension is no batch's, where None says nothing."""
-    batch_delay: float = 0.0
-    """How long a request may wait for others, in seconds, as are the timeouts."""
     preferred_batches: tuple[int, ...] = ()
     """Sizes that end the wait."""
     default_priority: int = 0
     default_timeout: float | None = None
-    """Of the wait in the queue."""
+    """Of the wait in the queue, in seconds."""
     timeout_limits: Literal["request", "queue", "nothing"] = "request"
     """What a request's own `timeout` applies to."""
-    sequence_timeout: float = 60.0
-    max_sequences: int = 1024
     labels: Mapping[str, Labels] = field(default_factory=dict)
     """By output."""
     input_formats: Mapping[str, str] = field(default_factory=dict)
@@ -39,15 +34,6 @@ class Policy:
     @property
     def limits_queue(self) -> bool:
         return bool(self.default_timeout) or self.timeout_limits == "queue"
-
-    def __post_init__(self) -> None:
-        check_counts(max_sequences=self.max_sequences)
-        if not 0 <= self.batch_delay < 1e6:
-            raise UsageError(f"The batch delay must be from 0 to a million seconds, not {self.batch_delay}.")
-        if not 0 < self.sequence_timeout < 1e13:
-            raise UsageError(
-                f"The sequence timeout must be a finite time over 0, not {self.sequence_timeout}."
-            )
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from dinfer.compiler.planner.settings import check_counts
 from dinfer.errors import UsageError
+from dinfer.options.server import GatewayOptions
 from dinfer.runtime.wire.address import (
     UsualPort,
     check_port_is_free,
@@ -33,20 +33,9 @@ class Addresses(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings:
-    host: str
-    grpc_port: int
-    http_port: int | None
-    metrics_port: int | None
-    max_request_bytes: int
-    max_queue: int
-    max_queue_bytes: int
+class GatewaySettings(GatewayOptions):
     allow_fault_injection: bool
-    allow_model_control: bool
-    allow_client_shm: bool
-    log_requests: bool
     access: Access
-    tls: Tls | None
     worker_tls: Tls | None
     shares_cores: bool = False
     """Whether the workers fill the cores of its machine."""
@@ -54,8 +43,7 @@ class GatewaySettings:
     """Those of the process that makes the settings. They may hold a collector's key."""
 
     def __post_init__(self) -> None:
-        check_counts(max_queue=self.max_queue, max_queue_bytes=self.max_queue_bytes)
-        check_counts(max_request_bytes=self.max_request_bytes)
+        super().__post_init__()
         if self.max_request_bytes > MAX_MESSAGE_BYTES:
             raise UsageError(
                 f"The limit on a request can be at most {MAX_MESSAGE_BYTES} bytes, as protobuf allows."

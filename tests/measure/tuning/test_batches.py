@@ -28,7 +28,7 @@ def tuned(path, script, served=True, **settings):
     ],
 )
 def test_the_smallest_batch_with_most_of_a_clear_gain_is_chosen(chain, script, rows, note):
-    plan, _ = tuned(chain, script, tuning={"seconds": 200})
+    plan, _ = tuned(chain, script, tuning={"tune_seconds": 200})
     assert plan.findings.batch_rows == rows
     assert note in plan.notes[-1]
 

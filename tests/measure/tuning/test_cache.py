@@ -32,7 +32,7 @@ def test_the_second_time_nothing_is_run(chain):
         {"stages": 4},
         {"tuning": {"goal": "latency"}},
         {"tuning": {"tolerance": 0.5}},
-        {"tuning": {"seconds": 30}},
+        {"tuning": {"tune_seconds": 30}},
         {"tuning": {"samples": {"x": np.float32([1])}}},
         {"constraints": {"max_partitions": 1}},
     ],

@@ -194,7 +194,7 @@ def test_a_model_that_fails_is_planned_by_the_order(chain, cache):
 @pytest.mark.parametrize("judge_ms", [10, 2000])
 def test_the_budget_holds_and_no_unchecked_candidate_wins(chain, seconds, judge_ms):
     bench = ScriptedBench(reference=Script(judge_ms), npu=Script(0.1, errors={5: 0.01}))
-    plan = bench.plan(chain, tuning={"seconds": seconds})
+    plan = bench.plan(chain, tuning={"tune_seconds": seconds})
     assert bench.now <= seconds + max(judge_ms / 1000, 0.05)  # a run that has begun goes on
     assert all(
         each.backend != "npu" or "t5" not in each.subgraph.tensors.keys() - each.subgraph.inputs

@@ -93,7 +93,10 @@ def test_threads_against_replicas(chain, parallel, tuning, given, expected):
 @pytest.mark.parametrize(("size", "near"), [(4, False), (10**6, True)])
 def test_on_a_cluster_a_wide_boundary_stays_on_one_host(tmp_path, size, near):
     plan = ScriptedBench(cores=None, onnxruntime=Script(40)).plan(
-        chain_file(tmp_path, ["Sin"] * 2, size), "onnxruntime", stages=2, tuning={"seconds": 2, **THROUGHPUT}
+        chain_file(tmp_path, ["Sin"] * 2, size),
+        "onnxruntime",
+        stages=2,
+        tuning={"tune_seconds": 2, **THROUGHPUT},
     )
     assert [stage.near_previous for stage in plan.stages] == [False, near]
 

@@ -62,7 +62,7 @@ class ProxyBackend(Backend):
 class _Child:
     def __init__(self, python: str, choice: BackendChoice) -> None:
         token = new_token()
-        settings = WorkerSettings(hang_seconds=float("inf"))  # as for any backend in the user's own process
+        settings = WorkerSettings(hang_timeout=float("inf"))  # as for any backend in the user's own process
         with contextlib.ExitStack() as cleanup:
             self._process = WorkerProcess(python, choice, "127.0.0.1", 0, token, settings)
             cleanup.callback(self._process.close)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from dinfer.compiler.passes import Optimization
 from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.compiler.planner.lineup import line_up
@@ -119,21 +118,15 @@ class VersionLoader:
         return LoadedVersion(version.stamp, entry.configuration, plans, offers)
 
     def _settings(self, graph: Graph, usual: LoadSettings, own: dict[str, Any]) -> LoadSettings:
-        optimization = Optimization(
-            own.pop("optimize", usual.optimization.enabled), own.pop("fp16", usual.optimization.fp16)
-        )
-        constraints = replace(
-            usual.constraints, **{k: own.pop(k) for k in vars(usual.constraints) if k in own}
-        )
-        tuning = replace(usual.tuning, **own.pop("tuning", {}))
-        backends, remote = own.get("backends", usual.backends), self._deployment.remotes.workers
+        settings = usual.overridden(own)
         # The server's options and resources may be meant for the backends of other models.
-        choices = line_up(graph, backends, None, remote, constraints.pins.values()).choices
+        remote, pinned = self._deployment.remotes.workers, settings.constraints.pins.values()
+        choices = line_up(graph, settings.backends, None, remote, pinned).choices
         prefixes = {name for choice in choices for name in (choice.name, choice.kind)}
         for key, shared in (("options", usual.options), ("resources", usual.resources)):
             fitting = {k: v for k, v in (shared or {}).items() if k.partition(".")[0] in prefixes}
             own[key] = fitting | own.get(key, {})
-        return replace(usual, optimization=optimization, constraints=constraints, tuning=tuning, **own)
+        return usual.overridden(own)
 
     def _offer(
         self,
