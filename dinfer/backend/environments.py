@@ -10,7 +10,7 @@ from pathlib import Path
 from dinfer.backend.interface import Backend
 from dinfer.errors import BackendError
 
-inhabited: set[str] = set()
+started_in: set[str] = set()
 """The environment in which this process was started as a worker, and where it so has to look no further."""
 
 
@@ -20,7 +20,7 @@ def interpreter_for(backend: type[Backend]) -> str | None:
     if not name:
         return None
     missing = ", ".join(module for module in requires if not _is_installed(module))
-    if name in inhabited:
+    if name in started_in:
         if missing:
             raise BackendError(f"The environment {name!r}, of {sys.executable}, lacks {missing}.")
         return None

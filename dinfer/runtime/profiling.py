@@ -55,7 +55,7 @@ def recording(
                 captures.callback(_collect, capture, worker.id, recorder)
                 capture.select(range(len(counters)), counter_period)
         yield recorder
-    if recorder.has_strangers():  # a worker was replaced meanwhile
+    if recorder.has_unknown_workers():  # a worker was replaced meanwhile
         with contextlib.suppress(Error), open_probes() as probes:
             recorder.add_workers([probe.worker for probe in probes])
 

@@ -12,7 +12,7 @@ import dinfer
 from dinfer.backend import BackendError, InputError, LayersFailed
 from dinfer.ir.dialects.files import read_model
 from dinfer.ir.graph import BOUNDARY_INPUTS, Quantization, TensorInfo
-from dinfer_workers.backends.openvino import OpenVinoBackend, engine, favourites
+from dinfer_workers.backends.openvino import OpenVinoBackend, engine, shape_cache
 from tests.support import corpus
 from tests.support.engines import assert_close, assert_identical, invoke, litert_interpreter, own_engine
 from tests.support.models import (
@@ -126,7 +126,7 @@ def test_a_batch_of_one_is_compiled_ahead_and_all_other_sizes_once(backend, comp
 
 
 def test_a_few_sizes_that_keep_coming_are_compiled_for(backend, compilations, tmp_path, monkeypatch):
-    monkeypatch.setattr(favourites, "MOST_FAVOURITES", 2)
+    monkeypatch.setattr(shape_cache, "MOST_ENTRIES", 2)
     weights = floats(512, 512)
     workload = backend.compile(read_model(onnx_file(tmp_path, PRODUCT, w=weights)))
     used, run_as_usual = [], engine.Executable.run
@@ -138,7 +138,7 @@ def test_a_few_sizes_that_keep_coming_are_compiled_for(backend, compilations, tm
             assert_close(workload.run({"x": x}), [x @ weights])
         return len(set(used))
 
-    assert [executables_used() for _ in range(favourites.RUNS_TO_EARN_ONE)][-1] == 1
+    assert [executables_used() for _ in range(shape_cache.RUNS_BEFORE_COMPILING)][-1] == 1
     wait_until(lambda: executables_used() == 3)
     assert [str(each.input(0).get_partial_shape()[0]) for each in compilations] == ["1", "?", "2", "3"]
 

@@ -73,15 +73,14 @@ def loadtest(
         from dinfer.runtime.wire.tokens import configured_token
         from dinfer.tools.loadtest.generator import Job
         from dinfer.tools.loadtest.load_processes import run_load_test
-        from dinfer.tools.loadtest.preparation import prepare_requests
-        from dinfer.tools.loadtest.samples import usual_max_outstanding
+        from dinfer.tools.loadtest.requests import prepare_requests, usual_max_outstanding
         from dinfer.tools.loadtest.settings import Resources, Settings
         from dinfer.tools.loadtest.target import Target
 
         tls_files = Tls(cert=tls_cert, key=tls_key, ca=tls_ca)
         target = Target(url, configured_token(token_file), tls_files if tls or tls_cert or tls_ca else None)
         typical = flags.parse_shapes(shape)
-        samples, inputs = prepare_requests(
+        requests, inputs = prepare_requests(
             name,
             version_text(version),
             target.metadata(name, version_text(version), connect_timeout),
@@ -106,9 +105,9 @@ def loadtest(
         resources = Resources(
             processes=processes,
             connections=connections,
-            max_outstanding=max_outstanding or usual_max_outstanding(samples),
+            max_outstanding=max_outstanding or usual_max_outstanding(requests),
         )
-        job, line = Job(target, settings, resources, samples, connect_timeout), views.ProgressLine(settings)
+        job, line = Job(target, settings, resources, requests, connect_timeout), views.ProgressLine(settings)
         with event_set_on_signals() as stop:  # so that what was measured is still reported
             try:
                 report = run_load_test(job, stop, line.show)

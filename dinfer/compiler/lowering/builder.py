@@ -23,9 +23,9 @@ class Builder:
 
     dialect: ClassVar[str]
 
-    def __init__(self, source: Graph, rehearsal: bool = False) -> None:
+    def __init__(self, source: Graph, dry_run: bool = False) -> None:
         self.source = source
-        self.rehearsal = rehearsal
+        self.dry_run = dry_run
         """Whether only the refusals are wanted. Large constants may then read as zeros."""
         self.layers: list[Layer] = []
         self.tensors: dict[str, TensorInfo] = {}
@@ -56,9 +56,9 @@ class Builder:
     def store_computed(
         self, wanted: str, dtype: np.dtype[Any], shape: Shape, make: Callable[[], Array]
     ) -> str:
-        """Adds a constant that is costly to make, such as transposed weights. A rehearsal does not."""
+        """Adds a constant that is costly to make, such as transposed weights. A dry run does not."""
         length = math.prod(shape) * dtype.itemsize
-        skipped = self.rehearsal and length > SMALL_WEIGHT_BYTES
+        skipped = self.dry_run and length > SMALL_WEIGHT_BYTES
         weight = Weight(None, 0, length) if skipped else Weight.of(np.asarray(make(), dtype).reshape(shape))
         return self.store(TensorInfo(self.new_name(wanted), dtype, shape), weight)
 
@@ -84,7 +84,7 @@ class Builder:
         return layer
 
     def other_guesses(self, layer: Layer) -> Iterator[None]:
-        """Optional, for a rehearsal that guesses free sizes: each step gives the layer's operands others."""
+        """Optional, for a dry run that guesses free sizes: each step gives the layer's operands others."""
         return iter(())
 
     def refused(self, layer: Layer) -> None:

@@ -53,7 +53,7 @@ class Lowering(Generic[B]):
 
     def refusals(self, graph: Graph) -> Mapping[str, str]:
         """The reason for each layer that cannot be built, by its name."""
-        return self._apply(self._builder(graph, rehearsal=True))
+        return self._apply(self._builder(graph, dry_run=True))
 
     def lower(self, graph: Graph) -> Graph:
         """The graph in the target dialect. Raises CannotLower, with every layer that was refused."""
@@ -76,7 +76,7 @@ class Lowering(Generic[B]):
         if layer.op_type not in self.rules:
             return f"no rule lowers {layer.op_type} to {self.target}"
         reason = self._run(builder, layer) or misplaced_scales(builder.source.tensors, layer)
-        if reason and reason.startswith(_MISFIT) and builder.rehearsal:
+        if reason and reason.startswith(_MISFIT) and builder.dry_run:
             return reason if all(self._run(builder, layer) for _ in builder.other_guesses(layer)) else None
         return reason
 

@@ -26,14 +26,14 @@ from dinfer.ir.graph import TensorInfo
 Axes = int | Sequence[int] | None
 
 
-class Labels(TypedDict, total=False):
+class NameAndHint(TypedDict, total=False):
     name: str | None
     """Of the layer and its result."""
     hint: str | None
     """The backend to try first."""
 
 
-class Options(Labels, total=False):
+class Options(NameAndHint, total=False):
     quantization: QuantizationLike | None
     """Of the result, where the operands are quantized. The default is the first operand's."""
 
@@ -194,31 +194,31 @@ class Network(Builder):
     def minimum(self, x: Operand, y: Operand, **options: Unpack[Options]) -> TensorInfo:
         return self._elementwise("minimum", [x, y], options)
 
-    def equal(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def equal(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("equal", [x, y], options)
 
-    def not_equal(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def not_equal(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("not_equal", [x, y], options)
 
-    def less(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def less(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("less", [x, y], options)
 
-    def less_equal(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def less_equal(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("less_equal", [x, y], options)
 
-    def greater(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def greater(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("greater", [x, y], options)
 
-    def greater_equal(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def greater_equal(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("greater_equal", [x, y], options)
 
-    def logical_and(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def logical_and(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("logical_and", [x, y], options)
 
-    def logical_or(self, x: Operand, y: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def logical_or(self, x: Operand, y: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("logical_or", [x, y], options)
 
-    def logical_not(self, x: Operand, **options: Unpack[Labels]) -> TensorInfo:
+    def logical_not(self, x: Operand, **options: Unpack[NameAndHint]) -> TensorInfo:
         return self._elementwise("logical_not", [x], options)
 
     def reduce_sum(
@@ -247,7 +247,7 @@ class Network(Builder):
             return call.commit([call.softmax(data, read_axis(axis, data))])[0]
 
     def quantize(
-        self, x: Operand, dtype: DTypeLike, quantization: QuantizationLike, **options: Unpack[Labels]
+        self, x: Operand, dtype: DTypeLike, quantization: QuantizationLike, **options: Unpack[NameAndHint]
     ) -> TensorInfo:
         """From floats, or from another quantization."""
         with self._adding("quantize", quantization=quantization, **options) as call:
@@ -259,7 +259,7 @@ class Network(Builder):
             )
             return call.commit([call.quantize(data, read_dtype(dtype), call.quantization)])[0]
 
-    def dequantize(self, x: TensorInfo, **options: Unpack[Labels]) -> TensorInfo:
+    def dequantize(self, x: TensorInfo, **options: Unpack[NameAndHint]) -> TensorInfo:
         """To float32."""
         with self._adding("dequantize", **options) as call:
             data = call.operand(x)
@@ -303,7 +303,7 @@ class Network(Builder):
             return call.commit([call.transpose(data, order)])[0]
 
     def _elementwise(
-        self, kind: str, given: Sequence[Operand], options: Labels, **numbers: Any
+        self, kind: str, given: Sequence[Operand], options: NameAndHint, **numbers: Any
     ) -> TensorInfo:
         with self._adding(kind, **options) as call:
             tensors = operands.alike(call, *given)

@@ -43,7 +43,7 @@ def shaped_results(graph: Graph) -> list[TensorInfo]:
         require(is_stated, f"the reference kernels refuse {layer.op_type}: {refusal}")
         return results
 
-    trials = _Trials(graph).shapes()
+    trials = _ShapeSearch(graph).shapes()
     return [_with_shape(info, [shapes[place] for shapes in trials]) for place, info in enumerate(results)]
 
 
@@ -55,7 +55,7 @@ def _with_shape(info: TensorInfo, seen: list[Shape]) -> TensorInfo:
     return replace(info, shape=merge_shapes(inferred, info.shape))
 
 
-class _Trials:
+class _ShapeSearch:
     """Finds sizes for the free dimensions that the layer takes, then changes them to see what follows."""
 
     def __init__(self, graph: Graph) -> None:

@@ -1,14 +1,14 @@
 """Tensors in files."""
 
 from dinfer.ir.graph import Normalization
-from dinfer.ir.tensorfiles.reading import Reading, TensorFile, read_tensor
+from dinfer.ir.tensorfiles.reading import ReadOptions, TensorFile, read_tensor
 from dinfer.ir.tensorfiles.sets import read_input_sets, zero_inputs
 from dinfer.ir.tensorfiles.values import dequantize, quantize
 from dinfer.ir.tensorfiles.writing import check_writable, holds_several, replace_files, write_tensors
 
 __all__ = [
     "Normalization",
-    "Reading",
+    "ReadOptions",
     "TensorFile",
     "check_writable",
     "dequantize",

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     real: bool = False
     """Files hold the real values of quantized tensors, not the integers that are stored."""
     normalization: Normalization | None = None
@@ -59,7 +59,7 @@ class TensorFile:
         return [name for name in self._tensors if name]
 
     def read(
-        self, info: TensorInfo, reading: Reading, typical: Shape | None = None, entry: str | None = None
+        self, info: TensorInfo, options: ReadOptions, typical: Shape | None = None, entry: str | None = None
     ) -> Array:
         """`entry` picks one of several tensors, by default the one with the same name.
 
@@ -70,23 +70,23 @@ class TensorFile:
                 info = replace(info, shape=typical)
             if info.dtype is None:
                 raise BadFile(f"cannot give {info.name!r}, which is not a tensor")
-            if self.format == "image" and reading.normalization is None:
-                stated, self.notice = stated_normalization(info, reading.real)
-                reading = replace(reading, normalization=stated)
-            normalized = self.format == "image" and reading.normalization is not None
-            real = values.is_quantized(info) and (reading.real or normalized)
+            if self.format == "image" and options.normalization is None:
+                stated, self.notice = stated_normalization(info, options.real)
+                options = replace(options, normalization=stated)
+            normalized = self.format == "image" and options.normalization is not None
+            real = values.is_quantized(info) and (options.real or normalized)
             dtype = values.real_type(info) if real else info.dtype
             advice = ""
             if values.is_quantized(info) and not real:
                 advice = (
-                    f". {info.name!r} is quantized: if the file holds real values, add {reading.real_flag}"
+                    f". {info.name!r} is quantized: if the file holds real values, add {options.real_flag}"
                 )
             if self.format == "text":
                 array = read_text(self._data, self.label, info, dtype, typical, advice)
             elif self.format == "raw":
                 array = self._raw(info, dtype, typical)
             elif self.format == "image":
-                array = _convert(self._image(info, dtype, reading), dtype, "")
+                array = _convert(self._image(info, dtype, options), dtype, "")
             else:
                 array = _convert(self._entry(entry or info.name), dtype, advice)
                 array = array.reshape(shape_for_array(array.shape, info, typical))
@@ -126,9 +126,9 @@ class TensorFile:
             raise BadFile(f"{error} (the file is {size})") from None
         return values.convert(np.frombuffer(self._data, dtype).reshape(shape).copy(), dtype)
 
-    def _image(self, info: TensorInfo, dtype: DType, reading: Reading) -> Array:
-        pixels = read_image(self._data, info, reading.normalization)
-        if dtype == np.int8 and reading.normalization is None:  # as TFLite's own examples feed such models
+    def _image(self, info: TensorInfo, dtype: DType, options: ReadOptions) -> Array:
+        pixels = read_image(self._data, info, options.normalization)
+        if dtype == np.int8 and options.normalization is None:  # as TFLite's own examples feed such models
             return pixels.astype(np.int16) - 128
         return pixels
 
@@ -149,8 +149,8 @@ class TensorFile:
             raise InputError(f"{self.label}{line} {error}.") from error
 
 
-def read_tensor(path: str | os.PathLike[str], info: TensorInfo, reading: Reading | None = None) -> Array:
-    return TensorFile(path).read(info, reading or Reading())
+def read_tensor(path: str | os.PathLike[str], info: TensorInfo, options: ReadOptions | None = None) -> Array:
+    return TensorFile(path).read(info, options or ReadOptions())
 
 
 def read_bytes(path: Path) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dinfer.errors import InputError, UsageError, listing
 from dinfer.ir.graph import Array, Shape, TensorInfo
-from dinfer.ir.tensorfiles.reading import Reading, TensorFile
+from dinfer.ir.tensorfiles.reading import ReadOptions, TensorFile
 from dinfer.ir.tensorfiles.shapes import describe
 from dinfer.ir.tensorfiles.values import MAX_BYTES
 
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 def read_input_sets(
     paths: Sequence[str],
     inputs: Sequence[TensorInfo],
-    reading: Reading,
+    options: ReadOptions,
     typical: Mapping[str, Shape],
     aliases: Mapping[str, str],
     order_is_given: bool = False,
@@ -28,11 +28,11 @@ def read_input_sets(
     Optional inputs are left out unless they are named, or the files are enough for them in every set.
     """
     files = [TensorFile(path) for path in paths]
-    if reading.normalization is not None and all(file.format != "image" for file in files):
+    if options.normalization is not None and all(file.format != "image" for file in files):
         raise UsageError("--scale, --mean and --std apply to images, and no input is one.")
     names = [info.name for info in inputs]
     if all(len(file.names) > 1 for file in files):
-        return [_whole_set(file, inputs, reading, typical, aliases) for file in files]
+        return [_whole_set(file, inputs, options, typical, aliases) for file in files]
     if inputs and len(files) % len(inputs) and not order_is_given:
         inputs = [info for info in inputs if not info.optional] or inputs
     if not inputs or len(files) % len(inputs):
@@ -46,7 +46,7 @@ def read_input_sets(
                 f"{file.label} holds {listing(held)} but stands in the place of {info.name!r}. "
                 f"The model's order is {listing(names)}; -i gives another."
             )
-        array = file.read(info, reading, typical.get(info.name), held.get(info.name))
+        array = file.read(info, options, typical.get(info.name), held.get(info.name))
         sets[index // len(inputs)][info.name] = array
     for notice in dict.fromkeys(file.notice for file in files if file.notice):
         _log.warning("%s.", notice)
@@ -70,7 +70,7 @@ def zero_inputs(inputs: Sequence[TensorInfo], typical: Mapping[str, Shape]) -> d
 def _whole_set(
     file: TensorFile,
     inputs: Sequence[TensorInfo],
-    reading: Reading,
+    options: ReadOptions,
     typical: Mapping[str, Shape],
     aliases: Mapping[str, str],
 ) -> dict[str, Array]:
@@ -79,7 +79,7 @@ def _whole_set(
         held = {info.name: name for info, name in zip(inputs, file.names, strict=True)}
     inputs = [info for info in inputs if info.name in held or not info.optional]
     arrays = {
-        info.name: file.read(info, reading, typical.get(info.name), held.get(info.name)) for info in inputs
+        info.name: file.read(info, options, typical.get(info.name), held.get(info.name)) for info in inputs
     }
     if unused := [name for name in file.names if name not in {held[tensor] for tensor in arrays}]:
         _log.warning("%s: the model has no use for %s.", file.label, listing(unused))

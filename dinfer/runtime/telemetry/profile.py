@@ -57,7 +57,7 @@ class Recorder:
         with self._lock:
             self._batches[worker] = batch
 
-    def has_strangers(self) -> bool:
+    def has_unknown_workers(self) -> bool:
         """Whether some spans are from a worker that it has not been told of."""
         with self._lock:
             return any(span.host not in self._workers for span in self._spans)

@@ -3,39 +3,19 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from dinfer import _core
 from dinfer.errors import Error, ForbiddenError, NotFoundError, UnavailableError
 from dinfer.runtime.peers import ask
-from dinfer.runtime.signature import Signature
 from dinfer.runtime.wire.generated import control_pb2 as pb
 from dinfer.runtime.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
 from dinfer.runtime.wire.generated.workload_pb2 import WorkerInfo
-from dinfer.serving.gateway.catalogue import Absence, Offer
 from dinfer.serving.gateway.models import Models, Served
-from dinfer.serving.gateway.monitoring.statistics import Statistics
+from dinfer.serving.gateway.monitoring.readings import ModelReading, Reading
 from dinfer.serving.gateway.routing import Routing
 
 _ANSWER_SECONDS = 2.0
-
-
-class ModelReading(NamedTuple):
-    status: pb.StatusReply.Model
-    offer: Offer
-    signature: Signature
-    statistics: Statistics
-    in_flight: int
-
-
-class Reading(NamedTuple):
-    """The figures of one moment. They are copies, so another thread may take its time over them."""
-
-    status: pb.StatusReply
-    models: Sequence[ModelReading]
-    failed_loads: Sequence[Absence]
-    unserved: Mapping[str, int]
 
 
 class ControlService:

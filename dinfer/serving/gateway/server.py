@@ -38,7 +38,7 @@ from dinfer.serving.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.serving.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
 from dinfer.serving.gateway.table import Routes as PlanRoutes
 from dinfer.serving.gateway.table import RoutingTable, Traffic
-from dinfer.serving.gateway.warm_up import Trials
+from dinfer.serving.gateway.warm_up import WarmUp
 
 if TYPE_CHECKING:
     from dinfer.serving.gateway.monitoring.otel import Tracer
@@ -95,10 +95,10 @@ class Gateway:
         self._catalogue = catalogue
 
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
-        Trials(self._server.routing, plan_id, shapes).warm()
+        WarmUp(self._server.routing, plan_id, shapes).warm()
 
     def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
-        return Trials(self._server.routing, plan_id, shapes).batching_problem()
+        return WarmUp(self._server.routing, plan_id, shapes).batching_problem()
 
     def drained(self, plan_ids: Sequence[str]) -> list[str]:
         """Those that have no request and no sequence left."""
@@ -153,7 +153,7 @@ class _Server:
 
         access, limit = settings.access, settings.max_request_bytes + ENVELOPE_BYTES
         self._ports = _core.Server(access.token, access.control_token, limit, handlers.PATIENCE_SECONDS)
-        metrics = metrics_route(self._control)
+        metrics = metrics_route(self._control.reading)
         routes = [*Rest(self._service).routes(), *page_routes(self._control), metrics]
         addresses = Addresses(
             await self._start_grpc(),

@@ -17,7 +17,7 @@ _FREE_SIZES = (16, 128, 224, 1)
 _REFUSALS = (InputError, BackendError, LimitError)
 
 
-class Trials:
+class WarmUp:
     def __init__(self, routing: Routing, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
         self._executor, self._routed = routing.executor, routing.plans[plan_id]
         self._routes = routing.table.plans[plan_id]

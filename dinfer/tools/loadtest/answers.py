@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from dinfer.client.messages import output_arrays
 from dinfer.errors import UsageError, brief, listing
 from dinfer.ir.graph import Array, TensorInfo
-from dinfer.ir.tensorfiles import Reading, TensorFile
+from dinfer.ir.tensorfiles import ReadOptions, TensorFile
 from dinfer.ir.tensorfiles.shapes import counted
 from dinfer.measure.verify.difference import Tolerance, difference
 from dinfer.runtime.wire.generated.inference_pb2 import ModelInferResponse
@@ -65,5 +65,5 @@ def read_expected(
 def _read(file: TensorFile, info: TensorInfo) -> ExpectedTensor:
     """Text and raw bytes may not tell how their values divide among free dimensions."""
     if info.static_shape is None and file.format in ("text", "raw"):
-        return ExpectedTensor(file.read(replace(info, shape=(None,)), Reading()), has_shape=False)
-    return ExpectedTensor(file.read(info, Reading()), has_shape=True)
+        return ExpectedTensor(file.read(replace(info, shape=(None,)), ReadOptions()), has_shape=False)
+    return ExpectedTensor(file.read(info, ReadOptions()), has_shape=True)

@@ -15,7 +15,7 @@ import grpc
 from dinfer.runtime.wire import rpc
 from dinfer.tools.loadtest.measurement import NOT_SENT, WRONG_ANSWER, Measurement
 from dinfer.tools.loadtest.recorder import Recorder
-from dinfer.tools.loadtest.samples import Sample
+from dinfer.tools.loadtest.requests import PreparedRequest
 from dinfer.tools.loadtest.settings import Resources, Settings
 from dinfer.tools.loadtest.target import Target
 
@@ -31,7 +31,7 @@ class Job:
     target: Target
     settings: Settings
     resources: Resources
-    samples: Sequence[Sample]
+    requests: Sequence[PreparedRequest]
     connect_timeout: float
 
 
@@ -55,8 +55,8 @@ class Generator:
         self._channels = [job.target.open_channel() for _ in range(job.resources.connections)]
         # With no serializers, both the request and the answer are bytes.
         calls: list[Any] = [channel.unary_unary(_METHOD) for channel in self._channels]
-        # Each sample takes each connection in turn, even when there are as many of one as of the other.
-        self._turns = ((call, sample) for sample in itertools.cycle(job.samples) for call in calls)
+        # Each request takes each connection in turn, even when there are as many of one as of the other.
+        self._turns = ((call, request) for request in itertools.cycle(job.requests) for call in calls)
         try:
             async with asyncio.timeout(job.connect_timeout):
                 await asyncio.gather(*(channel.channel_ready() for channel in self._channels))
@@ -129,14 +129,14 @@ class Generator:
 
     async def _ask(self, due: float, recorder: Recorder) -> str | None:
         """Gives the status, if it fails."""
-        call, sample = next(self._turns)
+        call, request = next(self._turns)
         try:
-            response = await call(sample.request, timeout=self._settings.timeout, metadata=self._metadata)
+            response = await call(request.message, timeout=self._settings.timeout, metadata=self._metadata)
         except grpc.aio.AioRpcError as failure:
             recorder.failed(due, time.monotonic(), failure.code().name, failure.details() or "")
             return failure.code().name
         now = time.monotonic()
-        if sample.expected is not None and (fault := sample.expected.fault_in(response)):
+        if request.expected is not None and (fault := request.expected.fault_in(response)):
             recorder.failed(due, now, WRONG_ANSWER, fault)
             return WRONG_ANSWER
         recorder.answered(due, now)

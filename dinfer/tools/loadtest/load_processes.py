@@ -19,7 +19,7 @@ from dinfer.tools.loadtest.report import Report, Shard
 
 _LONGEST_SILENCE_SECONDS = 60  # ample for many processes to start on a busy machine
 _EXIT_SECONDS = 5
-_MEMBER = (
+_PROGRAM = (
     "import sys; from multiprocessing.connection import Connection; "
     "from dinfer.tools.loadtest.load_process import take_orders; take_orders(Connection(int(sys.argv[1])))"
 )
@@ -36,7 +36,7 @@ class Status:
 def run_load_test(job: Job, stop: threading.Event, show: Callable[[Status], None]) -> Report:
     """Once `stop` is set, it reports what has been measured so far."""
     steps: list[Measurement] = []
-    with _crew(job) as pipes:
+    with _generators(job) as pipes:
         for index, level in enumerate(job.settings.levels):
             if stop.is_set():
                 break
@@ -79,11 +79,11 @@ def _receive(pipes: Sequence[Connection], extra_seconds: float = 0) -> Iterator[
 
 
 @contextlib.contextmanager
-def _crew(job: Job) -> Iterator[list[Connection]]:
+def _generators(job: Job) -> Iterator[list[Connection]]:
     """Generators that are connected to the server."""
     count = job.resources.processes
-    with contextlib.ExitStack() as members:
-        pipes = [members.enter_context(_in_process() if count > 1 else _in_thread()) for _ in range(count)]
+    with contextlib.ExitStack() as stack:
+        pipes = [stack.enter_context(_in_process() if count > 1 else _in_thread()) for _ in range(count)]
         try:
             for rank, pipe in enumerate(pipes):
                 pipe.send((job, rank))
@@ -115,7 +115,7 @@ def _in_process() -> Iterator[Connection]:
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _MEMBER, str(theirs.fileno())],
+            [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

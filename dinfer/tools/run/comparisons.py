@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dinfer.ir.graph import Array, TensorInfo
-from dinfer.ir.tensorfiles import Reading, TensorFile
+from dinfer.ir.tensorfiles import ReadOptions, TensorFile
 from dinfer.measure.verify.difference import Difference, Tolerance, difference
 from dinfer.tools.run.iterations import Iteration, Tensors
 
@@ -69,7 +69,7 @@ class ExpectedFiles:
         real: bool,
     ) -> None:
         self._files = {path: TensorFile(path) for path in paths}
-        self._of_iteration, self._reading = of_iteration, Reading(real, real_flag="-l")
+        self._of_iteration, self._options = of_iteration, ReadOptions(real, real_flag="-l")
         self._arrays: dict[tuple[Path, TensorInfo], Array] = {}
 
     def __call__(self, iteration: Iteration) -> Tensors:
@@ -79,7 +79,7 @@ class ExpectedFiles:
                 actual = iteration.outputs[info.name]
                 key = path, replace(info, dtype=actual.dtype, shape=actual.shape)
                 if key not in self._arrays:
-                    self._arrays[key] = self._files[path].read(key[1], self._reading)
+                    self._arrays[key] = self._files[path].read(key[1], self._options)
                 expected[info.name] = self._arrays[key]
         return expected
 

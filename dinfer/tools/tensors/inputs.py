@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dinfer.errors import UsageError, listing
 from dinfer.ir.graph import Array, Normalization, Shape, TensorInfo, format_shape
-from dinfer.ir.tensorfiles import Reading, read_input_sets, zero_inputs
+from dinfer.ir.tensorfiles import ReadOptions, read_input_sets, zero_inputs
 from dinfer.tools.tensors.selection import pick_tensors
 
 
@@ -22,7 +22,7 @@ class InputFiles:
     def read(
         self,
         inputs: Sequence[TensorInfo],
-        typical: Mapping[str, Shape] | None = None,
+        typical: Mapping[str, Sequence[int]] | None = None,
         aliases: Mapping[str, str] | None = None,
     ) -> list[dict[str, Array]]:
         """One or more sets of arrays, by the inputs' own names. With no files, one set of zeros.
@@ -30,16 +30,16 @@ class InputFiles:
         `typical` has shapes for the inputs of free size, and `aliases` are a graph's other names for inputs.
         """
         aliases = aliases or {}
-        typical = {aliases.get(name, name): shape for name, shape in (typical or {}).items()}
+        shapes = {aliases.get(name, name): tuple(shape) for name, shape in (typical or {}).items()}
         ordered = self._ordered_and_shaped(inputs, aliases)
         if self.paths:
-            reading = Reading(self.quantize, self.normalization)
+            options = ReadOptions(self.quantize, self.normalization)
             return read_input_sets(
-                self.paths, ordered, reading, typical, aliases, order_is_given=bool(self.names)
+                self.paths, ordered, options, shapes, aliases, order_is_given=bool(self.names)
             )
         if self.normalization is not None:
             raise UsageError("--scale, --mean and --std apply to images, and -d gives none.")
-        return [zero_inputs(ordered, typical)]
+        return [zero_inputs(ordered, shapes)]
 
     def _ordered_and_shaped(
         self, inputs: Sequence[TensorInfo], aliases: Mapping[str, str]

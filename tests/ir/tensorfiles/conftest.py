@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dinfer.ir.graph import TensorInfo
-from dinfer.ir.tensorfiles import Reading, read_tensor
+from dinfer.ir.tensorfiles import ReadOptions, read_tensor
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +14,9 @@ def folder(tmp_path_factory):
 def read(folder):
     """Reads text or bytes as the input `x`."""
 
-    def read(content, shape, dtype="float32", name="in.txt", quantization=None, **reading):
+    def read(content, shape, dtype="float32", name="in.txt", quantization=None, **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         info = TensorInfo("x", np.dtype(dtype), shape, quantization)
-        return read_tensor(folder / name, info, Reading(**reading))
+        return read_tensor(folder / name, info, ReadOptions(**options))
 
     return read

@@ -10,14 +10,14 @@ def main() -> None:
     with open(os.dup(1), "w") as reply:
         os.dup2(2, 1)  # whatever an engine prints must not pass for the reply
         try:
-            from dinfer.backend.environments import inhabited
+            from dinfer.backend.environments import started_in
             from dinfer.backend.registry import installed
             from dinfer_workers.worker import Worker
 
             environment, arguments = pickle.load(sys.stdin.buffer)
             if (kind := arguments[0].kind) not in installed():
                 raise LookupError(f"the backend {kind!r} is not installed there")
-            inhabited.add(environment)
+            started_in.add(environment)
             worker = Worker(*arguments)
         except Exception as error:
             json.dump({"kind": type(error).__name__, "error": str(error)}, reply)

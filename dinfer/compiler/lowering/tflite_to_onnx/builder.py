@@ -27,8 +27,8 @@ class OnnxBuilder(Emitter):
     layer: Layer
     """Inside a body, this is not `current` but a layer of that body."""
 
-    def __init__(self, source: Graph, rehearsal: bool = False) -> None:
-        super().__init__(source, rehearsal)
+    def __init__(self, source: Graph, dry_run: bool = False) -> None:
+        super().__init__(source, dry_run)
         self._model = source
         self._values: dict[str, Value] = {}
         self._unsigned: dict[tuple[Graph, str], Value] = {}

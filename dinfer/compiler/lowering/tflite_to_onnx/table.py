@@ -14,9 +14,9 @@ Rule: TypeAlias = Callable[[OnnxBuilder], Value | Sequence[Value]]
 
 
 class _Table(Lowering[OnnxBuilder]):
-    def rehearse(self, graph: Graph) -> tuple[Mapping[str, str], Graph]:
+    def dry_run(self, graph: Graph) -> tuple[Mapping[str, str], Graph]:
         """The refusals, and a draft with the ONNX layers that the others become. Those have `origins`."""
-        builder = OnnxBuilder(graph, rehearsal=True)
+        builder = OnnxBuilder(graph, dry_run=True)
         return self._apply(builder), builder.draft()
 
     def inline(self, b: OnnxBuilder, body: Graph, inputs: Sequence[Value]) -> list[Value]:

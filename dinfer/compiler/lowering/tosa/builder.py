@@ -30,8 +30,8 @@ class TosaBuilder(TosaEmitter):
     transpose by making its inverse.
     """
 
-    def __init__(self, source: Graph, rehearsal: bool = False) -> None:
-        super().__init__(source, rehearsal)
+    def __init__(self, source: Graph, dry_run: bool = False) -> None:
+        super().__init__(source, dry_run)
         self._values: dict[str, Value] = {}  # by the source's names
         self._outputs: dict[str, str] = {}
 
@@ -126,7 +126,7 @@ class TosaBuilder(TosaEmitter):
         (dtype, _), info = self.held_as(name), self.source.tensors[name]
         shape = info.static_shape
         if shape is None:
-            if name in self.source.inputs and not self.rehearsal:
+            if name in self.source.inputs and not self.dry_run:
                 raise Refusal(
                     f"the input {name!r} is {format_shape(info.shape)}, and TOSA needs fixed sizes (--shape)"
                 )
@@ -170,5 +170,5 @@ class TosaBuilder(TosaEmitter):
 
     @cached_property
     def _typical_shapes(self) -> Mapping[str, Shape]:
-        """A rehearsal takes these for free dimensions."""
+        """A dry run takes these for free dimensions."""
         return get_dialect(self.source.dialect).typical_shapes(self.source, {})

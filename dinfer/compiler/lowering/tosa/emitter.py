@@ -107,8 +107,8 @@ Operand: TypeAlias = Value | Array | float
 class TosaEmitter(Builder):
     dialect = "tosa"
 
-    def __init__(self, source: Graph, rehearsal: bool = False) -> None:
-        super().__init__(source, rehearsal)
+    def __init__(self, source: Graph, dry_run: bool = False) -> None:
+        super().__init__(source, dry_run)
         self._transposes: dict[str, tuple[Value, Shape]] = {}  # a result, to its operand and the order
         self._transposed: dict[tuple[str, Shape], Value] = {}  # the other way round
         self._reshapes: dict[str, Value] = {}  # a result, to its operand
@@ -124,7 +124,7 @@ class TosaEmitter(Builder):
         return self._small_constant(np.array(sizes, np.int64), is_shape=True)
 
     def computed(self, dtype: DType, shape: Shape, make: Callable[[], Array]) -> Value:
-        """A constant that may be large, so that a rehearsal does not make it."""
+        """A constant that may be large, so that a dry run does not make it."""
         operators.check_tensor(dtype, shape)
         return Value(self, self.store_computed("constant", dtype, shape, make), dtype, shape)
 

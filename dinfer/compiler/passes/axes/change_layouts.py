@@ -39,18 +39,18 @@ def change_layouts(graph: Graph) -> Graph:
         return graph
     if not any(dialect.patterns.layout.permutation(graph, layer) for layer in graph.layers):
         return graph
-    survey = _Survey(graph, dialect.axes)
-    changes = survey.changes()
+    analysis = _Analysis(graph, dialect.axes)
+    changes = analysis.changes()
     if not changes:
         return graph
-    return merge_transposes(sweep(graph, _Rewriter(survey, changes, dialect.axes).rewrite))
+    return merge_transposes(sweep(graph, _Rewriter(analysis, changes, dialect.axes).rewrite))
 
 
 def _inverse(order: Permutation) -> Permutation:
     return tuple(np.argsort(order).tolist())
 
 
-class _Survey:
+class _Analysis:
     def __init__(self, graph: Graph, axes: Axes) -> None:
         self._graph, self._dialect = graph, get_dialect(graph.dialect)
         self._grouped = quantized_groups(graph)
@@ -174,10 +174,10 @@ class _Survey:
 class _Rewriter:
     """Puts transposes around each layer of a region. Those inside it are dropped as the next layer comes."""
 
-    def __init__(self, survey: _Survey, changes: Mapping[str, _Change], axes: Axes) -> None:
+    def __init__(self, analysis: _Analysis, changes: Mapping[str, _Change], axes: Axes) -> None:
         self._changes, self._axes = changes, axes
-        self._places = {layer.name: places for layer, places in survey.places.items()}
-        self._sources = {(x.outputs[0], order): x.inputs[0] for x, order in survey.transposes.items()}
+        self._places = {layer.name: places for layer, places in analysis.places.items()}
+        self._sources = {(x.outputs[0], order): x.inputs[0] for x, order in analysis.transposes.items()}
         """For a tensor and an order, the tensor whose transpose by that order it is."""
 
     def rewrite(self, editor: Editor, layer: Layer) -> None:

@@ -15,13 +15,13 @@ from dinfer.ir.dialects.rows.values import (
     known,
 )
 
-Labels: TypeAlias = Sequence[Hashable]
-Labelled: TypeAlias = tuple[Value, Labels]
+AxisLabels: TypeAlias = Sequence[Hashable]
+Labelled: TypeAlias = tuple[Value, AxisLabels]
 
 
 def mapped(
     operands: Iterable[Labelled],
-    result: Labels,
+    result: AxisLabels,
     across: Collection[Hashable] = (),
     sizes: Mapping[Hashable, Size] | None = None,
 ) -> Value:

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from prometheus_client import generate_latest
@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 
 from dinfer._core import LATENCY_BOUNDS_NS
 from dinfer.runtime.wire.generated.control_pb2 import StatusReply
-from dinfer.serving.gateway.control import ControlService, Reading
 from dinfer.serving.gateway.http import Request, Response, Route
+from dinfer.serving.gateway.monitoring.readings import Reading
 from dinfer.serving.gateway.monitoring.triton_metrics import triton_families, with_triton_names
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -40,9 +40,9 @@ _PARTITION_TOTALS = {
 }
 
 
-def metrics_route(control: ControlService) -> Route:
+def metrics_route(read: Callable[[], Awaitable[Reading]]) -> Route:
     async def scrape(_request: Request) -> Response:
-        text = await asyncio.to_thread(_exposition, await control.reading())
+        text = await asyncio.to_thread(_exposition, await read())
         return Response(text, _CONTENT_TYPE)
 
     return Route("GET", "/metrics", "Metrics", scrape)

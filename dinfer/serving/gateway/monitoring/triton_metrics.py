@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from dinfer.serving.gateway.control import Reading
+from dinfer.serving.gateway.monitoring.readings import Reading
 from dinfer.serving.gateway.monitoring.statistics import Statistics
 
 _LABELS = ["model", "version"]

@@ -14,8 +14,9 @@ from dinfer._core import LATENCY_BOUNDS_NS
 from dinfer.client.messages import status_dict
 from dinfer.runtime.signature import Signature
 from dinfer.runtime.wire.datatypes import DATATYPES
-from dinfer.serving.gateway.control import ControlService, ModelReading, Reading
+from dinfer.serving.gateway.control import ControlService
 from dinfer.serving.gateway.http import JSON, Request, Response, Route
+from dinfer.serving.gateway.monitoring.readings import ModelReading, Reading
 
 _HEADERS = {
     "Cache-Control": "no-store",

@@ -73,7 +73,7 @@ const seconds = (step) => step.seconds;
 
 const lately = (read) => sum(steps.slice(-STEPS_AVERAGED).map(read));
 const ratio = (above, below) => lately(above) / lately(below);
-const course = (above, below) => steps.map((step) => above(step) / below(step) || 0);
+const series = (above, below) => steps.map((step) => above(step) / below(step) || 0);
 
 function percentile(share, some) {
   const bounds = [0, ...latest.latency_bounds_ns];
@@ -117,9 +117,9 @@ function tiles() {
   const tile = (label, value, line) => make("div.card", make("span.quiet", label), make("b", value), line);
   const { gateway, workers, replacements } = latest;
   return [
-    tile("Requests/s", figure(ratio(answered, seconds)), sparkline(course(answered, seconds))),
-    tile("Failures/s", figure(ratio(failed, seconds)), sparkline(course(failed, seconds), "bad")),
-    tile("Mean latency", duration(ratio(spent, answered)), sparkline(course(spent, answered))),
+    tile("Requests/s", figure(ratio(answered, seconds)), sparkline(series(answered, seconds))),
+    tile("Failures/s", figure(ratio(failed, seconds)), sparkline(series(failed, seconds), "bad")),
+    tile("Mean latency", duration(ratio(spent, answered)), sparkline(series(spent, answered))),
     tile(
       "95% within about",
       duration(percentile(0.95, steps.slice(-STEPS_AVERAGED))),
@@ -209,7 +209,7 @@ function modelRows(model, openAtFirst) {
     version,
     make("td.state", pill(model.state), model.notes.length ? pill(plural(model.notes.length, "note"), "warn") : null),
     make("td", [...new Set(model.stages.map((stage) => stage.backend))].join(", ")),
-    make("td", sparkline(course(total("succeeded"), seconds))),
+    make("td", sparkline(series(total("succeeded"), seconds))),
     ...numbers.map((text) => make("td.number", text)),
   );
   return open ? [row, planRow(model)] : [row];

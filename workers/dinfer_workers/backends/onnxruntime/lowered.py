@@ -13,7 +13,7 @@ from dinfer.ir.graph import BOUNDARY_INPUTS, Shape
 
 def lowered_refusals(subgraph: Graph, support: Callable[[Graph], Mapping[str, str]]) -> dict[str, str]:
     """What cannot be lowered, and what becomes an ONNX layer that `support` refuses."""
-    reasons, draft = LOWERING.rehearse(_as_origins(subgraph))
+    reasons, draft = LOWERING.dry_run(_as_origins(subgraph))
     return {**_by_origin(draft, support(draft)), **reasons}
 
 

@@ -14,8 +14,8 @@ from dinfer.ir.dialects import get_dialect
 from dinfer.ir.graph import Shape
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
-from dinfer_workers.backends.openvino.favourites import Favourites
 from dinfer_workers.backends.openvino.overflow import too_large
+from dinfer_workers.backends.openvino.shape_cache import ShapeCache
 from dinfer_workers.backends.shedding import is_large, shedding, weight_bytes
 
 _SHAPES_REMEMBERED = 4096
@@ -91,7 +91,7 @@ class OpenVinoWorkload(Workload):
                 raise InputError(f"The model cannot take inputs of these shapes: {reason}") from None
 
         self._check_shapes = check_shapes
-        self._favourites = Favourites(model, weight_bytes(self._subgraph), self._threads)
+        self._shape_cache = ShapeCache(model, weight_bytes(self._subgraph), self._threads)
         return executable
 
     def _executable_for(self, arrays: Sequence[Array]) -> Executable:
@@ -112,7 +112,7 @@ class OpenVinoWorkload(Workload):
                 self._fixed = self._free = None
             self._free, self._subgraph = self._compile_free(model), subgraph
         self._check_shapes(*shapes)
-        return self._favourites.find(tuple(shapes)) or self._free
+        return self._shape_cache.find(tuple(shapes)) or self._free
 
 
 def _expected_shapes(inputs: Sequence[TensorInfo]) -> list[Shape] | None:

@@ -43,7 +43,7 @@ def require(condition: object, reason: str) -> None:
         raise Refusal(reason)
 
 
-class Surroundings(Protocol):
+class ScopeView(Protocol):
     @property
     def model(self) -> Graph: ...
 
@@ -65,7 +65,7 @@ class Site:
     absent, and refuse it later.
     """
 
-    def __init__(self, layer: Layer, scope: Surroundings) -> None:
+    def __init__(self, layer: Layer, scope: ScopeView) -> None:
         self.layer = layer
         self.options = layer.attributes
         self.tensors = scope.tensors

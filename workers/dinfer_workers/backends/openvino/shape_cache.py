@@ -11,18 +11,18 @@ from dinfer.ir.graph import Shape
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
 
-RUNS_TO_EARN_ONE = 8
-MOST_FAVOURITES = 8
+RUNS_BEFORE_COMPILING = 8
+MOST_ENTRIES = 8
 _MOST_WEIGHT_BYTES = 64 << 20  # each has its own copy of the weights
 _MOST_SHAPES_COUNTED = 1024
 
 _compiler = ThreadPoolExecutor(1, "dinfer-openvino")  # so that no request waits for it
 
 
-class Favourites:
+class ShapeCache:
     def __init__(self, model: Any, weight_bytes: int, threads: int) -> None:
         self._model, self._threads = model, threads
-        self._room = min(MOST_FAVOURITES, _MOST_WEIGHT_BYTES // max(weight_bytes, 1))
+        self._room = min(MOST_ENTRIES, _MOST_WEIGHT_BYTES // max(weight_bytes, 1))
         self._runs: Counter[tuple[Shape, ...]] = Counter()
         self._compiled: dict[tuple[Shape, ...], Future[Executable]] = {}
 
@@ -34,7 +34,7 @@ class Favourites:
             if len(self._runs) >= _MOST_SHAPES_COUNTED:
                 self._runs.clear()
             self._runs[shapes] += 1
-            if self._runs[shapes] >= RUNS_TO_EARN_ONE:
+            if self._runs[shapes] >= RUNS_BEFORE_COMPILING:
                 shaped, threads = engine.with_shapes(self._model, shapes), self._threads
                 self._compiled[shapes] = _compiler.submit(
                     lambda: Executable(engine.compile_model(shaped, threads))

@@ -1,0 +1,26 @@
+"""What the metrics and the page are made from."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dinfer.runtime.signature import Signature
+from dinfer.runtime.wire.generated import control_pb2 as pb
+from dinfer.serving.gateway.catalogue import Absence, Offer
+from dinfer.serving.gateway.monitoring.statistics import Statistics
+
+
+class ModelReading(NamedTuple):
+    status: pb.StatusReply.Model
+    offer: Offer
+    signature: Signature
+    statistics: Statistics
+    in_flight: int
+
+
+class Reading(NamedTuple):
+    """The figures of one moment. They are copies, so another thread may take its time over them."""
+
+    status: pb.StatusReply
+    models: Sequence[ModelReading]
+    failed_loads: Sequence[Absence]
+    unserved: Mapping[str, int]
