@@ -4,6 +4,7 @@ BIN := .venv/bin
 TOSA := .venv/environments/tosa
 PIP_TOSA := $(BIN)/python -m pip --python $(TOSA) install --quiet --no-deps --only-binary :all:
 CRATE := --manifest-path core/Cargo.toml
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 DINFER_FUZZ_ROUNDS ?= 100000
 # Only the benchmarks need the servers that dinfer is compared with.
 PEERS := .venv/environments/triton/installed .venv/environments/ray-serve/installed
@@ -12,7 +13,10 @@ PIN_PEER := $(BIN)/uv pip compile --quiet --python-platform x86_64-manylinux_2_3
 	--no-header --no-annotate
 BENCHMARKS ?= $(filter-out measuring,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: install parts compilers core demo test fuzz lint format protos operators pins peers bench
+# The tests start hundreds of processes, and each would compile dinfer again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install parts compilers core demo test test-slow fuzz lint format protos operators pins peers bench
 
 # The core compiles while the libraries download.
 install: compilers
@@ -52,7 +56,11 @@ demo: install
 
 test: install
 	cargo test --quiet --locked $(CRATE)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) --numprocesses 2 -m "not slow"
+
+# These often wait for a process to be missed or replaced, so it takes three to keep two cores busy.
+test-slow: install
+	$(PYTEST) --numprocesses 3 -m slow
 
 fuzz: compilers
 	DINFER_FUZZ_ROUNDS=$(DINFER_FUZZ_ROUNDS) cargo test --quiet --locked $(CRATE)

@@ -36,7 +36,7 @@ def private_config(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ray_address():
-    """One embedded Ray for all tests. Commands that they start inherit its token and can join it."""
+    """One embedded Ray for this process. Commands that they start inherit its token and can join it."""
     from dinfer.serving.coordinator.ray.session import ray_session
 
     with ray_session("local"):
@@ -47,11 +47,25 @@ def ray_address():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """For pytest-xdist: the files that use Ray all go to one process, which starts on them at once."""
-    on_ray = {item.path for item in items if "ray_address" in item.fixturenames}
-    items.sort(key=lambda item: item.path not in on_ray)
+    """Marks the slow tests, and orders and groups all tests so that pytest-xdist's processes end together.
+
+    A file's tests stay in one process, with its fixtures. The quick files that use Ray all go to one, which
+    starts on them at once. The slow ones are too long for that, so there each process has its own Ray.
+    """
+    from tests.support.slow import SLOW, place_among_slow
+
+    places = {item: place_among_slow(item.nodeid) for item in items}
+    on_ray = {item.path for item in items if places[item] is None and "ray_address" in item.fixturenames}
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if item.path in on_ray else item.path.stem))
+        group = item.nodeid.partition("::")[0]
+        if places[item] is not None:
+            item.add_marker(pytest.mark.slow)
+        elif item.path in on_ray:
+            places[item], group = len(SLOW), "ray"
+        else:
+            places[item] = len(SLOW) + 1
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=places.get)
 
 
 def pytest_collection_finish():
