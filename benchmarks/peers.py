@@ -30,12 +30,12 @@ from contenders.tables import markdown, verdicts
 
 from dinfer.compiler.planner.estimates.machine import available_cores
 
-# An idle Ray uses CPU time, and a suspended one takes its processes for dead. So no heat has two.
+# An idle Ray uses CPU time, and a suspended one takes its processes for dead. So no group has two.
 PAIRINGS = ((ENGINE, TRITON, DINFER), (TRITON_BATCHED, TUNED))
 LATENCY_SHARE = 0.5  # a median settles sooner than a rate
 
 
-class Heat(NamedTuple):
+class Group(NamedTuple):
     """Contenders that are up at the same time, and take turns."""
 
     contenders: Sequence[str]
@@ -43,17 +43,17 @@ class Heat(NamedTuple):
     rounds: int
 
 
-def heats(chosen: Sequence[str], all_models: Sequence[Model], rounds: int, alone: bool) -> Iterator[Heat]:
+def groups(chosen: Sequence[str], all_models: Sequence[Model], rounds: int, alone: bool) -> Iterator[Group]:
     """Ray Serve is the busiest when idle, so it is always alone. Its rounds are spread over the run."""
     serve_places = [each * len(all_models) // rounds for each in range(rounds)] if RAY_SERVE in chosen else []
     for place, model in enumerate(all_models):
         for pairing in PAIRINGS:
             names = [name for name in pairing if name in chosen]
             if alone:
-                yield from (Heat([name], [model], 1) for name in turn_order(names, rounds))
+                yield from (Group([name], [model], 1) for name in turn_order(names, rounds))
             elif names:
-                yield Heat(names, [model], rounds)
-        yield from [Heat([RAY_SERVE], all_models, 1)] * serve_places.count(place)
+                yield Group(names, [model], rounds)
+        yield from [Group([RAY_SERVE], all_models, 1)] * serve_places.count(place)
 
 
 def turn_order(names: Sequence[str], rounds: int) -> list[str]:
@@ -61,7 +61,7 @@ def turn_order(names: Sequence[str], rounds: int) -> list[str]:
     return [name for each in range(rounds) for name in (reversed(names) if each % 2 else names)]
 
 
-def run_heat(heat: Heat, seconds: float, cache: Path) -> Iterator[Turn]:
+def run_group(group: Group, seconds: float, cache: Path) -> Iterator[Turn]:
     starters = {
         ENGINE: bare.start,
         TRITON: triton.start,
@@ -72,10 +72,10 @@ def run_heat(heat: Heat, seconds: float, cache: Path) -> Iterator[Turn]:
     }
     with contextlib.ExitStack() as stack:
         # dinfer starts first, so that it tunes on a quiet machine and has settled by the first turn.
-        up = {name: stack.enter_context(starters[name](heat.models)) for name in reversed(heat.contenders)}
-        for model in heat.models:
+        up = {name: stack.enter_context(starters[name](group.models)) for name in reversed(group.contenders)}
+        for model in group.models:
             choices = {name: contender.prepare(model) for name, contender in up.items()}
-            for name in turn_order(heat.contenders, heat.rounds):
+            for name in turn_order(group.contenders, group.rounds):
                 yield take_turn(name, up, model, seconds, choices[name])
 
 
@@ -95,8 +95,8 @@ def measure(flags: argparse.Namespace) -> Figures:
     start, turns = time.monotonic(), []
     chosen_models = [models.find(name) for name in dict.fromkeys(flags.models)]
     with tempfile.TemporaryDirectory() as cache:  # so that no plan is left from other code
-        for heat in heats(flags.contenders, chosen_models, flags.rounds, flags.alone):
-            for turn in run_heat(heat, flags.seconds, Path(cache)):
+        for group in groups(flags.contenders, chosen_models, flags.rounds, flags.alone):
+            for turn in run_group(group, flags.seconds, Path(cache)):
                 turns.append(turn)
                 what = f"{turn.model}, {turn.contender}: {turn.requests_per_second:,.0f} a second"
                 print(f"{time.monotonic() - start:4.0f} s  {what}", file=sys.stderr)

@@ -18,10 +18,10 @@ _NOT_FOR_SPEED = ("mock", "tosa", JUDGE)
 class Lineup:
     choices: Sequence[BackendChoice]
     """In order of preference."""
-    contenders: Sequence[str] = ()
+    searched: Sequence[str] = ()
     """Those that `auto` measures against each other."""
     unnamed: Collection[str] = ()
-    """The contenders that `auto` found by itself, so that nobody will miss one that is absent."""
+    """The searched ones that `auto` found by itself, so that nobody will miss one that is absent."""
 
 
 def default_backends(graph: Graph, remote: Collection[str] = ()) -> list[str]:
@@ -38,13 +38,13 @@ def line_up(
     """`remote` are the backends of standalone workers, and `pinned` those that pins name."""
     given = parse_choices(default_backends(graph, remote) if names is None else names)
     kinds = {choice.name: choice.kind for choice in given}
-    contenders, unnamed = [], []
+    searched, unnamed = [], []
     if kinds.pop(AUTO, None):
         unnamed = [] if kinds else [k for k in installed() if k not in (*_NOT_FOR_SPEED, *remote)]
-        contenders = list(kinds) or [*remote, *unnamed]
-        # What no contender wins stays with the backends whose answers are the measure.
-        kinds = {name: kinds.get(name, name) for name in (*default_backends(graph), *contenders)}
+        searched = list(kinds) or [*remote, *unnamed]
+        # What the search does not move stays with the backends whose answers are the measure.
+        kinds = {name: kinds.get(name, name) for name in (*default_backends(graph), *searched)}
     kinds |= {name: name for name in pinned if name not in kinds}
     check_installed(kind for name, kind in kinds.items() if name not in remote)
     choices = parse_choices([f"{name}={kind}" for name, kind in kinds.items()], options)
-    return Lineup(choices, contenders, set(unnamed) - {*default_backends(graph), *pinned})
+    return Lineup(choices, searched, set(unnamed) - {*default_backends(graph), *pinned})

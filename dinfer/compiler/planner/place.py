@@ -34,7 +34,7 @@ def size_for_one_machine(stages: int, cores: int, replicas: int | None, threads:
 
 def place(
     plan: Plan,
-    sites: Callable[[str], Sequence[str]],
+    addresses: Callable[[str], Sequence[str]],
     cores: int | None,
     replicas: int | None,
     threads: int | None,
@@ -43,15 +43,15 @@ def place(
 ) -> Plan:
     """Gives each stage its replicas and threads. What the user gave comes first, then what the stage has.
 
-    `sites` are a backend's standalone workers. `cores` are those that the others share, or None on a cluster.
+    `addresses` gives a backend's standalone workers. The others share `cores`, which is None on a cluster.
     With a `goal`, the stages have their measured times.
     """
     if not served:
         sized = (
             replace(s, replicas=1, threads=threads or s.threads or available_cores()) for s in plan.stages
         )
-        return replace(plan, stages=tuple(_on_sites(list(sized), sites)))
-    started = [stage for stage in plan.stages if not sites(stage.backend)]
+        return replace(plan, stages=tuple(_on_standalone(list(sized), addresses)))
+    started = [stage for stage in plan.stages if not addresses(stage.backend)]
     most = (
         max(1, available_memory() // max(sum(stage.memory_bytes for stage in started), 1))
         if cores
@@ -66,7 +66,7 @@ def place(
         stages.append(
             replace(stage, replicas=replicas or stage.replicas or int(min(measured, most)), threads=own)
         )
-    return replace(plan, stages=tuple(_on_sites(stages, sites)))
+    return replace(plan, stages=tuple(_on_standalone(stages, addresses)))
 
 
 def _replicas_for(stage: Stage, stages: Sequence[Stage], cores: int | None, threads: int) -> int:
@@ -77,12 +77,12 @@ def _replicas_for(stage: Stage, stages: Sequence[Stage], cores: int | None, thre
     return max(1, share, level if cores is None or (stage.busy or 0) < _BUSY_ON_A_DEVICE else 1)
 
 
-def _on_sites(stages: list[Stage], sites: Callable[[str], Sequence[str]]) -> list[Stage]:
+def _on_standalone(stages: list[Stage], addresses: Callable[[str], Sequence[str]]) -> list[Stage]:
     """A backend's standalone workers are shared out, unless its stages have chosen among these very ones."""
     for backend in {stage.backend for stage in stages}:
-        own, present = [i for i, stage in enumerate(stages) if stage.backend == backend], sites(backend)
+        own, present = [i for i, stage in enumerate(stages) if stage.backend == backend], addresses(backend)
         shares: Sequence[Sequence[str]] = [stages[index].workers for index in own]
-        if not all(shares) or {site for share in shares for site in share} - set(present):
+        if not all(shares) or {address for share in shares for address in share} - set(present):
             shares = share_out(present, len(own)) if present else [()] * len(own)
         for index, share in zip(own, shares, strict=True):
             stages[index] = replace(
@@ -97,10 +97,10 @@ def _check_room(stages: Sequence[Stage], workers: int) -> None:
     held: Counter[str] = Counter()
     for stage in stages:
         held.update(dict.fromkeys(stage.workers, stage.memory_bytes))
-        for site in (site for site in stage.workers if held[site] > (stage.memory_limit or math.inf)):
+        for address in (each for each in stage.workers if held[each] > (stage.memory_limit or math.inf)):
             raise ModelError(
                 f"The model needs {len(stages)} standalone workers for {stage.backend}, not {workers}: "
-                f"its stages on {site} would take {held[site]:,} bytes, of {stage.memory_limit:,}."
+                f"its stages on {address} would take {held[address]:,} bytes, of {stage.memory_limit:,}."
             )
 
 

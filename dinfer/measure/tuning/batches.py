@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dinfer.ir.dialects import get_dialect
 from dinfer.ir.graph import Graph
-from dinfer.measure.tuning.segments import Course, rows_of
-from dinfer.measure.tuning.timing import Outcome, Part, joined, race_batches
+from dinfer.measure.tuning.segments import SegmentedModel, rows_of
+from dinfer.measure.tuning.timing import Outcome, Part, joined, measure_batches
 from dinfer.measure.verify.bounds import result_info
 from dinfer.measure.verify.difference import USUAL, difference
 from dinfer.runtime.signature import Signature, lacks_batch_dimension
@@ -30,21 +30,21 @@ def may_be_batched(graph: Graph) -> bool:
     return not (lacks_batch_dimension(Signature(graph)) or get_dialect(graph.dialect).keeps_state(graph))
 
 
-def choose_batch(course: Course, parts: Sequence[Part]) -> BatchChoice:
+def choose_batch(model: SegmentedModel, parts: Sequence[Part]) -> BatchChoice:
     """The smallest batch that has most of the best one's gain."""
-    sample = course.samples[0]
-    if problem := get_dialect(course.graph.dialect).row_independence(course.graph).problem:
+    sample = model.samples[0]
+    if problem := get_dialect(model.graph.dialect).row_independence(model.graph).problem:
         return _off(problem)
     if not (rows := rows_of(sample)):
         return _off("the sample's inputs do not have the same rows")
-    outcomes = race_batches(course.bench, course.budget, parts, sample, _with_room(course, parts))
-    course.lost_a_worker |= any(outcome.was_lost for outcome in outcomes.values())
+    outcomes = measure_batches(model.bench, model.budget, parts, sample, _with_room(model, parts))
+    model.lost_a_worker |= any(outcome.was_lost for outcome in outcomes.values())
     for copies, outcome in outcomes.items():
         if outcome.error is not None:
             return _off(f"a batch of {copies * rows} fails: {outcome.problem}")
     if len(outcomes) < 2:
         return _off("the model is too slow or too large to time in batches")
-    sound = itertools.takewhile(lambda copies: _agrees(course.graph, outcomes, copies), outcomes)
+    sound = itertools.takewhile(lambda copies: _agrees(model.graph, outcomes, copies), outcomes)
     gains = {copies: copies * outcomes[1].seconds / outcomes[copies].seconds for copies in sound}
     if len(gains) < 2:
         return _off("a batch changes the answers by more than rounding")
@@ -64,9 +64,9 @@ def _off(reason: str) -> BatchChoice:
     return BatchChoice(None, f"Batching is left off, since {reason.rstrip('.')}.")
 
 
-def _with_room(course: Course, parts: Sequence[Part]) -> list[int]:
+def _with_room(model: SegmentedModel, parts: Sequence[Part]) -> list[int]:
     """The batches for which the workers surely have the memory. The plan allows for only one request."""
-    room, sizes, graph = course.planner.room, course.planner.costs.bytes, course.graph
+    room, sizes, graph = model.planner.room, model.planner.costs.bytes, model.graph
     largest = max(sizes[name] for name in (*graph.inputs, *graph.producers))
     most = _LARGEST_TENSOR_BYTES / largest if largest else math.inf
     return [
@@ -75,7 +75,7 @@ def _with_room(course: Course, parts: Sequence[Part]) -> list[int]:
 
 
 def _agrees(graph: Graph, outcomes: Mapping[int, Outcome], copies: int) -> bool:
-    """An engine has other kernels for other sizes, and the contest checked only the sample's."""
+    """An engine has other kernels for other sizes, and the backend search checked only the sample's."""
     alone, batch = outcomes[1].values[0], outcomes[copies].values[0]
     expected = joined({name: alone[name] for name in graph.outputs if name in alone}, copies)
     return all(

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from dinfer.backend import Backend
 from dinfer.backend.discovery import compile_on
 from dinfer.compiler.planner.estimates.machine import fingerprint
-from dinfer.compiler.planner.estimates.predict import Link, Timed
+from dinfer.compiler.planner.estimates.predict import LinkCost, Timed
 from dinfer.ir.graph import Array, Graph
 
 Tensors = Mapping[str, Array]
@@ -20,7 +20,7 @@ class Ran(NamedTuple):
     """In the engine alone."""
 
 
-class Trial(NamedTuple):
+class LoadedPart(NamedTuple):
     """A compiled subgraph."""
 
     run: Callable[[Tensors], Ran]
@@ -33,7 +33,7 @@ class Bench(Protocol):
     """Those that its workers share, or None if they are on a cluster."""
     served: bool
 
-    def sites(self, backend: str) -> Sequence[str]:
+    def addresses(self, backend: str) -> Sequence[str]:
         """The addresses of its standalone workers, which may be unlike. None, if they are started at need."""
 
     def memory(self, backend: str) -> int | None:
@@ -43,13 +43,13 @@ class Bench(Protocol):
         """Lets them start side by side."""
 
     def open(
-        self, backend: str, site: str, subgraph: Graph, threads: int
-    ) -> contextlib.AbstractContextManager[Trial]: ...
+        self, backend: str, address: str, subgraph: Graph, threads: int
+    ) -> contextlib.AbstractContextManager[LoadedPart]: ...
 
-    def link(self) -> Link:
-        """As the trials so far have shown it."""
+    def link(self) -> LinkCost:
+        """As the runs so far have shown it."""
 
-    def front(self, request_bytes: int, answer_bytes: int) -> Timed:
+    def client_call(self, request_bytes: int, answer_bytes: int) -> Timed:
         """What a client's call to a gateway takes, beside the work behind it."""
 
     def fingerprint(self, backend: str) -> str:
@@ -63,7 +63,7 @@ class LocalBench:
     def __init__(self, backend: Callable[[str], Backend]) -> None:
         self._backend = backend
 
-    def sites(self, backend: str) -> Sequence[str]:
+    def addresses(self, backend: str) -> Sequence[str]:
         return ()
 
     def memory(self, backend: str) -> int | None:
@@ -74,20 +74,20 @@ class LocalBench:
         pass
 
     @contextlib.contextmanager
-    def open(self, backend: str, site: str, subgraph: Graph, threads: int) -> Iterator[Trial]:
+    def open(self, backend: str, address: str, subgraph: Graph, threads: int) -> Iterator[LoadedPart]:
         workload = compile_on(self._backend(backend), subgraph, threads)
 
         def run(inputs: Tensors) -> Ran:
             start = time.perf_counter()
             return Ran(workload.run(inputs), time.perf_counter() - start)
 
-        yield Trial(run, time.process_time)
+        yield LoadedPart(run, time.process_time)
 
-    def link(self) -> Link:
+    def link(self) -> LinkCost:
         """An array is handed on as it is, so a boundary is only the driver's bookkeeping, on cold caches."""
-        return Link(6e-5, 0.0)
+        return LinkCost(6e-5, 0.0)
 
-    def front(self, request_bytes: int, answer_bytes: int) -> Timed:
+    def client_call(self, request_bytes: int, answer_bytes: int) -> Timed:
         return Timed(0.0, 0.0)
 
     def fingerprint(self, backend: str) -> str:

@@ -19,7 +19,7 @@ from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.signature import Signature
 
 # A prediction that nobody asked for is made only if it is quick.
-_GLANCE_SECONDS, _SLOWEST_RUN_SECONDS, _LARGEST_MODEL_BYTES = 3.0, 0.5, 512 << 20
+_PREDICTION_SECONDS, _SLOWEST_RUN_SECONDS, _LARGEST_MODEL_BYTES = 3.0, 0.5, 512 << 20
 _MOST_LAYERS = 3000  # an engine can take longer than all of planning to compile more
 
 
@@ -32,10 +32,10 @@ def choose_plan(
     predict: bool = False,
 ) -> Plan:
     """Its stages have their replicas and threads. With `predict`, even a plan that is not tuned is timed."""
-    saved, contenders = settings.saved, () if settings.saved else lineup.contenders
-    bench.get_ready(contenders)
+    saved, searched = settings.saved, () if settings.saved else lineup.searched
+    bench.get_ready(searched)
     advisors.may_be_absent.update(lineup.unnamed)
-    needed = [choice.name for choice in lineup.choices if contenders]
+    needed = [choice.name for choice in lineup.choices if searched]
     needed += [stage.backend for stage in saved.stages] if saved else []
     planner = Planner(
         graph,
@@ -53,15 +53,15 @@ def choose_plan(
     if not plan.partitions:
         return plan
     stages = Counter(stage.backend for stage in plan.stages)
-    may_be_unlike = any(count > 1 and len(bench.sites(backend)) > 1 for backend, count in stages.items())
+    may_be_unlike = any(count > 1 and len(bench.addresses(backend)) > 1 for backend, count in stages.items())
     is_small = sum(stage.memory_bytes for stage in plan.stages) <= _LARGEST_MODEL_BYTES
-    if contenders or settings.tuning.goal or (may_be_unlike and is_small and settings.tuning.tune_seconds):
+    if searched or settings.tuning.goal or (may_be_unlike and is_small and settings.tuning.tune_seconds):
         return _tuned(graph, planner, lineup, advisors, settings, bench)
     if predict and settings.tuning.tune_seconds and _is_quick(planner, plan):
         from dinfer.measure.tuning.tuner import Tuner
 
-        budget = Budget(min(_GLANCE_SECONDS, settings.tuning.tune_seconds), quiet=True)
-        return Tuner(planner, bench, settings, budget).glance(plan)
+        budget = Budget(min(_PREDICTION_SECONDS, settings.tuning.tune_seconds), quiet=True)
+        return Tuner(planner, bench, settings, budget).predict_only(plan)
     return _placed(plan, settings, bench)
 
 
@@ -100,7 +100,7 @@ def _resized(plan: Plan, settings: LoadSettings, bench: Bench) -> Plan:
 
 
 def _placed(plan: Plan, settings: LoadSettings, bench: Bench) -> Plan:
-    return place(plan, bench.sites, bench.cores, settings.replicas, settings.threads, None, bench.served)
+    return place(plan, bench.addresses, bench.cores, settings.replicas, settings.threads, None, bench.served)
 
 
 def _tuned(
@@ -111,11 +111,11 @@ def _tuned(
 
     tuner = Tuner(planner, bench, settings, Budget(settings.tuning.tune_seconds))
     present = [choice for choice in lineup.choices if advisors.is_present(choice.name)]
-    machines = [(choice, bench.fingerprint(choice.name), bench.sites(choice.name)) for choice in present]
+    machines = [(choice, bench.fingerprint(choice.name), bench.addresses(choice.name)) for choice in present]
     tuning = replace(settings.tuning, goal=tuner.goal, samples=())
     facts = (
         replace(settings, tuning=tuning, backends=None, options=None),
-        lineup.contenders,
+        lineup.searched,
         bench.cores,
         bench.served,
     )
@@ -123,8 +123,8 @@ def _tuned(
     if (saved := cache.read()) and saved.findings:
         with contextlib.suppress(Error):  # a backend has since failed to compile a layer
             return planner.plan_as_saved(replace(saved, findings=replace(saved.findings, cached=True)))
-    plan = tuner.tune(lineup.contenders)
-    if lineup.contenders:
+    plan = tuner.tune(lineup.searched)
+    if lineup.searched:
         plan = replace(plan, backends=_with_safe_fallbacks(plan, lineup))
     if tuner.is_worth_keeping:
         cache.write(SavedPlan.of(plan))
@@ -132,7 +132,7 @@ def _tuned(
 
 
 def _with_safe_fallbacks(plan: Plan, lineup: Lineup) -> tuple[BackendChoice, ...]:
-    """A winner may fall back to the usual backends, but nothing to a contender that was not checked."""
+    """A chosen backend may fall back to the usual backends, but nothing to one that was not checked."""
     usual = [c for c in lineup.choices if c.name in default_backends(plan.graph)]
     used = {stage.backend for stage in plan.stages}
     return (*(c for c in lineup.choices if c.name in used and c not in usual), *usual)

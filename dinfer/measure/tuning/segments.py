@@ -16,12 +16,12 @@ from dinfer.ir.dialects import Trait, get_dialect
 from dinfer.ir.graph import Array, Graph
 from dinfer.measure.tuning.bench import Bench, Tensors
 from dinfer.measure.tuning.budget import Budget
-from dinfer.measure.tuning.timing import Outcome, Part, race
+from dinfer.measure.tuning.timing import Outcome, Part, measure
 from dinfer.measure.verify.difference import EXACT, difference
 from dinfer.measure.verify.random_inputs import random_inputs
 from dinfer.runtime.signature import Signature
 
-Site = tuple[str, str]
+Location = tuple[str, str]
 """A backend, and the address of a standalone worker or else nothing."""
 
 _REPEATS = 4
@@ -37,7 +37,7 @@ class Segment:
     backend: str
     """The one that the order of preference gives it to."""
     units: Sequence[Unit]
-    outcomes: dict[Site, Outcome] = field(default_factory=dict)
+    outcomes: dict[Location, Outcome] = field(default_factory=dict)
     """All on the same inputs, which are what the preferred backends computed before it."""
 
     def on(self, backend: str) -> Outcome | None:
@@ -51,7 +51,7 @@ def rows_of(sample: Tensors) -> int:
     return first[0] if first and not others else 0
 
 
-class Course:
+class SegmentedModel:
     def __init__(self, planner: Planner, bench: Bench, budget: Budget, tuning: Tuning, threads: int) -> None:
         self.planner, self.bench, self.budget, self.threads = planner, bench, budget, threads
         self.segments: Sequence[Segment] = ()
@@ -70,19 +70,22 @@ class Course:
     def graph(self) -> Graph:
         return self.planner.graph
 
-    def part(self, backend: str, units: Iterable[Unit], site: str = "") -> Part:
-        sites = self.bench.sites(backend)
+    def part(self, backend: str, units: Iterable[Unit], address: str = "") -> Part:
+        addresses = self.bench.addresses(backend)
         return Part(
-            backend, self.planner.subgraph(list(units), backend), self.threads, site or next(iter(sites), "")
+            backend,
+            self.planner.subgraph(list(units), backend),
+            self.threads,
+            address or next(iter(addresses), ""),
         )
 
     def parts(self, pieces: Sequence[Piece]) -> list[Part]:
         return [self.part(piece.backend, piece.units) for piece in self.planner.pieces(None, pieces)]
 
-    def race(
+    def measure(
         self, entries: Sequence[Sequence[Part]], samples: Sequence[Tensors], seconds: float, copies: int = 1
     ) -> list[Outcome]:
-        outcomes = race(self.bench, self.budget, entries, samples, seconds, copies)
+        outcomes = measure(self.bench, self.budget, entries, samples, seconds, copies)
         self.lost_a_worker |= any(outcome.was_lost for outcome in outcomes)
         return outcomes
 
@@ -95,7 +98,7 @@ class Course:
         backends = {part.backend for parts in entries for part in parts}
         for copies in (max(self.batch_rows // rows, 1) if rows else 1, 1):
             if all(self.planner.room.is_roomy(backend, len(entries), copies) for backend in backends):
-                return self.race(entries, samples, seconds, copies)
+                return self.measure(entries, samples, seconds, copies)
         return [self._one_by_one(parts, samples, seconds / len(entries)) for parts in entries]
 
     def first_run(self, entries: Sequence[Sequence[Part]], seconds: float, samples: int) -> list[Outcome]:
@@ -136,7 +139,7 @@ class Course:
         whole = Outcome([{} for _ in samples])
         for part in parts:
             known = [{**sample, **values} for sample, values in zip(samples, whole.values, strict=True)]
-            (outcome,) = self.race([[part]], known, seconds / len(parts))
+            (outcome,) = self.measure([[part]], known, seconds / len(parts))
             if outcome.error is not None:
                 return outcome
             whole.times += outcome.times
@@ -144,20 +147,26 @@ class Course:
                 values.update(more)
         return whole
 
-    def time_segments(self, count: int, rivals: Callable[[Segment], Iterable[str]]) -> None:
-        """Each on its own backend and on its rivals, at every site of theirs."""
+    def time_segments(self, count: int, alternatives: Callable[[Segment], Iterable[str]]) -> None:
+        """Each on its own backend and on its alternatives, at every address of theirs."""
         self.known = [dict(sample) for sample in self.samples]
         segments = [Segment(piece.backend, piece.units) for piece in self.planner.segments(count)]
         for index, segment in enumerate(segments):
             self.budget.show(
                 0.2 + 0.5 * index / len(segments), f"timing segment {index + 1} of {len(segments)}"
             )
-            backends = dict.fromkeys([segment.backend, *rivals(segment)])
-            sites = [(backend, site) for backend in backends for site in self.bench.sites(backend) or [""]]
-            seconds = min(_SECONDS_FOR_A_SEGMENT * len(sites), self.budget.left / (len(segments) - index) / 2)
-            entries = [[self.part(backend, segment.units, site)] for backend, site in sites]
-            outcomes = self.race(entries, self.known, max(seconds, 1e-9))
-            segment.outcomes = dict(zip(sites, outcomes, strict=True))
+            backends = dict.fromkeys([segment.backend, *alternatives(segment)])
+            locations = [
+                (backend, address)
+                for backend in backends
+                for address in self.bench.addresses(backend) or [""]
+            ]
+            seconds = min(
+                _SECONDS_FOR_A_SEGMENT * len(locations), self.budget.left / (len(segments) - index) / 2
+            )
+            entries = [[self.part(backend, segment.units, address)] for backend, address in locations]
+            outcomes = self.measure(entries, self.known, max(seconds, 1e-9))
+            segment.outcomes = dict(zip(locations, outcomes, strict=True))
             if (own := segment.on(segment.backend) or outcomes[0]).error is not None:
                 raise Unmeasurable(f"a segment failed: {own.problem}")
             for known, values in zip(self.known, own.values, strict=True):

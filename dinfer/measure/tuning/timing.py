@@ -12,14 +12,14 @@ import numpy as np
 from dinfer.compiler.planner.estimates.predict import Timed
 from dinfer.errors import Error, UnavailableError, brief
 from dinfer.ir.graph import Array, Graph
-from dinfer.measure.tuning.bench import Bench, Ran, Tensors, Trial
+from dinfer.measure.tuning.bench import Bench, LoadedPart, Ran, Tensors
 from dinfer.measure.tuning.budget import Budget, OutOfTime
 from dinfer.runtime.retry import with_retries
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
 # The first run of a turn finds the caches full of another's data, and perhaps its threads still spinning.
 _SETTLING_SECONDS, _MOST_RUNS_IN_A_TURN = 0.012, 5
-# They bound the time that batches add: for one batch in a contest, and for one run of every size.
+# They bound the time that batches add: for one batch in the backend search, and for one run of every size.
 _LONGEST_BATCH_SECONDS, _LONGEST_ROUND_SECONDS = 0.1, 0.4
 
 
@@ -27,7 +27,7 @@ class Part(NamedTuple):
     backend: str
     subgraph: Graph
     threads: int
-    site: str = ""
+    address: str = ""
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Outcome:
         return brief(self.error if isinstance(self.error, Error) else repr(self.error), 300)
 
 
-def race(
+def measure(
     bench: Bench,
     budget: Budget,
     entries: Sequence[Sequence[Part]],
@@ -83,19 +83,19 @@ def race(
     return outcomes
 
 
-def race_batches(
+def measure_batches(
     bench: Bench, budget: Budget, parts: Sequence[Part], sample: Tensors, sizes: Sequence[int]
 ) -> dict[int, Outcome]:
     """Times one entry on so many copies of the sample. The sizes double, and it leaves out the slow ones."""
     outcomes: dict[int, Outcome] = {}
     runners: list[tuple[Outcome, list[_Runner]]] = []
     with contextlib.ExitStack() as cleanup:
-        trials: list[Trial] = []
+        loaded: list[LoadedPart] = []
         for copies in sizes:
             outcome = outcomes[copies] = Outcome()
             with _blaming(outcome):
-                trials = trials or _open(bench, budget, parts, cleanup)
-                own = list(map(_Runner, trials, parts))
+                loaded = loaded or _open(bench, budget, parts, cleanup)
+                own = list(map(_Runner, loaded, parts))
                 outcome.values = [_run_through(own, joined(sample, copies), budget)]
                 runners.append((outcome, own))
                 # An engine may do much of its compiling in the first run of a shape.
@@ -112,12 +112,16 @@ def joined(sample: Tensors, copies: int) -> Tensors:
     return {name: np.concatenate([array] * copies) for name, array in sample.items()}
 
 
-def _open(bench: Bench, budget: Budget, parts: Sequence[Part], cleanup: contextlib.ExitStack) -> list[Trial]:
-    trials = []
+def _open(
+    bench: Bench, budget: Budget, parts: Sequence[Part], cleanup: contextlib.ExitStack
+) -> list[LoadedPart]:
+    loaded = []
     for part in parts:
         budget.check()
-        trials.append(cleanup.enter_context(bench.open(part.backend, part.site, part.subgraph, part.threads)))
-    return trials
+        loaded.append(
+            cleanup.enter_context(bench.open(part.backend, part.address, part.subgraph, part.threads))
+        )
+    return loaded
 
 
 def _copies_taken(runners: Sequence["_Runner"], sample: Tensors, most: int, budget: Budget) -> int:
@@ -147,8 +151,8 @@ def _time_in_turns(
 
 
 class _Runner:
-    def __init__(self, trial: Trial, part: Part) -> None:
-        self._trial, self._names, self._threads = trial, part.subgraph.inputs, part.threads
+    def __init__(self, loaded: LoadedPart, part: Part) -> None:
+        self._loaded, self._names, self._threads = loaded, part.subgraph.inputs, part.threads
         self.times: list[float] = []
         self._cpu = self._wall = 0.0
 
@@ -158,8 +162,8 @@ class _Runner:
 
     def run_for_cpu(self) -> float:
         """A run that also shows how busy it keeps its process. Gives its time."""
-        before, seconds = self._trial.cpu_seconds(), self.run_again().seconds
-        self._cpu, self._wall = self._cpu + self._trial.cpu_seconds() - before, self._wall + seconds
+        before, seconds = self._loaded.cpu_seconds(), self.run_again().seconds
+        self._cpu, self._wall = self._cpu + self._loaded.cpu_seconds() - before, self._wall + seconds
         return seconds
 
     def timed(self, copies: int) -> Timed:
@@ -168,15 +172,15 @@ class _Runner:
         return Timed(statistics.median_low(self.times) / copies, busy)
 
     def run_again(self) -> Ran:
-        return with_retries(lambda: self._trial.run(self._inputs))
+        return with_retries(lambda: self._loaded.run(self._inputs))
 
 
 def _take_turn(runners: Sequence[_Runner]) -> None:
     """The parts run in their order, as they will: each finds the caches as the one before left them."""
-    laps = [[runner.run_for_cpu() for runner in runners]]
-    while sum(map(sum, laps)) < _SETTLING_SECONDS and len(laps) < _MOST_RUNS_IN_A_TURN:
-        laps.append([runner.run_again().seconds for runner in runners])
-    for runner, *times in zip(runners, *(laps[1:] or laps), strict=True):
+    passes = [[runner.run_for_cpu() for runner in runners]]
+    while sum(map(sum, passes)) < _SETTLING_SECONDS and len(passes) < _MOST_RUNS_IN_A_TURN:
+        passes.append([runner.run_again().seconds for runner in runners])
+    for runner, *times in zip(runners, *(passes[1:] or passes), strict=True):
         runner.times += times
 
 

@@ -10,7 +10,7 @@ from dinfer.options.model import SchedulingOptions
 from dinfer.serving.gateway.contract import Contract
 
 
-class Labels(NamedTuple):
+class LabelFile(NamedTuple):
     file_name: str
     names: tuple[str, ...]
 
@@ -26,7 +26,7 @@ class Policy(SchedulingOptions):
     """Of the wait in the queue, in seconds."""
     timeout_limits: Literal["request", "queue", "nothing"] = "request"
     """What a request's own `timeout` applies to."""
-    labels: Mapping[str, Labels] = field(default_factory=dict)
+    labels: Mapping[str, LabelFile] = field(default_factory=dict)
     """By output."""
     input_formats: Mapping[str, str] = field(default_factory=dict)
     parameters: Mapping[str, str] = field(default_factory=dict)

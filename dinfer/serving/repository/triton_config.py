@@ -8,7 +8,7 @@ from google.protobuf.text_format import ParseBool, ParseError
 
 from dinfer.errors import ModelError, brief
 from dinfer.runtime.wire.datatypes import CONFIG_TYPES
-from dinfer.serving.gateway.catalogue import Labels
+from dinfer.serving.gateway.catalogue import LabelFile
 from dinfer.serving.gateway.contract import Sizes
 from dinfer.serving.repository.entries import DEEPEST, Configuration, Listed, Listing
 from dinfer.serving.repository.text_files import read_text
@@ -75,7 +75,7 @@ def _follow_tensor(tensor: Fields, kind: str, folder: Path, into: Configuration)
         into.policy.setdefault("input_formats", {})[name] = layout
     if file_name := _text(tensor, "label_filename"):
         text = read_text(folder / _within(file_name)).replace("\r\n", "\n").removesuffix("\n")
-        into.policy.setdefault("labels", {})[name] = Labels(file_name, tuple(text.split("\n")))
+        into.policy.setdefault("labels", {})[name] = LabelFile(file_name, tuple(text.split("\n")))
     if not name:
         raise ValueError(f"an {kind} has no name")
     data_type = _text(tensor, "data_type")

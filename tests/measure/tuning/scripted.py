@@ -8,12 +8,12 @@ from unittest import mock
 import numpy as np
 
 from dinfer.backend import Device
-from dinfer.compiler.planner.estimates.predict import Link, Timed
+from dinfer.compiler.planner.estimates.predict import LinkCost, Timed
 from dinfer.compiler.planner.settings import Constraints, Tuning
 from dinfer.errors import BackendError
 from dinfer.ir.dialects.files import read_model
 from dinfer.measure.tuning import choose_plan
-from dinfer.measure.tuning.bench import Ran, Trial
+from dinfer.measure.tuning.bench import LoadedPart, Ran
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
 from tests.support.models import onnx_file
@@ -40,7 +40,7 @@ class Script:
     """What each row of a matrix adds to a layer's time."""
     batch_error: float = 0.0
     most_rows: int = 1000
-    sites: dict = field(default_factory=dict)
+    addresses: dict = field(default_factory=dict)
     """How many times slower each standalone worker is."""
     parallel: bool = False
     busy: float = 1.0
@@ -50,7 +50,7 @@ class Script:
 
 class ScriptedBench:
     def __init__(self, cores=4, served=True, link_ms=0.01, **scripts):
-        self.cores, self.served, self._link = cores, served, Link(link_ms / 1000, 0.0)
+        self.cores, self.served, self._link = cores, served, LinkCost(link_ms / 1000, 0.0)
         self.scripts = {"onnxruntime": Script(), "reference": Script(10), **scripts}
         self.now = self._cpu = 0.0
         self.opened, self.inputs = [], []
@@ -73,8 +73,8 @@ class ScriptedBench:
         ):
             return choose_plan(graph, lineup, advisors, settings, self, predict)
 
-    def sites(self, backend):
-        return list(self.scripts[backend].sites)
+    def addresses(self, backend):
+        return list(self.scripts[backend].addresses)
 
     def memory(self, backend):
         return self.scripts[backend].memory
@@ -85,14 +85,14 @@ class ScriptedBench:
     def link(self):
         return self._link
 
-    def front(self, request_bytes, answer_bytes):
+    def client_call(self, request_bytes, answer_bytes):
         return Timed(2 * self._link.seconds, 1.0)
 
     def fingerprint(self, backend):
         return self.scripts[backend].version
 
     @contextlib.contextmanager
-    def open(self, backend, site, subgraph, threads):
+    def open(self, backend, address, subgraph, threads):
         script = self.scripts[backend]
         self.opened.append(backend)
 
@@ -109,13 +109,13 @@ class ScriptedBench:
                 error = script.errors.get(number, 0) + script.batch_error * (rows > 1)
                 values[layer.name] = exact + np.float32(error)
                 seconds += rows * script.row_ms / 1000
-                seconds += script.ms_of.get(number, script.ms) * script.sites.get(site, 1) / 1000
+                seconds += script.ms_of.get(number, script.ms) * script.addresses.get(address, 1) / 1000
             self._cpu += seconds * script.busy
             seconds /= threads if script.parallel else 1
             self.now += seconds
             return Ran({name: values[name] for name in subgraph.outputs}, seconds)
 
-        yield Trial(run, lambda: self._cpu)
+        yield LoadedPart(run, lambda: self._cpu)
 
     def _advisor(self, backend):
         refused = {f"t{number}": "it is scripted to refuse" for number in self.scripts[backend].refuses}

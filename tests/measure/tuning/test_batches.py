@@ -89,11 +89,11 @@ def test_rows_that_depend_on_each_other_are_never_joined(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "most_rows", "winner"), [(1, 1000, "onnxruntime"), (16, 1000, "npu"), (16, 1, "onnxruntime")]
+    ("size", "most_rows", "best"), [(1, 1000, "onnxruntime"), (16, 1000, "npu"), (16, 1, "onnxruntime")]
 )
-def test_backends_compete_at_the_size_that_is_given(chain, size, most_rows, winner):
+def test_backends_are_compared_at_the_size_that_is_given(chain, size, most_rows, best):
     """Unless the model fails on a batch, and so will be served without."""
     bench = ScriptedBench(onnxruntime=Script(0, row_ms=1, most_rows=most_rows), npu=Script(4))
     plan = bench.plan(chain, tuning={"max_batch": size})
-    assert (layout(plan), plan.notes) == (f"{winner}:01", ())
-    assert plan.stages[0].seconds == pytest.approx(0.008 if winner == "npu" else 0.002)
+    assert (layout(plan), plan.notes) == (f"{best}:01", ())
+    assert plan.stages[0].seconds == pytest.approx(0.008 if best == "npu" else 0.002)

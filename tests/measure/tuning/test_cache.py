@@ -28,7 +28,7 @@ def test_the_second_time_nothing_is_run(chain):
         {"shapes": {"x": [7]}},
         {"cores": 8},
         {"npu": Script(version="2")},
-        {"npu": Script(sites={"board:1": 1})},
+        {"npu": Script(addresses={"board:1": 1})},
         {"stages": 4},
         {"tuning": {"goal": "latency"}},
         {"tuning": {"tolerance": 0.5}},

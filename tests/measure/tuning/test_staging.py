@@ -32,7 +32,7 @@ def test_as_many_stages_as_are_asked_for(tmp_path):
 
 
 def test_a_slow_worker_gets_less_of_the_model(tmp_path):
-    npu = Script(sites={"slow:1": 3, "a:1": 1, "b:1": 1, "c:1": 1}, busy=0)
+    npu = Script(addresses={"slow:1": 3, "a:1": 1, "b:1": 1, "c:1": 1}, busy=0)
     plan = ScriptedBench(npu=npu).plan(chain_file(tmp_path, ["Sin"] * 40), "npu", stages=4)
     layers = {plan.stages[each.stage].workers: len(each.subgraph.layers) for each in plan.partitions}
     assert layers == {("a:1",): 12, ("b:1",): 12, ("c:1",): 12, ("slow:1",): 4}
@@ -42,18 +42,20 @@ def test_a_slow_worker_gets_less_of_the_model(tmp_path):
 
 
 def test_unlike_replicas_add_up(chain):
-    plan = ScriptedBench(npu=Script(sites={"a:1": 1, "slow:1": 4})).plan(chain, "npu", predict=True)
+    plan = ScriptedBench(npu=Script(addresses={"a:1": 1, "slow:1": 4})).plan(chain, "npu", predict=True)
     assert plan.findings.predicted.requests_per_second == pytest.approx(1 / 0.008 + 1 / 0.032, rel=0.01)
 
 
 def test_stages_that_share_a_worker_take_turns(chain):
-    found = ScriptedBench(npu=Script(sites={"a:1": 1})).plan(chain, "npu", stages=4, predict=True).findings
+    found = (
+        ScriptedBench(npu=Script(addresses={"a:1": 1})).plan(chain, "npu", stages=4, predict=True).findings
+    )
     for prediction in (found.predicted, found.replicated):
         assert prediction.requests_per_second == pytest.approx(1 / 0.008, rel=0.01)
 
 
 def test_unlike_devices_make_a_pipeline_for_throughput_but_not_for_latency(chain):
-    bench = ScriptedBench(npu=Script(1, sites={"a:1": 1}), dsp=Script(3, sites={"b:1": 1}))
+    bench = ScriptedBench(npu=Script(1, addresses={"a:1": 1}), dsp=Script(3, addresses={"b:1": 1}))
     plan = bench.plan(chain, "auto,npu,dsp", tuning=THROUGHPUT)
     assert layout(plan) in ("npu:012345 dsp:67", "dsp:01 npu:234567")
     assert [each.backends.count(">") for each in plan.findings.candidates if each.chosen] == [1]
@@ -64,7 +66,7 @@ def test_unlike_devices_make_a_pipeline_for_throughput_but_not_for_latency(chain
 
 
 def test_a_pipeline_of_devices_must_beat_all_the_cores(chain):
-    bench = ScriptedBench(cores=8, npu=Script(sites={"a:1": 1}), dsp=Script(sites={"b:1": 1}))
+    bench = ScriptedBench(cores=8, npu=Script(addresses={"a:1": 1}), dsp=Script(addresses={"b:1": 1}))
     assert layout(bench.plan(chain)) == "onnxruntime:01234567"
 
 

@@ -9,7 +9,7 @@ from dinfer.compiler.planner.plan import Plan, Prediction
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkCost:
     """One way between two workers."""
 
     seconds: float
@@ -26,7 +26,7 @@ class Timed:
     """The cores that it keeps busy meanwhile. A device's is near 0."""
 
 
-class Front(NamedTuple):
+class ClientCall(NamedTuple):
     """Between a client and the gateway."""
 
     request_bytes: int
@@ -35,7 +35,9 @@ class Front(NamedTuple):
     """For both ends together."""
 
 
-def predict(plan: Plan, times: Sequence[Timed], link: Link, front: Front, cores: int | None) -> Prediction:
+def predict(
+    plan: Plan, times: Sequence[Timed], link: LinkCost, client: ClientCall, cores: int | None
+) -> Prediction:
     """The client, the gateway and all but standalone workers share the `cores`."""
     done: list[float] = []
     per_stage, shared = [0.0] * len(plan.stages), 0.0
@@ -43,32 +45,34 @@ def predict(plan: Plan, times: Sequence[Timed], link: Link, front: Front, cores:
         hop = link.carry(
             sum(plan.typical_bytes[copy.name] for copy in partition.copies)
             if partition.copies
-            else front.request_bytes
+            else client.request_bytes
         )
         ready = max((done[copy.attributes["source"]] for copy in partition.copies), default=0.0)
         done.append(ready + hop + timed.seconds)
         per_stage[partition.stage] += hop + timed.seconds
         shared += 0 if plan.stages[partition.stage].workers else hop + timed.seconds * timed.busy
-    on_sites: dict[tuple[str, ...], float] = defaultdict(float)  # stages may share standalone workers
+    on_standalone: dict[tuple[str, ...], float] = defaultdict(float)  # stages may share standalone workers
     for stage, seconds in zip(plan.stages, per_stage, strict=True):
-        on_sites[stage.workers] += seconds
+        on_standalone[stage.workers] += seconds
     rates = [
-        (stage.replicas or 1) / (on_sites[stage.workers] if stage.workers else seconds)
+        (stage.replicas or 1) / (on_standalone[stage.workers] if stage.workers else seconds)
         for stage, seconds in zip(plan.stages, per_stage, strict=True)
     ]
-    return _through_a_gateway(max(done, default=0.0), rates, shared, link, front, cores)
+    return _through_a_gateway(max(done, default=0.0), rates, shared, link, client, cores)
 
 
-def predict_replicas(whole: Timed, workers: int, link: Link, front: Front, cores: int | None) -> Prediction:
+def predict_replicas(
+    whole: Timed, workers: int, link: LinkCost, client: ClientCall, cores: int | None
+) -> Prediction:
     """For the uncut model on each of that many workers."""
-    seconds, shared = (link.carry(front.request_bytes) + whole.seconds * share for share in (1, whole.busy))
-    return _through_a_gateway(seconds, [workers / seconds], shared, link, front, cores)
+    seconds, shared = (link.carry(client.request_bytes) + whole.seconds * share for share in (1, whole.busy))
+    return _through_a_gateway(seconds, [workers / seconds], shared, link, client, cores)
 
 
 def _through_a_gateway(
-    path: float, rates: Sequence[float], shared: float, link: Link, front: Front, cores: int | None
+    path: float, rates: Sequence[float], shared: float, link: LinkCost, client: ClientCall, cores: int | None
 ) -> Prediction:
-    back, cpu = link.carry(front.answer_bytes), front.call.seconds * front.call.busy
+    back, cpu = link.carry(client.answer_bytes), client.call.seconds * client.call.busy
     gateway = back + cpu / 2  # its one thread does the server's half of the call
     most = min([*rates, 1 / gateway, *([cores / (shared + back + cpu)] if cores else [])])
-    return Prediction(front.call.seconds + path + back, most)
+    return Prediction(client.call.seconds + path + back, most)

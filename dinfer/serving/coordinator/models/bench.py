@@ -8,10 +8,10 @@ from functools import cached_property
 
 from dinfer.backend import Device
 from dinfer.backend.registry import BackendChoice
-from dinfer.compiler.planner.estimates.predict import Link, Timed
+from dinfer.compiler.planner.estimates.predict import LinkCost, Timed
 from dinfer.errors import Error
 from dinfer.ir.graph import Graph
-from dinfer.measure.tuning.bench import Ran, Tensors, Trial
+from dinfer.measure.tuning.bench import LoadedPart, Ran, Tensors
 from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import wire_alone
 from dinfer.serving.coordinator.deployment import Deployment
@@ -19,8 +19,8 @@ from dinfer.serving.coordinator.models.gateway_cost import measure_front
 from dinfer.serving.coordinator.remote_hosts import RemoteDriver
 from dinfer.serving.coordinator.worker_client import WorkerClient
 
-# Until trials have shown better, and for the size of tensors if none has been large enough to tell.
-_ON_ONE_HOST = Link(1.5e-4, 1 / 4e9)
+# Until runs have shown better, and for the size of tensors if none has been large enough to tell.
+_ON_ONE_HOST = LinkCost(1.5e-4, 1 / 4e9)
 _LARGE_BYTES = 256 << 10
 
 
@@ -33,7 +33,7 @@ class WorkerBench:
         self._trips: list[tuple[int, float]] = []
         """The bytes that each carried, and what it took beside the run."""
 
-    def sites(self, backend: str) -> Sequence[str]:
+    def addresses(self, backend: str) -> Sequence[str]:
         return [worker.address for worker in self._remotes.workers.get(backend, ())]
 
     def memory(self, backend: str) -> int | None:
@@ -45,8 +45,8 @@ class WorkerBench:
         self._deployment.start_one_of_each([self._choices[name] for name in backends])
 
     @contextlib.contextmanager
-    def open(self, backend: str, site: str, subgraph: Graph, threads: int) -> Iterator[Trial]:
-        worker, remote = self._worker(backend, site), self._remote
+    def open(self, backend: str, address: str, subgraph: Graph, threads: int) -> Iterator[LoadedPart]:
+        worker, remote = self._worker(backend, address), self._remote
         wiring, spec = wire_alone(subgraph, "(tuning)")
 
         routed = remote.route_alone(wiring, worker.info.id)
@@ -67,13 +67,13 @@ class WorkerBench:
         try:
             worker.load(spec, threads)
             remote.link(worker.info.id, worker.address)
-            yield Trial(run, lambda: worker.describe().cpu_seconds)
+            yield LoadedPart(run, lambda: worker.describe().cpu_seconds)
         finally:
             with contextlib.suppress(Error):
                 worker.unload(wiring.plan_id)
 
-    def link(self) -> Link:
-        """From the round trips of the trials themselves, so with the cold caches that real ones meet."""
+    def link(self) -> LinkCost:
+        """From the round trips of the timed runs themselves, so with the cold caches that real ones meet."""
         if not self._trips:
             return _ON_ONE_HOST
         least = min(size for size, _ in self._trips)
@@ -82,9 +82,9 @@ class WorkerBench:
         )
         slopes = [(seconds - small) / size for size, seconds in self._trips if size >= least + _LARGE_BYTES]
         slope = statistics.median(slopes) if slopes else _ON_ONE_HOST.seconds_per_byte
-        return Link(max(small / 2, 1e-5), max(slope, 0.0))
+        return LinkCost(max(small / 2, 1e-5), max(slope, 0.0))
 
-    def front(self, request_bytes: int, answer_bytes: int) -> Timed:
+    def client_call(self, request_bytes: int, answer_bytes: int) -> Timed:
         return measure_front(request_bytes, answer_bytes)
 
     def fingerprint(self, backend: str) -> str:
@@ -100,12 +100,14 @@ class WorkerBench:
 
     def _devices(self, backend: str) -> Iterator[tuple[WorkerClient, Device]]:
         """Of the workers that answer."""
-        for site in self.sites(backend) or [""]:
+        for address in self.addresses(backend) or [""]:
             with contextlib.suppress(Error):
-                worker = self._worker(backend, site)
+                worker = self._worker(backend, address)
                 yield worker, with_retries(worker.device)
 
-    def _worker(self, backend: str, site: str) -> WorkerClient:
+    def _worker(self, backend: str, address: str) -> WorkerClient:
         return (
-            self._deployment.worker_at(site) if site else self._deployment.any_worker(self._choices[backend])
+            self._deployment.worker_at(address)
+            if address
+            else self._deployment.any_worker(self._choices[backend])
         )

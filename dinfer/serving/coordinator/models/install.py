@@ -45,7 +45,7 @@ class Planning:
         choices = {choice.name: choice for choice in self._lineup.choices}
         resources = resources_by_backend(settings.resources, self._lineup.choices, deployment.remotes.workers)
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(deployment.planning(resources, self._lineup.contenders))
+        self._cleanup.enter_context(deployment.planning(resources, self._lineup.searched))
         self.advisors = Advisors(lambda backend: deployment.any_worker(choices[backend]), settings.fallback)
         self._bench = WorkerBench(deployment, choices, cores, served)
         self._cleanup.callback(self._bench.close)

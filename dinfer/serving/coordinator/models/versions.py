@@ -18,7 +18,7 @@ from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.install import install
-from dinfer.serving.gateway.catalogue import Labels, Offer, Policy
+from dinfer.serving.gateway.catalogue import LabelFile, Offer, Policy
 from dinfer.serving.gateway.contract import Contract
 from dinfer.serving.gateway.metadata import check_servable
 from dinfer.serving.gateway.monitoring.outline import outline_of
@@ -90,7 +90,7 @@ class VersionLoader:
         settings = replace(settings, tuning=replace(settings.tuning, max_batch=policy.max_batch))
         for output, names in classes.items():
             logger.info("%s: the columns of %r are the classes %s.", entry.name, output, listing(names))
-            policy = replace(policy, labels={output: Labels("", names), **policy.labels})
+            policy = replace(policy, labels={output: LabelFile("", names), **policy.labels})
         notes = entry.configuration.notes
         plans, plan_ids, offers = {}, [], []
         try:

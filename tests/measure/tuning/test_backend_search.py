@@ -63,7 +63,7 @@ def test_a_backend_that_lacks_a_layer_can_win_the_others(chain):
     assert layout(plan) == "npu:0123 onnxruntime:4 npu:567"
 
 
-def test_a_slower_rival_loses_when_the_first_layer_is_not_the_engine_s(chain):
+def test_a_slower_backend_is_passed_over_when_the_first_layer_is_not_the_engine_s(chain):
     bench = ScriptedBench(onnxruntime=Script(refuses=[0]), reference=Script(10, {0: 0.5}), npu=Script(1.05))
     assert layout(bench.plan(chain, constraints={"keep_slivers": True})) == "reference:0 onnxruntime:1234567"
 
@@ -80,13 +80,13 @@ def test_a_pin_outranks_speed(chain):
 
 
 @pytest.mark.parametrize(
-    ("ms", "boards", "goal", "winner"),
+    ("ms", "boards", "goal", "best"),
     [(0.5, 1, "latency", "npu"), (0.5, 1, "throughput", "onnxruntime"), (2, 12, "throughput", "npu")],
 )
-def test_for_throughput_the_number_of_workers_counts(chain, ms, boards, goal, winner):
-    npu = Script(ms, sites={f"board{n}:1": 1 for n in range(boards)})
+def test_for_throughput_the_number_of_workers_counts(chain, ms, boards, goal, best):
+    npu = Script(ms, addresses={f"board{n}:1": 1 for n in range(boards)})
     plan = ScriptedBench(cores=4, npu=npu).plan(chain, tuning={"goal": goal})
-    assert layout(plan) == f"{winner}:01234567"
+    assert layout(plan) == f"{best}:01234567"
     assert (
         plan.findings.predicted.requests_per_second >= plan.findings.replicated.requests_per_second
         or goal == "latency"
