@@ -24,9 +24,10 @@ from dinfer.runtime.wiring import wire_alone
 from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer.testing import RemoteFaults
 from tests.support import corpus
+from tests.support.command import command
 from tests.support.load import steady_load
 from tests.support.models import floats, onnx_file
-from tests.support.processes import DINFER, is_alive, run, running, wait_until, wait_until_idle
+from tests.support.processes import DINFER, is_alive, running, wait_until, wait_until_idle
 
 pytestmark = pytest.mark.usefixtures("ray_address")
 
@@ -152,7 +153,7 @@ def test_a_persistent_error_degrades_one_partition_visibly_and_for_a_while(fault
             assert (partition["index"], partition["degraded"]["backend"]) == (1, "onnxruntime")
             assert (
                 "runs on onnxruntime, since mock failed: an injected"
-                in run("status", "-u", faulty.address).stdout
+                in command(f"status -u {faulty.address}").out
             )
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             lines = opener.open(f"http://{faulty.metrics_address}/metrics").read().decode().splitlines()
@@ -347,17 +348,17 @@ def board():
 
 def test_faults_in_a_remote_worker_while_planning_and_loading(board, model, tmp_path):
     def plan():
-        return run("plan", model, "--remote", board.address, "--tune-seconds", 0)
+        return command(f"plan {model} --remote {board.address} --tune-seconds 0")
 
     for stage in ("discovery", "support"):
         board.faults.add(stage, error="transient", nth=1)
-        assert "Refused" not in plan().stdout
+        assert "Refused" not in plan().out
         board.faults.add(stage, error="persistent")
-        assert f"an injected persistent error at {stage}" in plan().stdout
+        assert f"an injected persistent error at {stage}" in plan().out
         board.faults.reset()
 
     board.faults.fake_device("npu", feature_level=7)
-    assert "npu has 7" in plan().stdout
+    assert "npu has 7" in plan().out
     board.faults.reset()
 
     board.faults.add("compile", error="persistent")
@@ -376,12 +377,12 @@ def test_faults_in_a_remote_worker_while_planning_and_loading(board, model, tmp_
 @pytest.mark.parametrize(("offset", "older"), [(-1, "the worker"), (1, "the coordinator")])
 def test_a_worker_of_another_protocol_version_is_refused(board, model, offset, older):
     board.faults.fake_older_worker(PROTOCOL_VERSION + offset)
-    refused = run("plan", model, "--remote", board.address)
-    assert refused.returncode == 1
+    refused = command(f"plan {model} --remote {board.address}")
+    assert refused.status == 1
     assert (
         f"The worker at {board.address} speaks protocol version {PROTOCOL_VERSION + offset}, and the "
         f"coordinator version {PROTOCOL_VERSION}; upgrade dinfer on {older}."
-    ) in refused.stderr
+    ) in refused.err
 
 
 def test_a_worker_loads_nothing_for_a_coordinator_of_another_protocol_version(board, model):

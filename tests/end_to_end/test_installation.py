@@ -52,7 +52,11 @@ def compiled(tmp_path_factory):
     for path in target.rglob("*"):
         os.utime(path, (later, later))
     yield {"CARGO_TARGET_DIR": str(target)}
+    rebuilt = [
+        path.name for path in (target / "release" / "deps").iterdir() if path.stat().st_mtime < later - 1
+    ]
     shutil.rmtree(target)
+    assert rebuilt == [], "each build of the core adds minutes: run `make core` first"
 
 
 @pytest.fixture(scope="module")
