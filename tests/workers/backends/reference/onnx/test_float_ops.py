@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dinfer_workers.backends.reference.arithmetic.error_function import erf
-from tests.backends.reference.onnx.models import single
+from tests.workers.backends.reference.onnx.models import single
 
 
 def test_the_error_function_is_as_exact_as_it_says():

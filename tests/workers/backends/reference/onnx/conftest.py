@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from dinfer.ir.dialects.files import read_model
-from tests.backends.reference.onnx.models import judge, single
 from tests.support.engines import assert_close
+from tests.workers.backends.reference.onnx.models import judge, single
 
 # On AVX2 onnxruntime's sums saturate unless the int8 factor is a constant, so the judge is given it as one.
 BYTE_PRODUCTS = {"MatMulInteger", "QLinearConv", "QLinearMatMul"} | {

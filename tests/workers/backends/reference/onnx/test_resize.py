@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dinfer.errors import InputError
-from tests.backends.reference.onnx.models import single
+from tests.workers.backends.reference.onnx.models import single
 
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 SCALES = [(2, 2), (0.5, 0.75), (1.5, 3), (1, 2.3), (0.6, 1.7)]

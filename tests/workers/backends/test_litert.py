@@ -7,10 +7,10 @@ import pytest
 
 import dinfer
 from dinfer.ir.graph import Quantization, TensorInfo
-from tests.backends.reference.test_tflite_detection import detector
 from tests.support.engines import assert_close
 from tests.support.models import floats, tflite_file, tflite_graph, tflite_layer
 from tests.support.single_op import SingleOp, Tensor, constant, quantization, random, result
+from tests.workers.backends.reference.tflite.test_detection import detector
 
 ALL_ENGINES = "litert,onnxruntime,openvino,reference"
 

@@ -105,6 +105,6 @@ def test_only_the_listed_cases_fail(cases, backends, listed, fewest):
 
 
 def test_the_page_gives_every_reason_with_its_count():
-    page = (Path(__file__).parents[2] / "docs" / "conformance.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "conformance.md").read_text()
     for reason, names in (FAIL_ON_BOTH | FAIL_ON_DEFAULT).items():
         assert f"| {reason} | {len(names)} |" in page

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dinfer.errors import InputError
-from tests.backends.reference.onnx.models import single
 from tests.support.engines import assert_close
+from tests.workers.backends.reference.onnx.models import single
 
 STEPS, BATCH, DEPTH, WIDTH = 5, 3, 4, 6
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

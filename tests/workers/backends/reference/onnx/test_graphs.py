@@ -5,8 +5,8 @@ import pytest
 
 from dinfer.errors import InputError
 from dinfer.ir.dialects.files import read_model
-from tests.backends.reference.onnx.models import parse
 from tests.support.engines import assert_close
+from tests.workers.backends.reference.onnx.models import parse
 
 
 def test_the_types_after_contrib_operators_are_inferred(backend, save):

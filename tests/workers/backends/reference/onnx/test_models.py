@@ -11,9 +11,9 @@ from onnxruntime.quantization import (
 )
 
 import dinfer
-from tests.backends.reference.onnx.models import judge, parse
 from tests.support import corpus
 from tests.support.engines import assert_close
+from tests.workers.backends.reference.onnx.models import judge, parse
 
 VISION = """g (float[1,3,8,8] x) => (float[1,5] y) <bool[1,1,1,4] mask = {1, 0, 0, 1}> {
     conv = Conv<pads = [1, 1, 1, 1]>(x, filters, bias)

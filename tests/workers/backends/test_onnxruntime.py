@@ -10,9 +10,9 @@ from dinfer.backend import Graph, Layer
 from dinfer.ir.dialects.files import read_model
 from dinfer_workers.backends.onnxruntime.backend import OnnxRuntimeBackend
 from dinfer_workers.backends.onnxruntime.versions import changed_since
-from tests.backends.reference.onnx.models import judge, parse, single
 from tests.support.engines import assert_close
 from tests.support.models import floats, onnx_file
+from tests.workers.backends.reference.onnx.models import judge, parse, single
 
 X = np.linspace(-1, 1, 48, dtype=np.float32).reshape(1, 1, 6, 8) ** 3
 BYTES = np.arange(48, dtype=np.uint8).reshape(X.shape)

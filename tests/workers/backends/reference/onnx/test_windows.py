@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.backends.reference.onnx.models import random_window, single
+from tests.workers.backends.reference.onnx.models import random_window, single
 
 GROUPINGS = [(1, 3, 4), (3, 2, 6), (4, 1, 4), (2, 1, 6)]  # groups, the depth of each, filters
 BYTE_PAIRS = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]

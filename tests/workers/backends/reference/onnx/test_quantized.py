@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.backends.reference.onnx.models import single
 from tests.support.engines import assert_close, own_engine
+from tests.workers.backends.reference.onnx.models import single
 
 either_byte = pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 byte_pairs = pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.backends.reference.onnx.models import single
 from tests.support.engines import assert_close
+from tests.workers.backends.reference.onnx.models import single
 
 X = np.arange(-11, 13, dtype=np.float32).reshape(2, 3, 4)
 ROW = np.float32([1, 2, 3])
