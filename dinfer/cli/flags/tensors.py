@@ -57,7 +57,7 @@ def input_sets(
     mean: str | None = None,
     std: str | None = None,
     *,
-    typical: Mapping[str, "Shape"] | None = None,
+    typical: Mapping[str, Sequence[int]] | None = None,
     aliases: Mapping[str, str] | None = None,
 ) -> list[dict[str, "Array"]]:
     """Parses the flags above, which are the arguments up to `std`, and reads their files."""
