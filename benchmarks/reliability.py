@@ -100,6 +100,10 @@ async def kills(count: int) -> list[Row]:
                 os.kill(rng.choice(pids), signal.SIGKILL if is_kill else signal.SIGSTOP)
                 start, answered = time.monotonic(), len(load.latencies)
                 await until(newcomer_serves)
+                if number % 50 == 0:
+                    print(
+                        f"{number} faults: {load.failures} of {len(load.latencies):,} failed", file=sys.stderr
+                    )
                 if is_kill:
                     replacements.append(time.monotonic() - start)
                     delays.append(max(load.latencies[answered:]))

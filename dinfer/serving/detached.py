@@ -3,17 +3,17 @@
 import contextlib
 import logging
 import os
-import threading
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dinfer.compiler.planner.explain import explain
-from dinfer.errors import Error, NotFoundError, UsageError, brief
+from dinfer.errors import Error, NotFoundError, UsageError, as_error
 from dinfer.serving.coordinator.models.sources import stem_of
 from dinfer.serving.coordinator.ray.session import EMBEDDED, ray_address, ray_session
 from dinfer.serving.coordinator.server import Server
+from dinfer.serving.coordinator.threads import in_background
 from dinfer.serving.gateway.outbox import Outbox
 from dinfer.serving.serve import serve
 
@@ -49,19 +49,18 @@ def serve_detached(model: str, arguments: Mapping[str, Any], most_plans: int) ->
     if ray_address(arguments["ray"]) == EMBEDDED:
         raise UsageError("An embedded Ray ends with its command, so --detach needs --ray ADDRESS.")
     with ray_session(arguments["ray"]):
-        from dinfer.serving.coordinator.estate import left_running
-        from dinfer.serving.coordinator.gateway_client import log_again
-        from dinfer.serving.coordinator.ray import actors, directory
-        from dinfer.serving.coordinator.ray import namespace as site
-        from dinfer.serving.coordinator.ray.node_probe import GATEWAY, Survey
+        from dinfer.serving.coordinator.ray import actors, directory, namespace
+        from dinfer.serving.coordinator.ray.gateways import log_again
+        from dinfer.serving.coordinator.ray.node_probe import GATEWAY, NodeProbe
         from dinfer.serving.coordinator.ray.removal import remove
+        from dinfer.serving.coordinator.recovery.snapshot import left_running
 
         name = directory.deployment_name(arguments["deployment"], arguments["name"] or stem_of(model))
         if directory.has_coordinator(name):
             raise directory.already_running(name)
         adopting = name in directory.deployments()
-        place, node = site.Site(Survey(embedded=False), name), actors.own_node()
-        if problem := place.survey.cluster([GATEWAY], only=node).barred.get(GATEWAY.name, {}).get(node):
+        place, node = namespace.Namespace(NodeProbe(embedded=False), name), actors.own_node()
+        if problem := place.nodes.cluster([GATEWAY], only=node).barred.get(GATEWAY.name, {}).get(node):
             raise Error(f"Ray cannot run a coordinator on this node: {problem}")
         variables = {key: value for key, value in os.environ.items() if key.startswith(_HANDED_DOWN)}
         start = model, {**arguments, "ray": None, "deployment": name}, os.getcwd(), variables, most_plans
@@ -112,7 +111,7 @@ class Coordinator:
         if not self._restarted:  # the command is waiting, and would show each line twice
             logging.getLogger("dinfer").addHandler(self._outbox)
             logging.getLogger("dinfer").propagate = False
-        threading.Thread(target=self._start, args=(model, arguments, folder, most_plans), daemon=True).start()
+        in_background("start", lambda: self._start(model, arguments, folder, most_plans))
 
     def progress(self) -> tuple[list[Any], Summary | Error | None]:
         if self._restarted:
@@ -128,7 +127,7 @@ class Coordinator:
                 self._server = serve(model, **arguments)
                 self._outcome = Summary.of(self._server, most_plans)
             except Exception as error:
-                self._outcome = error if isinstance(error, Error) else Error(brief(repr(error)))
+                self._outcome = as_error(error)
                 if not self._restarted:
                     return
                 logger.warning("Cannot take the deployment up again yet: %s", self._outcome)

@@ -5,6 +5,7 @@ no OpenVINO.
 """
 
 import json
+import re
 import sysconfig
 from collections import Counter
 from pathlib import Path
@@ -20,6 +21,7 @@ from tests.support.hosts import isolated_hosts
 from tests.support.load import steady_load
 from tests.support.models import floats, minilm, minilm_inputs, onnx_file
 from tests.support.processes import DINFER, wait_until
+from tests.support.triton import add_model
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
 TOKEN = "open-sesame"
@@ -103,6 +105,31 @@ def test_no_request_fails_while_a_host_is_cut_off_and_it_is_used_again_when_it_i
         (other,) = (host for host in hosts[1:3] if host is not victim)
         with connect(hosts, f"{other.address}:8001") as client:
             asking(client)(0)
+
+
+def test_a_frozen_gateway_holds_up_nobody_and_a_short_isolation_replaces_nothing(hosts):
+    add_model(folder := hosts.shared / "watched", "model", CHAIN)
+    options = "--replicas", 2, "--gateways", 2, "--watch", "--ray", hosts.ray, "--host", "0.0.0.0"
+    with hosts[0].running("serve", folder, *options) as server:
+        first, second = server.ready["gateways"]
+        (host,) = (host for host in hosts[1:] if second.startswith(f"{host.address}:"))
+        with connect(hosts, first) as client, connect(hosts, second) as other:
+            with hosts.cutting_off(hosts[0]):
+                wait_until(lambda: "does not answer, and nor does any other node" in server.log())
+            wait_until(lambda: len(places(client)[0]) == len(places(other)[0]) == 2)
+            wait_until(lambda: "answers again" in server.log())
+            assert "Lost" not in server.log()
+
+            host.run("sh", "-c", 'kill -STOP "$1"', "sh", other.status()["gateway"]["pid"])
+            with steady_load(asking(client), threads=2):
+                for worker in client.status()["workers"]:
+                    next(each for each in hosts if each.name == worker["host"]).kill(worker["pid"])
+                add_model(folder, "model", CHAIN, version=2)
+                wait_until(lambda: [each["version"] for each in client.status()["models"]] == ["2"], 60)
+            wait_until(lambda: re.search("The gateway at .* has taken over", server.log()), 60)
+            assert server.log().count("Lost the") == 3
+        with connect(hosts, second) as other:
+            asking(other)(0)
 
 
 def test_a_node_that_cannot_run_a_backend_is_named_and_left_out(hosts, tmp_path):

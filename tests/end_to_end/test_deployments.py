@@ -1,6 +1,7 @@
 """Deployments on a Ray that outlives them: their names, their coordinators' crashes, and `dinfer stop`."""
 
 import json
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -158,7 +159,7 @@ def test_ctrl_c_during_a_detached_start_leaves_nothing(tmp_path, deployments, mo
         if record.getMessage().startswith("Planning"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("dinfer.serving.coordinator.gateway_client.log_again", interrupt)
+    monkeypatch.setattr("dinfer.serving.coordinator.ray.gateways.log_again", interrupt)
     result = command(f"serve {onnx_file(tmp_path, CHAIN)} --detach --grpc-port 0")
     assert (result.status, result.out) == (0, "")
     wait_until(lambda: not deployments(), 5)
@@ -179,13 +180,31 @@ def test_stop_frees_a_standalone_worker_when_the_coordinator_is_gone(tmp_path, r
         assert not client.describe().partitions
 
 
-def test_a_server_with_no_name_ends_with_its_gateway(tmp_path):
+def test_the_only_gateway_is_replaced_on_its_ports_if_it_dies_or_freezes(tmp_path, caplog):
     with (
         dinfer.serve(onnx_file(tmp_path, CHAIN), replicas=1) as server,
         dinfer.Client(server.address) as client,
     ):
         assert server.deployment is None
-        psutil.Process(client.status(timeout=float("inf"))["gateway"]["pid"]).kill()
+        for count, ending in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
+            lost = psutil.Process(client.status(timeout=float("inf"))["gateway"]["pid"])
+            lost.send_signal(ending)
+            wait_until(lambda: caplog.text.count(f"gateway at {server.address} has taken over") == count, 60)  # noqa: B023
+            wait_until(lambda: command(f"status -u {server.address}").status == 0)
+            wait_until(lambda: not is_alive(lost))  # noqa: B023
+        with dinfer.Client(server.address) as client:
+            asking(client)(0)
+            assert (server.gateways, client.status()["replacements"]) == ([server.address], 0)
+
+
+def test_a_server_with_no_name_ends_if_it_cannot_have_a_gateway(tmp_path, monkeypatch):
+    monkeypatch.setattr("dinfer.serving.coordinator.server.GATEWAY_SECONDS", 1)
+    with (
+        dinfer.serve(onnx_file(tmp_path, CHAIN), replicas=1) as server,
+        dinfer.Client(server.address) as client,
+    ):
+        monkeypatch.setattr("dinfer.serving.coordinator.ray.gateways.RayGateways.nodes", lambda _: [])
+        psutil.Process(client.status()["gateway"]["pid"]).kill()
         with pytest.raises(UnavailableError, match="has died"):
             server.wait()
 

@@ -12,6 +12,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from threading import Event
 
 import grpc
 import numpy as np
@@ -259,16 +260,16 @@ def test_a_scrape_of_500_models_holds_up_nobody(server):
     def scrape():
         assert fetch(server.http_address, "GET", "/metrics").body.count(b"\ndinfer_model_ready{") >= 500
 
-    front = server._front
-    table, catalogue = front._table, front._catalogue
+    gateway = server._deployment.any_gateway()
+    table, catalogue = gateway._sent
     offer, names = catalogue.offers[0], [f"copy{number}" for number in range(500)]
     routes = table.plans[offer.plan_id]
     copies = {name: replace(routes, wiring=replace(routes.wiring, name=name, plan_id=name)) for name in names}
-    with contextlib.ExitStack() as stack:
-        front.publish(replace(table, plans={**table.plans, **copies}))
-        stack.callback(front.publish, table)
-        front.offer(
-            replace(catalogue, offers=[*catalogue.offers, *(replace(offer, plan_id=n) for n in names)])
-        )
-        stack.callback(front.offer, catalogue)
+    offers = [*catalogue.offers, *(replace(offer, plan_id=name) for name in names)]
+    gateway.update(
+        replace(table, plans={**table.plans, **copies}), replace(catalogue, offers=offers), Event()
+    )
+    try:
         check_others_go_on(server, [scrape])
+    finally:
+        gateway.update(table, catalogue, Event())

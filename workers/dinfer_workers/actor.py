@@ -1,5 +1,7 @@
 """A worker as a Ray actor. Ray only starts and stops it: requests come by gRPC."""
 
+import pickle
+
 import ray
 
 from dinfer.backend.environments import interpreter_for
@@ -12,26 +14,26 @@ from dinfer_workers.worker import Worker
 class WorkerActor:
     def __init__(self) -> None:
         self._worker: Worker | WorkerProcess | None = None
-        self._papers: object = None
+        self._snapshot: object = None
 
     def traits(self, kind: str) -> tuple[dict[str, float], int]:
         backend_class = load_class(kind)
         return dict(backend_class.resources), backend_class.concurrency
 
     def start(
-        self, choice: BackendChoice, token: str, settings: WorkerSettings, deed: object
+        self, choice: BackendChoice, token: str, settings: WorkerSettings, record: object
     ) -> tuple[str, str]:
         """Gives its address and node. One in another environment is a child, and is reached directly too."""
         arguments = choice, ray.util.get_node_ip_address(), 0, token, settings
         python = interpreter_for(load_class(choice.kind))
         self._worker = WorkerProcess(python, *arguments) if python else Worker(*arguments)
         place = self._worker.address, ray.get_runtime_context().get_node_id()
-        self._papers = deed, place
+        self._snapshot = record, pickle.dumps(place)
         return place
 
-    def papers(self) -> object:
+    def snapshot(self) -> object:
         """For a new coordinator. None until it has started."""
-        return self._papers
+        return self._snapshot
 
     def stop(self) -> None:
         if self._worker is not None:

@@ -46,7 +46,7 @@ def plan(
     from dinfer.ir.tensorfiles import check_writable
     from dinfer.loading import pick_graph
     from dinfer.runtime.load_settings import LoadSettings
-    from dinfer.serving.coordinator.runner import open_planner
+    from dinfer.serving.runner import open_planner
     from dinfer.tools.pictures import plan_to_dot, plan_to_html
 
     options = _FLAGS.read(given)

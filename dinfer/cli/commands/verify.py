@@ -61,7 +61,7 @@ def verify(
     from dinfer.measure.verify.random_inputs import random_inputs
     from dinfer.measure.verify.sides import make_sides
     from dinfer.runtime.load_settings import LoadSettings
-    from dinfer.serving.coordinator.runner import open_runner
+    from dinfer.serving.runner import open_runner
 
     bounds = Bounds(tolerance, tolerance_steps, output_tolerance)
     options = _FLAGS.read(given)

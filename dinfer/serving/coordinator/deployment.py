@@ -1,161 +1,254 @@
-"""Puts plans on workers, and takes them off."""
+"""A deployment, for whoever plans its models. Its methods change the desired state and wait for the loop."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import logging
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan
-from dinfer.errors import Error
+from dinfer.errors import Error, UnavailableError
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring, wire
-from dinfer.serving.coordinator.inheritance import Testament, fingerprint
-from dinfer.serving.coordinator.loading import check_room, load, share_of
-from dinfer.serving.coordinator.placed import Elasticity, PlacedStage, Placement
-from dinfer.serving.coordinator.placement.assignment import Want
+from dinfer.serving.coordinator.control.desired import Desired, PlanSpec, StageSpec
+from dinfer.serving.coordinator.control.loop import ControlLoop
+from dinfer.serving.coordinator.control.observed import Health, Observed, Phase, Worker
+from dinfer.serving.coordinator.control.plan_rules import is_away
+from dinfer.serving.coordinator.placement.assignment import PlacementRequest, Usage
+from dinfer.serving.coordinator.placement.requests import WorkerSpecs
 from dinfer.serving.coordinator.placement.resources import Resources
-from dinfer.serving.coordinator.pool import WorkerPool
-from dinfer.serving.coordinator.replicas import Replicas
-from dinfer.serving.coordinator.routebook import Routebook
-from dinfer.serving.coordinator.seat import Seat
-from dinfer.serving.coordinator.staffing import Staffing
+from dinfer.serving.coordinator.processes import Processes
+from dinfer.serving.coordinator.recovery.adoption import adopt, fingerprint
+from dinfer.serving.coordinator.recovery.snapshot import Snapshot
+from dinfer.serving.coordinator.scaling.autoscaler import Autoscaler
 from dinfer.serving.coordinator.worker_client import WorkerClient
-from dinfer.serving.gateway.table import RoutingTable
+from dinfer.serving.gateway.catalogue import Catalogue
+from dinfer.serving.gateway.settings import Addresses
+
+logger = logging.getLogger(__name__)
 
 
 class Deployment:
     """The stages of one model go to different workers. Different models share them, as memory allows.
 
-    One thread at a time plans and adds. Any may remove a plan, or change its replicas.
+    One thread at a time may plan.
     """
 
     def __init__(
         self,
-        pool: WorkerPool,
-        publish: Callable[[RoutingTable], None],
-        inherited: RoutingTable | None = None,
-        durable: bool = False,
+        processes: Processes,
+        snapshot: Snapshot | None = None,
+        gateways: int = 1,
+        on_a_cluster: bool = False,
     ) -> None:
-        """If it is `durable`, another coordinator may inherit its routes."""
-        self.remotes = pool.remotes
-        self._pool, self._durable = pool, durable
-        self._book = Routebook(pool, publish, inherited or RoutingTable(), durable)
-        self._roster, self.inheritance = self._book.roster, self._book.inheritance
-        self.replicas = Replicas(self._book)
-        self._staffing = Staffing(pool, self._roster, {}, ())
-
-    @property
-    def placements(self) -> Sequence[Placement]:
-        return list(self._book.placements.values())
-
-    @property
-    def seats(self) -> Sequence[Seat]:
-        return self._roster.seats
+        """With a `snapshot`, even an empty one, another coordinator may adopt it in turn."""
+        self.remotes = processes.remotes
+        self._processes, self._gateways, self._is_durable = processes, gateways, snapshot is not None
+        self._specs = WorkerSpecs(processes.launcher)
+        desired, observed = adopt(snapshot or Snapshot(), processes)
+        desired.gateways, desired.is_balanced = max(gateways, len(observed.gateways)), on_a_cluster
+        self._adopted = dict(desired.plans)
+        """Those that clients may be using, until the first catalogue is offered."""
+        self._has_started, self._was_in_service = False, bool(snapshot)
+        self._loop = ControlLoop(desired, observed, processes.perform, Autoscaler(not on_a_cluster).scale)
 
     @contextlib.contextmanager
     def planning(self, resources: Mapping[str, Resources], optional: Collection[str]) -> Iterator[None]:
-        """Meanwhile, each backend's workers have these of the user's resources."""
-        self._staffing = Staffing(self._pool, self._roster, resources, optional)
+        """Meanwhile workers have the user's resources. Nobody waits for those of an `optional` backend."""
+        self._specs.given, self._specs.optional = resources, optional
+        self._loop.change(lambda desired, _: setattr(desired, "is_planning", True))
         try:
             yield
         finally:
-            self._staffing.dismiss_advisors()
+            self._loop.change(_end_reservations)
+
+    def reserve(self, choice: BackendChoice) -> None:
+        """Begins to get a worker for the planner's questions."""
+        if choice.name not in self.remotes.workers:
+            stage = StageSpec(PlacementRequest(self._specs.for_questions(choice), Usage("", 0)))
+            spec = PlanSpec(_reservation(choice), [stage], is_patient=choice.name not in self._specs.optional)
+            self._loop.change(lambda desired, _: desired.plans.setdefault(spec.id, spec))
 
     def any_worker(self, choice: BackendChoice) -> WorkerClient:
         """One to put the planner's questions to."""
-        return self._staffing.advisor(choice)
+
+        def find(_: Desired, observed: Observed) -> WorkerClient | None:
+            if choice.name in self.remotes.workers:
+                workers = [
+                    each
+                    for each in observed.workers
+                    if each.standalone and each.spec.choice.name == choice.name
+                ]
+            elif self._is_ready(observed, _reservation(choice)):
+                workers = [each.worker for each in observed.plans[_reservation(choice)].replicas]
+            else:
+                return None
+            return self._client_of(min(workers, key=lambda each: each.health is not Health.UP))
+
+        self.reserve(choice)
+        return self._loop.wait(find)
 
     def worker_at(self, address: str) -> WorkerClient:
-        return next(seat.worker for seat in self.seats if seat.worker.address == address)
-
-    def start_one_of_each(self, choices: Sequence[BackendChoice]) -> None:
-        self._staffing.start_advisors(choices)
+        return self._loop.wait(
+            lambda _, observed: self._client_of(next(w for w in observed.workers if w.standalone == address))
+        )
 
     def wire(
         self, plan: Plan, name: str, version: str, fallbacks: Sequence[BackendChoice]
     ) -> tuple[Wiring, Sequence[PartitionSpec], str]:
         """With its fingerprint. A plan that is in service already keeps its id, and is not loaded again."""
         wiring, specs = wire(plan, name, fallbacks, version)
-        mark = fingerprint(plan, wiring, specs) if self._durable else ""
-        if plan_id := self.inheritance.take_over(mark):
-            wiring, specs = wire(plan, name, fallbacks, version, plan_id)
+        mark = fingerprint(plan, wiring, specs) if self._is_durable else ""
+        if same := [key for key, each in self._adopted.items() if each.fingerprint == mark]:
+            wiring, specs = wire(plan, name, fallbacks, version, same[0])
         return wiring, specs, mark
 
     def add(
         self, plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec], mark: str, settings: LoadSettings
     ) -> Sequence[int]:
         """Gives the replicas that each stage got. They are routed by now. A failure leaves nothing of it."""
-        self._staffing.dismiss_advisors()
-        wants = self._staffing.wants(plan, wiring.name, settings)
-        if settings.max_replicas:
-            wants = self._as_many_as_now(wants, wiring, settings.max_replicas)
-        claimed = dict(zip(wants, self._roster.claim(wiring.plan_id, list(wants.values())), strict=True))
-        stages = [
-            claimed.get(index) or [seat for seat in self.seats if seat.worker.address in stage.workers]
-            for index, stage in enumerate(plan.stages)
+        key, stages = wiring.plan_id, self._specs.stages(plan, wiring.name, specs, settings)
+        partitions = [
+            [spec for part, spec in zip(plan.partitions, specs, strict=True) if part.stage == index]
+            for index in range(len(stages))
         ]
-        seats = list(dict.fromkeys(itertools.chain(*stages)))
-        links = {
-            (partition.stage, destination.stage)
-            for partition, spec in zip(plan.partitions, specs, strict=True)
-            for destination in spec.destinations
-            if partition.stage != destination.stage
-        }
+
+        def want(desired: Desired, observed: Observed) -> None:
+            _end_reservations(desired, observed)
+            own = _as_many_as_now(stages, wiring, observed)
+            desired.plans[key] = PlanSpec(key, own, wiring, partitions, mark, settings.fallback)
+
+        def counts(_: Desired, observed: Observed) -> list[int] | None:
+            if not self._is_ready(observed, key):
+                return None
+            return [len(observed.plans[key].staying(index)) for index in range(len(stages))]
+
+        self._loop.change(want)
         try:
-            shares = {
-                s: share_of(plan, specs, [i for i, own in enumerate(stages) if s in own]) for s in seats
-            }
-            for seat in seats:
-                if seat.worker.standalone:
-                    check_room(seat, shares[seat])
-            load(shares, stages, settings.fallback, warily=bool(self._book.placements))
-            for sender, receiver in sorted(links):
-                for seat, other in itertools.product(stages[sender], stages[receiver]):
-                    seat.link_with(other)
-            placed = [
-                PlacedStage(own, {other for link in links if index in link for other in link} - {index})
-                for index, own in enumerate(stages)
-            ]
-            for index, want in wants.items():
-                most, share = max(settings.max_replicas or 0, want.least), shares[stages[index][0]]
-                concurrency = self._pool.traits(want.order.choice).concurrency
-                placed[index].elasticity = Elasticity(want.least, most, want, share, concurrency)
-            tenancies = [shares[own[0]].tenancy for own in stages]
-            self._book.placements[wiring.plan_id] = Placement(wiring, placed, Testament(mark, tenancies))
-            self._book.announce()
+            return self._loop.wait(counts)
         except Error:
-            self._book.placements.pop(wiring.plan_id, None)
-            for seat in seats:
-                seat.drop(wiring.plan_id, unload=wiring.plan_id not in self.inheritance)
+            self.remove(key)
             raise
-        finally:
-            self._roster.release(wiring.plan_id, seats)
-        self.inheritance.release(wiring.plan_id, self.inheritance.retire(wiring.plan_id))
-        return list(map(len, stages))
 
     def remove(self, plan_id: str) -> None:
-        with self._book.lock:
-            inherited, heirs = plan_id in self.inheritance, self.inheritance.retire(plan_id)
-            placement = self._book.placements.pop(plan_id, None)
-        if (placement or inherited) and not self._book.closed:
-            self._book.announce()
-            self.inheritance.release(plan_id, heirs)
-            for seat in {seat for stage in placement.stages for seat in stage.all_seats} if placement else ():
-                seat.drop(plan_id)
+        """For a plan that has not been offered. If it took over from an adopted one, that goes on."""
 
-    def trim(self, idle_seconds: float) -> None:
-        self._roster.trim(idle_seconds)
+        def is_gone(_: Desired, observed: Observed) -> bool | None:
+            return not any(plan_id in w.replicas and w.health is Health.UP for w in observed.workers) or None
+
+        if adopted := self._adopted.get(plan_id):
+            self._loop.change(lambda desired, _: desired.plans.update({plan_id: adopted}))
+            return
+        self._loop.change(lambda desired, _: desired.plans.pop(plan_id, None))
+        with contextlib.suppress(Error):
+            self._loop.wait(is_gone)
+
+    def offer(self, catalogue: Catalogue) -> None:
+        """Every other plan drains, and is then unloaded."""
+        offered, version = {offer.plan_id for offer in catalogue.offers}, list[int]()
+
+        def want(desired: Desired, _: Observed) -> None:
+            desired.plans = {key: spec for key, spec in desired.plans.items() if key in offered}
+            desired.catalogue, desired.gateways, desired.is_planning = catalogue, self._gateways, False
+
+        def is_offered(_: Desired, observed: Observed) -> bool | None:
+            self._check_gateways(observed)
+            version[:] = version or [observed.version]
+            has_started = self._has_started or (
+                any(each.health is Health.UP for each in observed.gateways)
+                and all(each.health not in (Health.STARTING, Health.STOPPING) for each in observed.gateways)
+            )
+            return (has_started and observed.is_announced(version[0])) or None
+
+        self._adopted = {}
+        self._loop.change(want)
+        self._loop.wait(is_offered)
+        self._has_started = True
+
+    def any_gateway(self) -> Any:
+        def find(_: Desired, observed: Observed) -> Any:
+            up = (each for each in observed.gateways if each.health is Health.UP and each.version >= 0)
+            return next((self._processes.gateways[each.number] for each in up), None)
+
+        return self._loop.wait(find)
+
+    @property
+    def addresses(self) -> list[Addresses]:
+        """Those of the gateways that there are now."""
+
+        def read(_: Desired, observed: Observed) -> list[Addresses]:
+            present = (
+                each.process for each in observed.gateways if each.health in (Health.UP, Health.SUSPECT)
+            )
+            return [process.ports for process in present if process and process.ports]
+
+        return self._loop.wait(read)
 
     def close(self) -> None:
-        self._book.close()
+        """The gateways drain first, while repairs go on. A start that fails leaves what it found serving."""
 
-    def _as_many_as_now(self, wants: Mapping[int, Want], wiring: Wiring, most: int) -> dict[int, Want]:
-        """A new version takes over the load of the last, and must not have to grow into it."""
-        for last in reversed(self._book.routes().values()):
-            if (last.wiring.name, last.wiring.stage_backends) == (wiring.name, wiring.stage_backends):
-                now = [min(len(replicas), most) for replicas in last.replicas]
-                return {
-                    index: replace(want, most=max(want.most, now[index])) for index, want in wants.items()
-                }
-        return dict(wants)
+        def running(_: Desired, observed: Observed) -> list[int]:
+            needed = (*observed.gateways, *(each for each in observed.workers if each.was_used))
+            return [each.number for each in needed if each.health in (Health.UP, Health.SUSPECT)]
+
+        spared = []
+        try:
+            with contextlib.suppress(Error):  # it has been closed already
+                if self.is_left_running:
+                    spared = self._loop.wait(running)
+                else:
+                    self._loop.change(lambda desired, _: setattr(desired, "gateways", 0))
+                    self._loop.wait(lambda _, observed: not observed.gateways or None)
+        finally:
+            self._loop.close()
+            self._processes.close(spared)
+
+    @property
+    def is_left_running(self) -> bool:
+        return self._was_in_service and not self._has_started
+
+    def _is_ready(self, observed: Observed, plan_id: str) -> bool:
+        self._check_gateways(observed)
+        plan = observed.plans[plan_id]
+        if plan.phase is Phase.FAILED and plan.error is not None:
+            raise plan.error
+        return plan.phase is Phase.READY
+
+    def _check_gateways(self, observed: Observed) -> None:
+        """One that cannot start for the first time fails the server's start."""
+        for gateway in observed.gateways if not self._has_started else ():
+            if gateway.error is not None and gateway.process is None:
+                raise gateway.error
+
+    def _client_of(self, worker: Worker) -> WorkerClient | None:
+        if worker.health is Health.UP:
+            return self._processes.clients.get(worker.number)
+        if is_away(worker, time.monotonic()) and worker.process:
+            raise UnavailableError(f"The worker at {worker.process.address} does not answer.")
+        return None
+
+
+def _reservation(choice: BackendChoice) -> str:
+    return f"questions for {choice.name}"
+
+
+def _end_reservations(desired: Desired, _: Observed) -> None:
+    desired.plans = {key: spec for key, spec in desired.plans.items() if spec.wiring is not None}
+
+
+def _as_many_as_now(stages: Sequence[StageSpec], wiring: Wiring, observed: Observed) -> Sequence[StageSpec]:
+    """A new version takes over the load of the last, and must not have to grow into it."""
+
+    def raised(stage: StageSpec, count: int) -> StageSpec:
+        most = max(stage.request.most, min(count, stage.scaling.most if stage.scaling else 0))
+        return replace(stage, request=replace(stage.request, most=most))
+
+    for last in reversed(observed.plans.values()) if any(stage.scaling for stage in stages) else ():
+        if (own := last.spec.wiring) and (own.name, own.stage_backends) == (
+            wiring.name,
+            wiring.stage_backends,
+        ):
+            return [raised(stage, len(last.staying(index))) for index, stage in enumerate(stages)]
+    return stages

@@ -1,38 +1,63 @@
-"""What it takes to start workers, and the way that needs no Ray."""
+"""What it takes to start workers and gateways, and the way that needs no Ray."""
 
 import math
 import pkgutil
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from dinfer.backend.registry import BackendChoice
+from dinfer.errors import Error
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.runtime.wire.tls import Tls
-from dinfer.serving.coordinator.placement.resources import Cluster, Order, Traits
+from dinfer.serving.coordinator.control.observed import Verdict
+from dinfer.serving.coordinator.placement.resources import CPU, Cluster, Node, Traits, WorkerSpec
+from dinfer.serving.gateway.catalogue import Catalogue
+from dinfer.serving.gateway.settings import Addresses
+from dinfer.serving.gateway.table import Report, RoutingTable
 
 
-class Started(NamedTuple):
-    address: str
-    node: str
+class GatewayHandle(Protocol):
+    """One that has been launched. Each call gives up when its event is set."""
+
+    def wait_for(self, cancelled: threading.Event) -> Addresses: ...
+
+    def update(
+        self, table: RoutingTable, catalogue: Catalogue | None, cancelled: threading.Event
+    ) -> Mapping[str, Error]: ...
+
+    def poll(self, seconds: float, cancelled: threading.Event) -> Report: ...
+
+    def probe(self) -> Verdict: ...
+
+    def drain(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+class Gateways(Protocol):
+    def nodes(self) -> Sequence[str]:
+        """Those that may have one, the best first."""
+
+    def launch(self, node: str, ports: Addresses | None) -> GatewayHandle: ...
 
 
 class Launcher(Protocol):
-    """A handle is whatever it likes."""
+    """For workers. A handle is whatever it likes."""
 
-    def traits(self, choice: BackendChoice) -> Traits: ...
+    def traits(self, choice: BackendChoice) -> Traits | None:
+        """None if it knows of no resources, and so lacks none."""
 
-    def cluster(self, choices: Sequence[BackendChoice], patient: bool) -> Cluster | None:
-        """With the nodes that cannot run these. None if it knows of no resources, and so lacks none."""
+    def cluster(self, choices: Sequence[BackendChoice], patient: bool) -> Cluster:
+        """With the nodes that cannot run these."""
 
-    def left_running(self) -> Sequence[tuple[Any, Order, Started]]:
-        """The workers of an earlier coordinator, each with its handle."""
+    def launch(self, spec: WorkerSpec, token: str) -> Any: ...
 
-    def launch(self, order: Order, token: str) -> Any:
-        """Begins to start a worker, so that several can start at once."""
+    def wait_for(self, handle: Any, cancelled: threading.Event) -> tuple[str, str]:
+        """Until the worker listens. Gives its address and its node."""
 
-    def wait_for(self, handle: Any, cancelled: threading.Event) -> Started:
-        """Until the worker listens."""
+    def reach(self, address: str, node: str) -> Verdict:
+        """Whether the port takes a connection."""
 
     def stop(self, handles: Sequence[Any], gently: bool) -> None: ...
 
@@ -45,22 +70,21 @@ class ThreadLauncher:
     def __init__(self, tls: Tls | None) -> None:
         self._settings = WorkerSettings(hang_timeout=math.inf, tls=tls)  # the process is not ours to end
 
-    def traits(self, choice: BackendChoice) -> Traits:
-        return Traits({}, 1)
-
-    def cluster(self, choices: Sequence[BackendChoice], patient: bool) -> None:
+    def traits(self, choice: BackendChoice) -> None:
         return None
 
-    def left_running(self) -> tuple[()]:
-        return ()
+    def cluster(self, choices: Sequence[BackendChoice], patient: bool) -> Cluster:
+        return Cluster({"": Node({CPU: 1}, {CPU: 1})})
 
-    def launch(self, order: Order, token: str) -> Any:
-        return pkgutil.resolve_name("dinfer_workers.worker:Worker")(
-            order.choice, "127.0.0.1", 0, token, self._settings
-        )
+    def launch(self, spec: WorkerSpec, token: str) -> Any:
+        worker = pkgutil.resolve_name("dinfer_workers.worker:Worker")
+        return worker(spec.choice, "127.0.0.1", 0, token, self._settings)
 
-    def wait_for(self, handle: Any, cancelled: threading.Event) -> Started:
-        return Started(handle.address, "")
+    def wait_for(self, handle: Any, cancelled: threading.Event) -> tuple[str, str]:
+        return handle.address, ""
+
+    def reach(self, address: str, node: str) -> Verdict:
+        return Verdict.ALIVE
 
     def stop(self, handles: Sequence[Any], gently: bool) -> None:
         for worker in handles:

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from queue import SimpleQueue
 from typing import Any
 
@@ -56,11 +56,14 @@ class WorkerClient:
     def device(self) -> Device:
         return Device(**{field.name: value for field, value in self._call("Discover", None).ListFields()})
 
-    def is_still_there(self) -> bool:
-        """Whether the same worker answers, and still has its plans. Asking keeps those loaded."""
+    def is_still_there(self, wait: bool = False) -> bool:
+        """Whether the same worker answers, and still has its plans. Asking keeps those loaded.
+
+        With `wait`, a connection that has broken gets the time to be made again.
+        """
         request = pb.DescribeRequest(plans_in_use=list(self._plans), brief=True)
         try:
-            info = self._call("Describe", request, _PROBE_SECONDS)
+            info = self._call("Describe", request, _PROBE_SECONDS, wait)
         except Error:
             return False
         return info.id == self.info.id and not info.expired_plans
@@ -115,8 +118,9 @@ class WorkerClient:
     def connect(self, other: "WorkerClient") -> None:
         self._call("Connect", pb.ConnectRequest(address=other.address))
 
-    def forget(self, address: str) -> None:
-        self._call("Connect", pb.ConnectRequest(address=address, forget=True))
+    def forget(self, addresses: Iterable[str]) -> None:
+        for address in addresses:
+            self._call("Connect", pb.ConnectRequest(address=address, forget=True))
 
     def unload(self, plan_id: str) -> None:
         self._found = {key for key in self._found if key[0] != plan_id}
@@ -130,9 +134,10 @@ class WorkerClient:
         self._closed = True
         self._channel.close()
 
-    def _call(self, method: str, request: Any, seconds: float = _QUICK_SECONDS) -> Any:
+    def _call(self, method: str, request: Any, seconds: float = _QUICK_SECONDS, wait: bool = False) -> Any:
         with self._calling():
-            return getattr(self._stub, method)(request, metadata=self._metadata, timeout=seconds)
+            call = getattr(self._stub, method)
+            return call(request, metadata=self._metadata, timeout=seconds, wait_for_ready=wait)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

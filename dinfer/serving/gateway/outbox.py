@@ -5,6 +5,7 @@ import itertools
 import logging
 import queue
 import threading
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from dinfer.errors import Error, LimitError
@@ -19,6 +20,10 @@ class Command(NamedTuple):
     number: int
     action: Action
     model: str
+
+
+Commands = queue.SimpleQueue[tuple[Command, Callable[[Error | None], None]] | None]
+"""Those that a coordinator has fetched, each with the way to answer it."""
 
 
 class Outbox(logging.Handler):

@@ -5,8 +5,7 @@ import contextlib
 import logging
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -23,8 +22,8 @@ from dinfer.runtime.wire.allocator import keep_freed_memory
 from dinfer.runtime.wire.generated.workload_pb2 import DescribeRequest
 from dinfer.runtime.wire.loop import Tasks, run_on_loop
 from dinfer.runtime.wire.pool import POOL
-from dinfer.serving.gateway.catalogue import Catalogue, Offer
-from dinfer.serving.gateway.changes import patched
+from dinfer.serving.gateway.catalogue import Catalogue
+from dinfer.serving.gateway.changes import Announcement, Changes
 from dinfer.serving.gateway.control import ControlService
 from dinfer.serving.gateway.http import Routes
 from dinfer.serving.gateway.models import Models
@@ -36,8 +35,7 @@ from dinfer.serving.gateway.rest import Rest
 from dinfer.serving.gateway.routing import Routing
 from dinfer.serving.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.serving.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
-from dinfer.serving.gateway.table import Routes as PlanRoutes
-from dinfer.serving.gateway.table import RoutingTable, Traffic
+from dinfer.serving.gateway.table import Report, RoutingTable, Traffic
 from dinfer.serving.gateway.warm_up import WarmUp
 
 if TYPE_CHECKING:
@@ -46,6 +44,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 0.5
+_LINK_SECONDS = 5.0
+
+
+class GatewayState(NamedTuple):
+    addresses: Addresses
+    table: RoutingTable
+    catalogue: Catalogue | None
 
 
 class Gateway:
@@ -57,42 +62,29 @@ class Gateway:
 
     def __init__(self) -> None:
         self._addresses: Addresses | None = None
-        self._table = RoutingTable()
-        self._catalogue: Catalogue | None = None
         self._outbox = Outbox()
         self._server = _Server(self._outbox)
 
-    def start(self, settings: GatewaySettings, worker_token: str = "", deed: object = None) -> Addresses:
-        """It is live from now, and ready once it has a catalogue. `deed` is for the next coordinator."""
+    def start(self, settings: GatewaySettings, worker_token: str = "", record: object = None) -> Addresses:
+        """It is live from now, and ready once it has a catalogue. `record` is for the next coordinator."""
         keep_freed_memory()
         logging.getLogger("dinfer").setLevel(logging.INFO)
         for name in ("dinfer", "opentelemetry") if settings.trace_variables else ("dinfer",):
             logging.getLogger(name).addHandler(self._outbox)
             logging.getLogger(name).propagate = False
-        self._addresses, self._deed = run_on_loop(self._server.start(settings, worker_token)), deed
+        self._addresses, self._record = run_on_loop(self._server.start(settings, worker_token)), record
         return self._addresses
 
-    def papers(self) -> tuple[object, bytes] | None:
+    def snapshot(self) -> tuple[object, bytes] | None:
         """For a new coordinator, which is also given the commands that the last one left unanswered."""
         if self._addresses is None:
             return None
         self._outbox.ask_again()
-        return self._deed, pickle.dumps((self._addresses, self._table, self._catalogue))
+        return self._record, pickle.dumps(GatewayState(self._addresses, *self._server.announced))
 
-    def publish(self, table: RoutingTable, changed: Mapping[str, PlanRoutes | None] | None = None) -> None:
-        """With `changed`, its plans are those of the last table with these changes."""
-        if changed is not None:
-            table = replace(table, plans=patched(self._table.plans, changed))
-        self._table = table
-        run_on_loop(self._server.publish(table))
-
-    def offer(self, catalogue: Catalogue, changed: Mapping[str, Offer | None] | None = None) -> None:
-        """With `changed`, its offers are those of the last catalogue with these changes."""
-        if changed is not None:
-            last = {offer.plan_id: offer for offer in (self._catalogue or Catalogue()).offers}
-            catalogue = replace(catalogue, offers=list(patched(last, changed).values()))
-        run_on_loop(self._server.offer(catalogue))
-        self._catalogue = catalogue
+    def update(self, changes: Changes) -> dict[str, Error]:
+        """Gives the new plans of which it cannot reach a stage."""
+        return run_on_loop(self._server.update(changes))
 
     def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
         WarmUp(self._server.routing, plan_id, shapes).warm()
@@ -100,15 +92,11 @@ class Gateway:
     def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
         return WarmUp(self._server.routing, plan_id, shapes).batching_problem()
 
-    def drained(self, plan_ids: Sequence[str]) -> list[str]:
-        """Those that have no request and no sequence left."""
-        return run_on_loop(self._server.drained(plan_ids))
+    def report(self) -> Report:
+        return run_on_loop(self._server.report())
 
-    def traffic(self) -> dict[str, Traffic]:
-        return run_on_loop(self._server.traffic())
-
-    def take_outbox(self, seconds: float) -> list[Command | logging.LogRecord]:
-        return self._outbox.take(seconds)
+    def poll(self, seconds: float) -> tuple[list[Command | logging.LogRecord], Report]:
+        return self._outbox.take(seconds), self.report()
 
     def answer(self, number: int, error: Error | None) -> None:
         run_on_loop(self._outbox.answer(number, error))
@@ -125,17 +113,16 @@ class _Server:
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
         self._was_ready: bool | None = None
+        self.announced: Announcement = RoutingTable(version=-1), None
 
-    async def drained(self, plan_ids: Sequence[str]) -> list[str]:
-        busy = {key for key, plan in self.routing.plans.items() if plan.requests or plan.sequences}
-        return [plan_id for plan_id in plan_ids if plan_id not in busy]
-
-    async def traffic(self) -> dict[str, Traffic]:
+    async def report(self) -> Report:
         hosts_in_use, with_state = self.routing.executor.hosts_in_use, self._core.sequence_hosts()
-        return {
+        traffic = {
             plan_id: Traffic(plan.requests, {*hosts_in_use(plan), *(with_state if plan.sequences else ())})
             for plan_id, plan in self.routing.plans.items()
+            if plan.requests or plan.sequences
         }
+        return Report(self.routing.table.version, traffic)
 
     async def start(self, settings: GatewaySettings, worker_token: str) -> Addresses:
         # Beside busy workers, further threads only wake each other.
@@ -202,37 +189,51 @@ class _Server:
         host, port, tls = self._settings.host, self._settings.grpc_port, self._settings.tls
         return listen(host, port, lambda at: self._ports.serve_clients(at, tls, server, self._core))
 
-    async def publish(self, table: RoutingTable) -> None:
-        old = self.routing.table
+    async def update(self, changes: Changes) -> dict[str, Error]:
+        old, old_catalogue = self.announced
+        if changes.table.version < old.version:  # the coordinator gave it up, and has sent a later one
+            return {}
+        table, catalogue = self.announced = changes.applied_to(self.announced)
         self.routing.update(table)
+        if catalogue is not None and self._models.loaded and catalogue != old_catalogue:
+            self._models.update(catalogue)
         for address in set(old.workers.values()) - set(table.workers.values()):
             await asyncio.wrap_future(self._mesh.forget(address))
-        new_plans = [routes for plan_id, routes in table.plans.items() if plan_id not in old.plans]
-        needed = {worker for routes in new_plans for workers in routes.replicas for worker in workers}
-        links = (self._link(table.workers[worker]) for worker in needed if worker not in self._mesh.links)
-        failures = [error for error in await asyncio.gather(*links, return_exceptions=True) if error]
-        for worker in table.workers.keys() - old.workers.keys():
-            if worker not in self._mesh.links:
-                self._tasks.spawn(self._link_when_possible(worker))
-        stages = (workers for routes in new_plans for workers in routes.replicas)
-        if failures and not all(any(worker in self._mesh.links for worker in stage) for stage in stages):
-            raise failures[0]
+        failures: dict[str, Error] = {}
+        new = [
+            worker for worker in table.workers.keys() - old.workers.keys() if worker not in self._mesh.links
+        ]
+        tried = {worker: asyncio.Event() for worker in new}
+        for worker in new:
+            self._tasks.spawn(self._link_when_possible(worker, failures, tried[worker]))
+        with contextlib.suppress(TimeoutError):  # a worker that is frozen must not hold up later routes
+            async with asyncio.timeout(_LINK_SECONDS):
+                for event in tried.values():
+                    await event.wait()
+        if not self._models.loaded and (first := self.announced[1]):  # a new gateway offers what it can serve
+            self._models.update(first)
         await self._update_health()
+        return {
+            plan_id: failures[stage[0]]
+            for plan_id in table.plans.keys() - old.plans.keys()
+            for stage in table.plans[plan_id].replicas
+            if stage and all(worker in failures for worker in stage)
+        }
 
-    async def offer(self, catalogue: Catalogue) -> None:
-        self._models.update(catalogue)
-        await self._update_health()
-
-    async def _link(self, address: str) -> None:
-        await self._control.meet(address)
-        await asyncio.wrap_future(self._mesh.dial(address))
-
-    async def _link_when_possible(self, worker: str) -> None:
-        while address := self.routing.table.workers.get(worker):
-            with contextlib.suppress(Error):
-                return await self._link(address)
+    async def _link_when_possible(
+        self, worker: str, failures: dict[str, Error], tried: asyncio.Event
+    ) -> None:
+        while (address := self.routing.table.workers.get(worker)) and worker not in self._mesh.links:
+            try:
+                await self._control.meet(address)
+                await asyncio.wrap_future(self._mesh.dial(address))
+                break
+            except Error as error:
+                failures[worker] = error
+                tried.set()
             await asyncio.sleep(_PERIOD_SECONDS)
-        return None
+        failures.pop(worker, None)
+        tried.set()
 
     async def _keep_watch(self) -> None:
         while True:

@@ -14,7 +14,7 @@ class Routes:
     """For each stage, the ids of the workers that have its partitions."""
     problem: str = ""
     """Set if a stage has no worker that could load it."""
-    testament: object = None
+    for_adoption: object = None
     """For the next coordinator. A gateway only keeps it."""
 
 
@@ -45,3 +45,12 @@ class Traffic:
     requests: int
     workers: Collection[str]
     """Those that its requests and sequences still need."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """A gateway's traffic at one moment, when it had this version of the routes."""
+
+    version: int = -1
+    traffic: Mapping[str, Traffic] = field(default_factory=dict)
+    """By plan id, of those that have a request or a sequence."""

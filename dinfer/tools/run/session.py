@@ -27,7 +27,7 @@ from dinfer.loading import pick_graph
 from dinfer.measure.verify.bounds import result_info
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model
-from dinfer.serving.coordinator.runner import Runner, open_runner
+from dinfer.serving.runner import Runner, open_runner
 from dinfer.tools.run.backends import Selection, select_backends
 from dinfer.tools.run.comparisons import Comparison, Expected, ExpectedFiles, by_input_set
 from dinfer.tools.run.iterations import Iteration, Timings, iterate

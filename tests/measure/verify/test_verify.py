@@ -14,7 +14,7 @@ from dinfer.measure.verify.bounds import Bounds
 from dinfer.measure.verify.compare import compare, first_valid
 from dinfer.measure.verify.sides import make_sides
 from dinfer.runtime.load_settings import LoadSettings
-from dinfer.serving.coordinator.runner import Runner
+from dinfer.serving.runner import Runner
 from dinfer.testing import inject
 from tests.measure.verify.planted import planted, printed, statuses, swapping, verify
 from tests.support.engines import assert_close, own_engine

@@ -16,8 +16,8 @@ from dinfer.ir.dialects.files import read_model
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.telemetry_client import TelemetryClient
 from dinfer.runtime.wire.tokens import user_token
-from dinfer.serving.coordinator.runner import open_runner
 from dinfer.serving.coordinator.worker_client import WorkerClient
+from dinfer.serving.runner import open_runner
 from dinfer_workers.captures import MAX_CAPTURES
 from tests.runtime.telemetry.traces import check_trace, end
 from tests.runtime.test_state import accumulator

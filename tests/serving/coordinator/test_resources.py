@@ -7,7 +7,7 @@ from dinfer.errors import UsageError
 from dinfer.serving.coordinator.placement.resources import (
     Cluster,
     Node,
-    Order,
+    WorkerSpec,
     overridden,
     resources_by_backend,
     shortage,
@@ -52,4 +52,4 @@ def test_what_is_refused(key, amount, words):
 )
 def test_a_shortage_names_the_resource(needs, words):
     node = Node({"GPU": 1, "memory": 1 << 32}, {})
-    assert words in shortage(Order(CHOICES[2], needs), 3, Cluster({"a": node, "b": node}))
+    assert words in shortage(WorkerSpec(CHOICES[2], needs), 3, Cluster({"a": node, "b": node}))

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from dinfer.serving.coordinator.scaling.policy import Pace, Sample, ScalingPolicy
+from dinfer.serving.coordinator.scaling.policy import Pace, ScalingPolicy, StageLoad
 
 PACE = Pace()
 HOUR = 3600
@@ -22,7 +22,7 @@ def simulate(offered, seconds, least=1, most=8, start_seconds=3.0, room=None, cl
         backlog = min(work - busy, clients - busy)
         requests = round(busy + backlog + 0.49)
         queue = 0 if batched else backlog / replicas
-        wanted = policy.observe(now, Sample(PACE.sample, replicas, busy / replicas, queue, requests), room)
+        wanted = policy.observe(now, StageLoad(PACE.sample, replicas, busy / replicas, queue, requests), room)
         asked_at = (asked_at or now) if wanted > replicas else None
         if wanted < replicas or (asked_at and now - asked_at >= start_seconds):
             replicas, asked_at = wanted, None
@@ -76,7 +76,7 @@ def test_there_are_no_more_replicas_than_requests(clients):
 
 def test_a_queue_at_replicas_whose_engines_have_little_to_do_counts_too():
     policy = ScalingPolicy(1, 8, 1, 0.0, PACE)
-    assert [policy.observe(now / 2, Sample(0.5, 1, 0.2, 6.0, 8)) for now in range(4)] == [1, 1, 1, 2]
+    assert [policy.observe(now / 2, StageLoad(0.5, 1, 0.2, 6.0, 8)) for now in range(4)] == [1, 1, 1, 2]
 
 
 def test_it_keeps_to_its_range_and_to_the_room():

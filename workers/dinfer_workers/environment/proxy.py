@@ -19,7 +19,7 @@ from dinfer.runtime.settings import WorkerSettings
 from dinfer.runtime.wire.loop import run_on_loop
 from dinfer.runtime.wire.tokens import new_token
 from dinfer.runtime.wiring import wire_alone
-from dinfer.serving.coordinator.remote_hosts import RemoteDriver
+from dinfer.serving.coordinator.remote_driver import RemoteDriver
 from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer_workers.environment.process import WorkerProcess
 

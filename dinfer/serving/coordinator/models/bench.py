@@ -16,7 +16,7 @@ from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import wire_alone
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.gateway_cost import measure_front
-from dinfer.serving.coordinator.remote_hosts import RemoteDriver
+from dinfer.serving.coordinator.remote_driver import RemoteDriver
 from dinfer.serving.coordinator.worker_client import WorkerClient
 
 # Until runs have shown better, and for the size of tensors if none has been large enough to tell.
@@ -42,7 +42,11 @@ class WorkerBench:
         )
 
     def get_ready(self, backends: Sequence[str]) -> None:
-        self._deployment.start_one_of_each([self._choices[name] for name in backends])
+        """Side by side. One that cannot start is left to fail again when it is asked for."""
+        for step in (self._deployment.reserve, self._deployment.any_worker):
+            for name in backends:
+                with contextlib.suppress(Error):
+                    step(self._choices[name])
 
     @contextlib.contextmanager
     def open(self, backend: str, address: str, subgraph: Graph, threads: int) -> Iterator[LoadedPart]:

@@ -8,20 +8,17 @@ from typing import NamedTuple
 
 from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.place import size_for_one_machine
-from dinfer.errors import BackendError, LayersFailed
+from dinfer.errors import LayersFailed
 from dinfer.ir.graph import Graph
 from dinfer.measure.tuning import choose_plan
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.coordinator.deployment import Deployment
-from dinfer.serving.coordinator.loading import WorkerDied
 from dinfer.serving.coordinator.models.bench import WorkerBench
 from dinfer.serving.coordinator.placement.resources import resources_by_backend
 
 logger = logging.getLogger(__name__)
-
-_MOST_DEATHS_WHILE_LOADING = 3
 
 
 class Installed(NamedTuple):
@@ -67,11 +64,10 @@ def install(
     check: Callable[[Plan], None] | None,
 ) -> Installed:
     """`cores` are those that the workers share, or None on a cluster. A served plan has a `check`."""
-    deaths = 0
     with contextlib.closing(
         Planning(deployment, graph, settings, cores, served=check is not None)
     ) as planning:
-        while True:  # each round rules some layers out for a backend, or follows a worker's death
+        while True:  # each round rules some layers out for a backend
             logger.info("Planning %s", name)
             plan = planning.plan()
             if check is not None:
@@ -83,9 +79,6 @@ def install(
                 replicas = deployment.add(plan, wiring, specs, mark, settings)
             except LayersFailed as failure:
                 planning.advisors.hand_back(failure)
-            except WorkerDied as error:
-                if (deaths := deaths + 1) == _MOST_DEATHS_WHILE_LOADING:
-                    raise BackendError(f"Workers crashed each time that they loaded {name!r}.") from error
             else:
                 return Installed(_with_at_most(plan, replicas), wiring)
 

@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.compiler.planner.lineup import line_up
-from dinfer.errors import Error, listing
+from dinfer.errors import Error, UnavailableError, listing
 from dinfer.ir.dialects import get_dialect
 from dinfer.ir.graph import Graph
 from dinfer.loading import pick_graph
@@ -24,9 +24,6 @@ from dinfer.serving.gateway.metadata import check_servable
 from dinfer.serving.gateway.monitoring.outline import outline_of
 from dinfer.serving.repository import Configuration, Entry, Repository, Stamp, Version
 from dinfer.serving.repository.contract import bind, typical_shapes, without_unlisted_outputs
-
-if TYPE_CHECKING:
-    from dinfer.serving.coordinator.front import Front
 
 logger = logging.getLogger(__name__)
 
@@ -54,11 +51,8 @@ class LoadedVersion:
 
 
 class VersionLoader:
-    def __init__(
-        self, repository: Repository, deployment: Deployment, front: "Front", defaults: Defaults
-    ) -> None:
-        self._repository, self._deployment = repository, deployment
-        self._front, self._defaults = front, defaults
+    def __init__(self, repository: Repository, deployment: Deployment, defaults: Defaults) -> None:
+        self._repository, self._deployment, self._defaults = repository, deployment, defaults
 
     def load(self, entry: Entry, version: Version, warm: bool) -> LoadedVersion:
         """A failure leaves nothing of it, but for what was in service already."""
@@ -112,7 +106,7 @@ class VersionLoader:
                 constraints = replace(settings.constraints, pins={})
                 settings, notes = replace(settings, shapes=None, tuning=tuning, constraints=constraints), []
         except Error:
-            for plan_id in set(plan_ids) - self._deployment.inheritance.on_offer:
+            for plan_id in plan_ids:
                 self._deployment.remove(plan_id)
             raise
         return LoadedVersion(version.stamp, entry.configuration, plans, offers)
@@ -140,16 +134,26 @@ class VersionLoader:
     ) -> Offer:
         plan_id, shapes = wiring.plan_id, settings.shapes or {}
         if warm:
-            self._front.warm(plan_id, shapes)
+            self._ask_a_gateway("warm", plan_id, shapes)
         tuned = plan.findings.batch_rows if plan.findings else None
         most = tuned if policy.max_batch is None else policy.max_batch
         if (most or 0) < 2:
             return Offer(plan_id, policy, None, tuple(notes))
         rows = get_dialect(plan.graph.dialect).row_independence(_as_served(plan.graph, contract))
         problem = "it keeps state" if wiring.stateful else lacks_batch_dimension(wiring.signature)
-        if problem := problem or rows.problem or self._front.batching_problem(plan_id, shapes):
+        if problem := problem or rows.problem or self._ask_a_gateway("batching_problem", plan_id, shapes):
             return Offer(plan_id, policy, None, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
         return Offer(plan_id, policy, most, tuple(notes), rows.equal_sizes)
+
+    def _ask_a_gateway(self, method: str, *arguments: object) -> Any:
+        """If that one is lost meanwhile, the next is asked."""
+        gateway = self._deployment.any_gateway()
+        try:
+            return gateway.call(method, *arguments)
+        except UnavailableError:
+            if (other := self._deployment.any_gateway()) is gateway:
+                raise
+            return other.call(method, *arguments)
 
 
 def _as_served(graph: Graph, contract: Contract | None) -> Graph:

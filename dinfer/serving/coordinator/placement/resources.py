@@ -25,7 +25,7 @@ class Traits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerSpec:
     """A worker to be started."""
 
     choice: BackendChoice
@@ -57,6 +57,10 @@ class Cluster:
     """Whether an autoscaler could add one."""
     barred: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For each backend that was asked about, the nodes that cannot run it, and why."""
+    own: str = ""
+    """The coordinator's node."""
+    for_gateways: Sequence[str] = ()
+    """The nodes that may have a gateway, the best first."""
 
 
 def gateway_resources(given: Resources | None) -> tuple[Resources, Resources]:
@@ -139,14 +143,14 @@ def with_resources(cluster: Cluster, need: Resources) -> list[str]:
     return [key for key, node in cluster.nodes.items() if covers(node.total, need)]
 
 
-def shortage(order: Order, lacking: int, cluster: Cluster) -> str:
+def shortage(spec: WorkerSpec, lacking: int, cluster: Cluster) -> str:
     """Why that many workers like this one cannot start."""
-    name, suited = order.choice.name, with_resources(cluster, order.needs)
+    name, suited = spec.choice.name, with_resources(cluster, spec.needs)
     barred = cluster.barred.get(name, {})
     if suited and all(node in barred for node in suited):
         return " ".join(barred_in_words(cluster, name, suited))
-    need, totals = order.resources, [node.total for key, node in cluster.nodes.items() if key not in barred]
-    opening = f"A worker for {order.choice.name!r} needs {in_words(need)}"
+    need, totals = spec.resources, [node.total for key, node in cluster.nodes.items() if key not in barred]
+    opening = f"A worker for {spec.choice.name!r} needs {in_words(need)}"
     if absent := [name for name in need if not any(total.get(name) for total in totals)]:
         return f"{opening}, but no node of this Ray has any {listing(absent)}."
     if not any(covers(total, need) for total in totals):

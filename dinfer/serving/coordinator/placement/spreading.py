@@ -1,54 +1,69 @@
 """Which node a worker is best off on. A stage's replicas keep apart, and then the nodes fill evenly."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Generic
 
-from dinfer.serving.coordinator.placement.assignment import Rentable
-from dinfer.serving.coordinator.placement.resources import CPU, Cluster, covers
-
-Seat = TypeVar("Seat", bound=Rentable)
+from dinfer.serving.coordinator.placement.assignment import Worker
+from dinfer.serving.coordinator.placement.resources import CPU, Cluster, WorkerSpec, covers
 
 
-def home_for(seat: Seat, seats: Collection[Seat], cluster: Cluster) -> str:
-    """For the successor of a lost worker: its own node if that answers, and none if none has room."""
-    if seat.node in cluster.nodes and seat.node not in cluster.barred.get(seat.order.choice.name, {}):
-        return seat.node
-    crowding = _Crowding(seat, seats)
-    nodes = _open_nodes(seat, cluster)
-    return min(nodes, key=lambda node: (CPU not in cluster.nodes[node].total, crowding(node)), default="")
+def homes_for(
+    lost: Collection[Worker], workers: Collection[Worker], cluster: Cluster
+) -> Iterator[tuple[Worker, str]]:
+    """For each successor: its own node if that answers, and none if none has room."""
+    if not lost:
+        return
+    crowding = _Crowding(workers)
+    for worker in lost:
+        home = worker.node
+        if home not in cluster.nodes or home in cluster.barred.get(worker.spec.choice.name, {}):
+            twins = crowding.twins(worker)
+            ranked = (
+                (CPU not in cluster.nodes[n].total, twins[n], crowding.counts[n], n)
+                for n in _open(worker.spec, cluster)
+            )
+            home = min(ranked, default=("",))[-1]
+            crowding.nodes[worker] = home
+            crowding.counts[home] += 1
+        yield worker, home
 
 
-def best_move(movable: Iterable[Seat], seats: Collection[Seat], cluster: Cluster) -> tuple[Seat, str] | None:
+def best_move(
+    movable: Iterable[Worker], workers: Collection[Worker], cluster: Cluster
+) -> tuple[Worker, str] | None:
     """Each move lessens the crowding, so they come to an end."""
-    moves = []
-    for seat in movable:
-        crowding = _Crowding(seat, seats)
-        moves += [
-            (crowding(node), tuple(-count for count in crowding(seat.node)), seat, node)
-            for node in _open_nodes(seat, cluster)
-            if CPU in cluster.nodes[node].total and crowding(node) < crowding(seat.node)
-        ]
+    crowding, moves = _Crowding(workers), []
+    counts, emptiest = crowding.counts, dict[object, list[str]]()
+    for worker in movable:
+        kind = worker.spec.choice.name, *worker.spec.resources.items()
+        if kind not in emptiest:
+            with_cpu = (node for node in _open(worker.spec, cluster) if CPU in cluster.nodes[node].total)
+            emptiest[kind] = sorted(with_cpu, key=counts.__getitem__)
+        twins = crowding.twins(worker)
+        if node := min(emptiest[kind], key=twins.__getitem__, default=None):
+            there, here = (twins[node], counts[node]), (twins[worker.node] - 1, counts[worker.node] - 1)
+            if there < here:
+                moves.append((there, (-here[0], -here[1]), worker, node))
     return min(moves, key=lambda move: move[:2])[2:] if moves else None
 
 
-def _open_nodes(seat: Rentable, cluster: Cluster) -> list[str]:
-    barred = cluster.barred.get(seat.order.choice.name, {})
-    return [
-        key
-        for key, node in cluster.nodes.items()
-        if key not in barred and covers(node.free, seat.order.resources)
-    ]
+def _open(spec: WorkerSpec, cluster: Cluster) -> list[str]:
+    barred, need = cluster.barred.get(spec.choice.name, {}), spec.resources
+    return [key for key, node in cluster.nodes.items() if key not in barred and covers(node.free, need)]
 
 
-class _Crowding:
-    """For one seat, by node: the other replicas of its stages there, and all the other workers."""
+class _Crowding(Generic[Worker]):
+    def __init__(self, workers: Collection[Worker]) -> None:
+        self.nodes = {worker: worker.node for worker in workers}
+        self.counts = Counter(self.nodes.values())
+        self._stages = {worker: {usage[:2] for usage in worker.usages} for worker in workers}
+        self._holders: dict[object, set[Worker]] = defaultdict(set)
+        for worker, stages in self._stages.items():
+            for stage in stages:
+                self._holders[stage].add(worker)
 
-    def __init__(self, seat: Seat, seats: Collection[Seat]) -> None:
-        stages = {tenancy[:2] for tenancy in seat.tenancies}
-        others = [other for other in seats if other is not seat]
-        self._workers = Counter(other.node for other in others)
-        self._twins = Counter(other.node for other in others if any(t[:2] in stages for t in other.tenancies))
-
-    def __call__(self, node: str) -> tuple[int, int]:
-        return self._twins[node], self._workers[node]
+    def twins(self, worker: Worker) -> dict[str, int]:
+        """By node, the workers that have any of this one's stages, with itself."""
+        found = set[Worker]().union(*map(self._holders.__getitem__, self._stages[worker]))
+        return defaultdict(int, Counter(map(self.nodes.__getitem__, found)))

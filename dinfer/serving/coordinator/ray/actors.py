@@ -130,10 +130,6 @@ def avoiding(nodes: Sequence[str]) -> dict[str, Any]:
     return {"label_selector": {"ray.io/node-id": f"!in({','.join(nodes)})"}} if nodes else {}
 
 
-def is_running() -> bool:
-    return bool(ray.is_initialized())
-
-
 @connected()
 def own_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
@@ -172,6 +168,7 @@ def cluster() -> Cluster:
             for node in nodes
         },
         any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes),
+        own=own_node(),
     )
 
 
@@ -204,21 +201,13 @@ def result(
         raise UnavailableError(f"Could not start {what}: {_reason(error)}") from error
 
 
-def call(
-    actor: Any,
-    method: str,
-    arguments: Sequence[Any],
-    who: str,
-    check: Callable[[], None] = lambda: None,
-    *,
-    idle: bool = False,
-) -> Any:
-    """For a running actor. It waits for as long as that lives, or until `check` raises.
+def answer(call: Any, who: str, check: Callable[[], None] = lambda: None, idle: bool = False) -> Any:
+    """From a running actor. It waits for as long as that lives, or until `check` raises.
 
     With `idle`, no quick answer is expected, and so it polls slowly from the start.
     """
     try:
-        return _wait_for(submit(actor, method, *arguments), check, idle)
+        return _wait_for(call, check, idle)
     except ray.exceptions.RayError as error:
         if cause := _cause(error):
             raise UnavailableError(f"{who} failed: {brief(repr(cause), 600)}") from error

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 # Every release must find the deployments of earlier ones, if only to stop them.
 NAMESPACE = "dinfer/1/"
-LEASE = "lease"
+NAME_LOCK = "lease"
 
 LOST_NODE_SECONDS = 120.0  # for Ray to give one up
 _ANSWER_SECONDS, _POLL_SECONDS = 3.0, 0.5
@@ -55,7 +55,7 @@ def has_coordinator(name: str) -> bool:
             return True
         said = said or announce_wait(name)
         time.sleep(_POLL_SECONDS)
-    return any(map(answers, members(name, LEASE)))
+    return any(map(answers, members(name, NAME_LOCK)))
 
 
 def announce_wait(name: str) -> bool:

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from dinfer.backend.registry import BackendChoice
@@ -12,19 +13,21 @@ from dinfer.errors import Error, UnavailableError
 from dinfer.serving.coordinator.placement.resources import Resources
 from dinfer.serving.coordinator.ray import actors, directory, portable
 from dinfer.serving.coordinator.ray.actors import COORDINATOR, WORKER
-from dinfer.serving.coordinator.ray.directory import LEASE, NAMESPACE
-from dinfer.serving.coordinator.ray.node_probe import Survey
+from dinfer.serving.coordinator.ray.directory import NAME_LOCK, NAMESPACE
+from dinfer.serving.coordinator.ray.node_probe import NodeProbe
+from dinfer.serving.coordinator.threads import in_background
 
 _POLL_SECONDS = 0.5
-_CRASH_SECONDS = 3.0  # for Ray to see that a lease's coordinator has died
+_CRASH_SECONDS = 3.0  # for Ray to see that a lock's coordinator has died
 
 
-class Site:
-    def __init__(self, survey: Survey, name: str | None = None) -> None:
+class Namespace:
+    def __init__(self, nodes: NodeProbe, name: str | None = None) -> None:
         """With no name, its actors end with this process."""
-        self.survey, self.name = survey, name
-        self.revoked = threading.Event()
-        """Set when `dinfer stop` has asked for its end."""
+        self.nodes, self.name = nodes, name
+        self.on_stop: Callable[[], None] = lambda: None
+        """Another thread calls it when `dinfer stop` has asked for the deployment's end."""
+        self.is_stopped = False
 
     def launch(
         self,
@@ -34,8 +37,8 @@ class Site:
         node: str = "",
         arguments: Sequence[Any] = (),
     ) -> Any:
-        self._check_wanted()
-        options = self.survey.options(choice, node, pinned=role != WORKER)
+        self.check_wanted()
+        options = self.nodes.options(choice, node, pinned=role != WORKER)
         if self.name is not None:
             label = role if role == COORDINATOR else f"{role} {secrets.token_hex(4)}"
             options |= {"name": label, "namespace": NAMESPACE + self.name, "lifetime": "detached"}
@@ -45,63 +48,44 @@ class Site:
         return [] if self.name is None else directory.members(self.name, role)
 
     @contextlib.contextmanager
-    def leased(self) -> Iterator[None]:
+    def owned(self) -> Iterator[None]:
         """Meanwhile no other coordinator can have this name."""
         if self.name is None:
             yield
             return
-        lease, released = _take_lease(self.name), threading.Event()
-        threading.Thread(target=self._watch, args=(lease, released), name="dinfer-lease", daemon=True).start()
+        lock, released = _take_name(self.name), threading.Event()
+        in_background("stop", partial(self._watch, lock, released))
         try:
             yield
         except Error:
-            self._check_wanted()  # which is the cause of whatever else has failed
+            self.check_wanted()  # which is the cause of whatever else has failed
             raise
         finally:
             released.set()
-            actors.kill(lease)
+            actors.kill(lock)
 
-    @contextlib.contextmanager
-    def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """If `dinfer stop` comes meanwhile, another thread calls `interrupt`, and the block raises."""
-        over = threading.Event()
-
-        def watch() -> None:
-            while not over.wait(_POLL_SECONDS):
-                if self.revoked.is_set():
-                    return interrupt()
-            return None
-
-        (watcher := threading.Thread(target=watch, name="dinfer-stop", daemon=True)).start()
-        try:
-            yield
-        finally:
-            over.set()
-            watcher.join()
-        self._check_wanted()
-
-    def _check_wanted(self) -> None:
-        if self.revoked.is_set():
+    def check_wanted(self) -> None:
+        if self.is_stopped:
             raise UnavailableError(f"The deployment {self.name!r} has been stopped.") from None
 
-    def _watch(self, lease: Any, released: threading.Event) -> None:
-        while not released.wait(_POLL_SECONDS):
+    def _watch(self, lock: Any, released: threading.Event) -> None:
+        while not self.is_stopped and not released.wait(_POLL_SECONDS):
             with contextlib.suppress(Error):
                 try:
-                    revoked = actors.call(lease, "is_revoked", (), "The lease")
+                    self.is_stopped = actors.answer(actors.submit(lock, "is_revoked"), "The name's lock")
                 except actors.ActorLost:  # it is being restarted, or `remove` has lost patience
-                    revoked = not self.members(LEASE)
-                if revoked:
-                    self.revoked.set()
-                    self.survey.abandoned.set()
+                    self.is_stopped = not self.members(NAME_LOCK) and not released.is_set()
+        if self.is_stopped:
+            self.nodes.abandoned.set()
+            self.on_stop()
 
 
-def _take_lease(name: str) -> Any:
+def _take_name(name: str) -> Any:
     start, said = time.monotonic(), False
     while True:
         with contextlib.suppress(ValueError):  # the name is taken
-            return actors.launch_portable(portable.Lease, name=LEASE, namespace=NAMESPACE + name)
-        held = any(map(directory.answers, directory.members(name, LEASE)))
+            return actors.launch_portable(portable.NameLock, name=NAME_LOCK, namespace=NAMESPACE + name)
+        held = any(map(directory.answers, directory.members(name, NAME_LOCK)))
         if time.monotonic() - start > (_CRASH_SECONDS if held else directory.LOST_NODE_SECONDS):
             raise directory.already_running(name)
         said = said or (not held and directory.announce_wait(name))

@@ -1,6 +1,7 @@
 """Finds out which of a cluster's nodes can run what, and what each must be sent for that."""
 
 import math
+import random
 import secrets
 import socket
 import threading
@@ -11,19 +12,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dinfer.backend.registry import BackendChoice
+from dinfer.backoff import Backoff
 from dinfer.errors import Error, brief
 from dinfer.runtime.wire.address import split_address
-from dinfer.serving.coordinator.placement.resources import Cluster, Node, Traits
+from dinfer.serving.coordinator.control.observed import Verdict
+from dinfer.serving.coordinator.placement.resources import Cluster, Traits
 from dinfer.serving.coordinator.ray import actors, portable, shipping
 from dinfer.serving.coordinator.ray.shipping import RuntimeEnv
+from dinfer.serving.coordinator.threads import in_background
 
 GATEWAY = BackendChoice("gateway", "")
 """It stands for a gateway, which needs a node as a backend does."""
 
 _CONNECT_SECONDS, _SILENT_SECONDS, _PROBES_UNANSWERED = 1.0, 2.0, 3
 # A node may be mended. But each try may run pip there, whose failure Ray prints at length.
-_REFUSAL_SECONDS, _MOST_DOUBLINGS = 60.0, 4
+_REFUSAL_SECONDS = 60.0
 _POLL_SECONDS = 0.2
+_WITNESSES = 4  # the other nodes that are tried, to tell who is cut off
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,10 @@ class _Case:
     """Of one node and choice. A refusal stands while the node is asked again, so that nothing waits."""
 
     finding: Future[_Finding] = field(default_factory=Future)
-    due: float = 0.0
-    tries: int = 0
+    retry: Backoff = field(default_factory=lambda: Backoff(_REFUSAL_SECONDS, 16 * _REFUSAL_SECONDS))
 
 
-class Survey:
+class NodeProbe:
     """It is safe from any thread. Nodes are examined side by side, when they are first of interest."""
 
     def __init__(self, embedded: bool, gateway_extra: str = "") -> None:
@@ -65,7 +69,7 @@ class Survey:
         """The nodes that answer, or `only` one. Unless `patient`, one still being examined is barred."""
         cluster = actors.cluster()
         for suspect in list(self._suspects):
-            if suspect not in cluster.nodes or _answers(cluster.nodes[suspect]):
+            if suspect not in cluster.nodes or _answers(cluster.nodes[suspect].address):
                 self._suspects.discard(suspect)
         nodes = {
             key: node
@@ -84,9 +88,20 @@ class Survey:
         }
         return replace(cluster, nodes=nodes, barred=barred)
 
-    def suspect(self, node: str) -> None:
-        """Ray takes half a minute or more to give up a node that is cut off."""
-        self._suspects.add(node)
+    def reach(self, address: str, node: str) -> Verdict:
+        """Whether a port takes a connection. Ray needs half a minute to give up a node that is cut off."""
+        if (verdict := _connect(address)) is Verdict.SILENT:
+            cluster = actors.cluster()  # which does not return while the head is out of reach
+            others = [each.address for key, each in cluster.nodes.items() if key not in (node, cluster.own)]
+            is_in_touch = node == cluster.own or any(
+                map(_answers, random.sample(others, min(len(others), _WITNESSES)))
+            )
+            verdict = _connect(address) if node in cluster.nodes else Verdict.DEAD  # all may be back by now
+            if verdict is Verdict.SILENT and not is_in_touch:
+                verdict = Verdict.ISOLATED
+        if verdict is not Verdict.ALIVE:
+            self._suspects.add(node)
+        return verdict
 
     def watch(self, key: str) -> Callable[[], None]:
         """To be called often during one wait on a node. It raises once that has stopped answering."""
@@ -96,8 +111,8 @@ class Survey:
             nonlocal due
             if key and time.monotonic() > due and key != actors.own_node():
                 node = actors.cluster().nodes.get(key)
-                if node is None or not any(_answers(node) for _ in range(_PROBES_UNANSWERED)):
-                    self.suspect(key)
+                if node is None or not any(_answers(node.address) for _ in range(_PROBES_UNANSWERED)):
+                    self._suspects.add(key)
                     raise actors.ActorLost("Its node does not answer.")
                 due = time.monotonic() + _SILENT_SECONDS
 
@@ -132,31 +147,32 @@ class Survey:
     def _finding(self, node: str, choice: BackendChoice) -> Future[_Finding]:
         def examine() -> None:
             try:
-                found = self._examine(node, choice, f"{self._id}-{case.tries}")  # the choices share a failure
+                found = self._examine(
+                    node, choice, f"{self._id}-{case.retry.failures}"
+                )  # the choices share a failure
             except Exception as error:
                 found = _Finding(refusal=brief(error, 400))
             with self._lock:
                 if case.finding.done():
                     case.finding = Future()
                 if found.refusal:
-                    case.due = time.monotonic() + _REFUSAL_SECONDS * 2 ** min(case.tries, _MOST_DOUBLINGS)
-                    case.tries += 1
+                    case.retry.fail(time.monotonic())
                 case.finding.set_result(found)
 
         with self._lock:
             case = self._cases.setdefault((node, repr(choice)), _Case())
-            if time.monotonic() >= case.due:
-                case.due = math.inf
-                threading.Thread(target=examine, name="dinfer-survey", daemon=True).start()
+            if time.monotonic() >= case.retry.due:
+                case.retry.due = math.inf
+                in_background("node-probe", examine)
             return case.finding
 
-    def _examine(self, node: str, choice: BackendChoice, trial: str) -> _Finding:
+    def _examine(self, node: str, choice: BackendChoice, attempt: str) -> _Finding:
         plain = None if choice is GATEWAY else (choice.name, choice.kind, dict(choice.options))
         reasons = []
         for environment in self._environments(node, choice.kind or self._gateway_extra):
             shipping.upload(environment)
             try:
-                tried = shipping.for_a_trial(environment, trial)
+                tried = shipping.for_an_attempt(environment, attempt)
                 found = actors.run_on(node, portable.examine, plain, tried, shipping.INSTALL_SECONDS)
             except Error as error:
                 found = str(error).removeprefix("Could not start a process there: ")
@@ -174,12 +190,16 @@ class Survey:
         return shipping.environments_for(digest, versions, extra, actors.own_environment())
 
 
-def _answers(node: Node) -> bool:
+def _connect(address: str) -> Verdict:
     try:
-        socket.create_connection(split_address(node.address), _CONNECT_SECONDS).close()
-    except OSError:
-        return False
-    return True
+        socket.create_connection(split_address(address), _CONNECT_SECONDS).close()
+    except OSError as error:
+        return Verdict.DEAD if isinstance(error, ConnectionRefusedError) else Verdict.SILENT
+    return Verdict.ALIVE
+
+
+def _answers(address: str) -> bool:
+    return _connect(address) is Verdict.ALIVE
 
 
 def _refusal(finding: Future[_Finding]) -> str:

@@ -77,7 +77,7 @@ def _fault_of_core() -> str:
     return ""
 
 
-class Lease:
+class NameLock:
     """An actor that lives for as long as its coordinator does. No second one can have its name."""
 
     def __init__(self) -> None:

@@ -7,11 +7,12 @@ from functools import partial
 
 from dinfer.errors import Error, NotFoundError, UsageError, listing
 from dinfer.runtime.settings import DRAIN_SECONDS
-from dinfer.serving.coordinator.estate import Holdings, find_holdings
 from dinfer.serving.coordinator.ray import actors
 from dinfer.serving.coordinator.ray.actors import COORDINATOR, GATEWAY, WORKER
-from dinfer.serving.coordinator.ray.directory import LEASE, answers, deployments, members
+from dinfer.serving.coordinator.ray.directory import NAME_LOCK, answers, deployments, members
+from dinfer.serving.coordinator.recovery.records import Found, read_records
 from dinfer.serving.coordinator.worker_client import WorkerClient
+from dinfer.serving.gateway.settings import GatewaySettings
 
 
 def remove(name: str | None) -> str:
@@ -25,27 +26,31 @@ def remove(name: str | None) -> str:
             f"This Ray has no deployment{which}" + (f"; it has {listing(known)}." if known else ".")
         )
     name = name or known[0]
-    for lease in filter(answers, members(name, LEASE)):
-        actors.submit(lease, "revoke")
+    for lock in filter(answers, members(name, NAME_LOCK)):
+        actors.submit(lock, "revoke")
         deadline = time.monotonic() + DRAIN_SECONDS + 15
-        while members(name, LEASE) and time.monotonic() < deadline:
+        while members(name, NAME_LOCK) and time.monotonic() < deadline:
             time.sleep(0.1)
-    for actor in members(name, COORDINATOR) + members(name, LEASE):
+    for actor in members(name, COORDINATOR) + members(name, NAME_LOCK):
         actors.kill(actor)
-    holdings = find_holdings(gateways := members(name, GATEWAY))
+    gateways, found = members(name, GATEWAY), []
+    with contextlib.suppress(Error):  # they are another dinfer's
+        found = list(read_records(gateways))
     actors.stop(gateways, DRAIN_SECONDS + 2)
-    if holdings is not None:
+    for gateway in found[:1]:
         with ThreadPoolExecutor() as executor:
-            list(executor.map(partial(_unload, holdings), holdings.table.workers.values()))
+            list(executor.map(partial(_unload, gateway), gateway.state.table.workers.values()))
     actors.stop(members(name, WORKER))
     return name
 
 
-def _unload(holdings: Holdings, address: str) -> None:
+def _unload(gateway: Found, address: str) -> None:
     """A standalone worker outlives the deployment, and would keep its partitions."""
+    assert isinstance(gateway.record.settings, GatewaySettings)
+    tls = gateway.record.settings.worker_tls
     with (
         contextlib.suppress(Error),
-        contextlib.closing(WorkerClient(address, holdings.token, True, holdings.tls)) as worker,
+        contextlib.closing(WorkerClient(address, gateway.record.token, True, tls)) as worker,
     ):
-        for plan_id in holdings.table.plans:
+        for plan_id in gateway.state.table.plans:
             worker.unload(plan_id)

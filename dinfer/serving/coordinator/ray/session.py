@@ -36,7 +36,7 @@ def ray_session(address: str | None = None) -> Iterator[bool]:
     with _session.lock:
         if not _session.users:
             _connect(address)
-        elif not _is_running():
+        elif not is_running():
             raise UsageError("Ray was shut down under a dinfer server. Close that server first.")
         if address not in (None, _session.address) and address not in ("auto", _own_address()):
             raise UsageError(
@@ -55,10 +55,10 @@ def ray_session(address: str | None = None) -> Iterator[bool]:
 
 def ray_address(given: str | None) -> str | None:
     """The Ray that a session would join or start. None if this process has one already."""
-    return None if _is_running() else given or os.environ.get("RAY_ADDRESS") or EMBEDDED
+    return None if is_running() else given or os.environ.get("RAY_ADDRESS") or EMBEDDED
 
 
-def _is_running() -> bool:
+def is_running() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 

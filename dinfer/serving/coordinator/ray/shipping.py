@@ -41,11 +41,11 @@ def environments_for(
     return [code]
 
 
-def for_a_trial(environment: RuntimeEnv, trial: str) -> RuntimeEnv:
+def for_an_attempt(environment: RuntimeEnv, attempt: str) -> RuntimeEnv:
     """Ray repeats an environment's failure for 10 minutes, so each has its own. What pip installs stays."""
     if "pip" not in environment:
         return environment
-    return {**environment, "env_vars": {"DINFER_TRIAL": trial}}
+    return {**environment, "env_vars": {"DINFER_ATTEMPT": attempt}}
 
 
 def upload(environment: RuntimeEnv) -> None:

@@ -8,16 +8,18 @@ from typing import NamedTuple
 
 from dinfer.errors import Error
 from dinfer.runtime.wire.generated.workload_pb2 import LoadedPartition, WorkerInfo
-from dinfer.serving.coordinator.scaling.policy import Sample
-from dinfer.serving.coordinator.seat import Seat
+from dinfer.serving.coordinator.scaling.policy import StageLoad
+from dinfer.serving.coordinator.worker_client import WorkerClient
 
 _READS_AT_ONCE = 16
 _ANSWER_SECONDS = 1.0
 
 
-class Reading(NamedTuple):
+class WorkerTotals(NamedTuple):
     when: float
     info: WorkerInfo
+    device: str | None = None
+    """Its name, if the worker has told it."""
 
 
 class Reader:
@@ -25,31 +27,31 @@ class Reader:
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(_READS_AT_ONCE, "dinfer-scaling")
-        self._overdue: dict[Seat, Future[Reading]] = {}
+        self._overdue: dict[int, Future[WorkerTotals]] = {}
+        self._devices: dict[int, str | None] = {}
 
-    def read(self, seats: Sequence[Seat]) -> dict[Seat, Reading]:
-        self._overdue = {seat: call for seat, call in self._overdue.items() if not call.done()}
-        calls = {seat: self._executor.submit(_read, seat) for seat in seats if seat not in self._overdue}
-        wait(calls.values(), _ANSWER_SECONDS)
-        readings = {}
-        for seat, call in calls.items():
-            if call.done():
-                with contextlib.suppress(Error):
-                    readings[seat] = call.result()
-            else:
-                self._overdue[seat] = call
-        return readings
+    def read(self, clients: Mapping[int, WorkerClient]) -> dict[int, WorkerTotals]:
+        self._overdue = {key: call for key, call in self._overdue.items() if not call.done()}
+        due = clients.keys() - self._overdue.keys()
+        calls = {key: self._executor.submit(_read, clients[key], self._devices.get(key)) for key in due}
+        done = wait(calls.values(), _ANSWER_SECONDS).done
+        self._overdue |= {key: call for key, call in calls.items() if call not in done}
+        totals = {key: call.result() for key, call in calls.items() if call in done and not call.exception()}
+        self._devices = {key: each.device for key, each in totals.items()}
+        return totals
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)
 
 
-def _read(seat: Seat) -> Reading:
-    info = seat.worker.describe()
-    return Reading(time.monotonic(), info)
+def _read(client: WorkerClient, device: str | None) -> WorkerTotals:
+    with contextlib.suppress(Error):
+        device = device or client.device().name
+    info = client.describe()
+    return WorkerTotals(time.monotonic(), info, device)
 
 
-def cores_used(before: Reading | None, after: Reading) -> float:
+def cores_used(before: WorkerTotals | None, after: WorkerTotals) -> float:
     if before is None or before.info.id != after.info.id:
         return 0.0
     return (after.info.cpu_seconds - before.info.cpu_seconds) / (after.when - before.when)
@@ -58,14 +60,14 @@ def cores_used(before: Reading | None, after: Reading) -> float:
 class StageMeter:
     def __init__(self, plan_id: str, concurrency: int) -> None:
         self._plan_id, self._concurrency = plan_id, concurrency
-        self._last: Mapping[str, Reading] = {}  # by worker id, as a successor's totals start again
+        self._last: Mapping[str, WorkerTotals] = {}  # by worker id, as a successor's totals start again
         self._cpu_seconds = self._run_seconds = 0.0
 
     @property
     def cores_while_running(self) -> float:
         return self._cpu_seconds / self._run_seconds if self._run_seconds else 0.0
 
-    def sample(self, readings: Sequence[Reading], replicas: int, requests: int) -> Sample | None:
+    def sample(self, readings: Sequence[WorkerTotals], replicas: int, requests: int) -> StageLoad | None:
         """A run counts only as it ends, so while requests are under way a sample lasts until one has."""
         present = {reading.info.id: reading for reading in readings}
         pairs = [(self._last[key], after) for key, after in present.items() if key in self._last]
@@ -82,9 +84,9 @@ class StageMeter:
             self._cpu_seconds, self._run_seconds = self._cpu_seconds + used, self._run_seconds + sum(running)
         queue = min(seconds / span for seconds, span in zip(waiting, spans, strict=True))
         utilisation = sum(running) / sum(spans) / self._concurrency
-        return Sample(sum(spans) / len(spans), replicas, utilisation, queue / self._concurrency, requests)
+        return StageLoad(sum(spans) / len(spans), replicas, utilisation, queue / self._concurrency, requests)
 
-    def _growth(self, before: Reading, after: Reading, total: str, any_plan: bool = False) -> int:
+    def _growth(self, before: WorkerTotals, after: WorkerTotals, total: str, any_plan: bool = False) -> int:
         def totals(partitions: Sequence[LoadedPartition]) -> dict[tuple[str, int], int]:
             counted = (each for each in partitions if any_plan or each.key.plan_id == self._plan_id)
             return {(each.key.plan_id, each.key.index): getattr(each, total) for each in counted}

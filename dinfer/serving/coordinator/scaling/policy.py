@@ -27,7 +27,7 @@ class Pace:
     """And the next no sooner than this."""
 
 
-class Sample(NamedTuple):
+class StageLoad(NamedTuple):
     """One stage over some `seconds`, just ended."""
 
     seconds: float
@@ -44,12 +44,12 @@ class ScalingPolicy:
     def __init__(self, least: int, most: int, replicas: int, now: float, pace: Pace) -> None:
         self._least, self._most, self._pace = least, most, pace
         self._wanted = self._replicas = replicas
-        self._recent: deque[Sample] = deque()
+        self._recent: deque[StageLoad] = deque()
         self._last_needed = {replicas: now}  # for each number of replicas
         self._pressed_at = self._shrunk_at = -math.inf
         self._patience = 1
 
-    def observe(self, now: float, sample: Sample, room: int | None = None) -> int:
+    def observe(self, now: float, sample: StageLoad, room: int | None = None) -> int:
         """The replicas that it should have. It does not grow past `room`."""
         replicas = sample.replicas
         if replicas != self._replicas:  # what was seen of another number says little of this one
@@ -69,7 +69,7 @@ class ScalingPolicy:
             self._shrink(now, replicas)
         return self._wanted
 
-    def _mean(self, sample: Sample) -> Sample | None:
+    def _mean(self, sample: StageLoad) -> StageLoad | None:
         """None until there is enough to judge by."""
         recent = self._recent
         recent.append(sample)
@@ -80,9 +80,9 @@ class ScalingPolicy:
         utilisation = sum(each.utilisation * each.seconds for each in recent) / seconds
         # One pause leaves a long queue for a moment, and is no reason to grow.
         queue = sorted(each.queue for each in recent)[(len(recent) - 1) // 2]
-        return Sample(seconds, sample.replicas, utilisation, queue, max(each.requests for each in recent))
+        return StageLoad(seconds, sample.replicas, utilisation, queue, max(each.requests for each in recent))
 
-    def _grow(self, now: float, load: Sample, most: int) -> None:
+    def _grow(self, now: float, load: StageLoad, most: int) -> None:
         """By what is running and waiting, but to no more than double: a backlog overstates the load."""
         replicas = load.replicas
         present = math.ceil(replicas * (load.utilisation + load.queue))
@@ -101,7 +101,7 @@ class ScalingPolicy:
             self._wanted, self._shrunk_at = replicas - 1, now
 
 
-def _enough_for(load: Sample) -> int:
+def _enough_for(load: StageLoad) -> int:
     if load.queue > _SHORT_QUEUE:
         return load.replicas
     busy = load.utilisation * load.replicas

@@ -1,56 +1,67 @@
 """Workers as the hosts of a model in this process, with no gateway between."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 
-from dinfer import _core
+from dinfer.errors import Error
 from dinfer.runtime.partition import Degradation
-from dinfer.runtime.peers import ask
 from dinfer.runtime.profiling import Probe
 from dinfer.runtime.telemetry.recording import Worker
-from dinfer.runtime.telemetry_client import TelemetryClient
-from dinfer.runtime.wire.generated.workload_pb2 import WorkerInfo
-from dinfer.runtime.wire.loop import run_on_loop
-from dinfer.runtime.wire.tls import Tls
 from dinfer.runtime.wiring import Wiring
+from dinfer.serving.coordinator.control.observed import Verdict
 from dinfer.serving.coordinator.deployment import Deployment
-from dinfer.serving.gateway.routing import Routing
-from dinfer.serving.gateway.table import RoutingTable
+from dinfer.serving.coordinator.remote_driver import RemoteDriver
+from dinfer.serving.gateway.catalogue import Catalogue
+from dinfer.serving.gateway.settings import Addresses
+from dinfer.serving.gateway.table import Report, RoutingTable
 
 
-class RemoteDriver:
-    """This process's links to a deployment's workers. It needs no port."""
+class OwnGateway:
+    """Stands for a deployment's gateway, so that this process is given the routes."""
 
-    def __init__(self, token: str, tls: Tls | None = None) -> None:
-        self._token, self._tls = token, tls
-        self.mesh = _core.Mesh(token, tls)
-        self.executor = _core.Executor(self.mesh.id, self.mesh.links)
-        self.routing = Routing(self.executor)
-        self.mesh.start()
+    def __init__(self, remote: RemoteDriver) -> None:
+        self._remote = remote
 
-    def publish(self, table: RoutingTable) -> None:
+    def nodes(self) -> Sequence[str]:
+        return [""]
+
+    def launch(self, node: str, ports: Addresses | None) -> "OwnGateway":
+        return self
+
+    def wait_for(self, cancelled: threading.Event) -> Addresses:
+        return Addresses("", None, None)
+
+    def update(
+        self, table: RoutingTable, catalogue: Catalogue | None, cancelled: threading.Event
+    ) -> Mapping[str, Error]:
+        self._remote.routing.update(table)
+        failures = {}
         for worker, address in table.workers.items():
-            self.link(worker, address)
-        self.routing.update(table)
+            try:
+                self._remote.link(worker, address)
+            except Error as error:
+                failures[worker] = error
+        routed = (
+            (key, worker)
+            for key, routes in table.plans.items()
+            for stage in routes.replicas
+            for worker in stage
+        )
+        return {key: failures[worker] for key, worker in routed if worker in failures}
 
-    def link(self, worker: str, address: str) -> None:
-        if worker not in self.mesh.links:
-            self.mesh.dial(address).result()
+    def poll(self, seconds: float, cancelled: threading.Event) -> Report:
+        cancelled.wait(seconds)
+        return Report(self._remote.routing.table.version)
 
-    def route_alone(self, wiring: Wiring, worker: str) -> _core.Plan:
-        """For a plan of one stage that is in no table."""
-        self.executor.route(routed := self.executor.plan(wiring), [[worker]])
-        return routed
+    def probe(self) -> Verdict:
+        return Verdict.ALIVE
 
-    def describe(self, worker: str) -> WorkerInfo:
-        info: WorkerInfo = run_on_loop(ask(self.mesh, self.routing.table.workers[worker], "Describe"))
-        return info
+    def drain(self) -> None:
+        pass
 
-    def telemetry(self, worker: str) -> TelemetryClient:
-        return TelemetryClient(self.routing.table.workers[worker], self._token, self._tls)
-
-    def close(self) -> None:
-        self.mesh.close()
+    def kill(self) -> None:
+        pass
 
 
 class RemoteHosts:

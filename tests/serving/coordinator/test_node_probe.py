@@ -8,8 +8,7 @@ import pytest
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import UnavailableError
 from dinfer.serving.coordinator.placement.resources import Cluster, Node
-from dinfer.serving.coordinator.ray import actors, portable, shipping
-from dinfer.serving.coordinator.ray import node_probe as survey
+from dinfer.serving.coordinator.ray import actors, node_probe, portable, shipping
 from tests.support.processes import wait_until
 
 MOCK = BackendChoice("mock", "mock")
@@ -42,8 +41,8 @@ def stock(monkeypatch):
 
 
 def test_a_refusal_stands_while_the_node_is_asked_again_and_a_mended_node_is_used(stock, monkeypatch):
-    monkeypatch.setattr(survey, "_REFUSAL_SECONDS", 0)
-    nodes = survey.Survey(embedded=False)
+    monkeypatch.setattr(node_probe, "_REFUSAL_SECONDS", 0)
+    nodes = node_probe.NodeProbe(embedded=False)
     refusal = nodes.cluster([MOCK]).barred["mock"]["a"]
     assert refusal == "No module named 'numpy'; its runtime_env failed: no index."
     stock.proceed.clear()
@@ -54,13 +53,13 @@ def test_a_refusal_stands_while_the_node_is_asked_again_and_a_mended_node_is_use
 
 
 def test_pip_fails_once_on_a_node_for_all_backends(stock):
-    survey.Survey(embedded=False).cluster([MOCK, survey.GATEWAY])
+    node_probe.NodeProbe(embedded=False).cluster([MOCK, node_probe.GATEWAY])
     assert sorted(node for node, _ in stock.failed) == ["a", "b"]
 
 
 def test_what_is_pinned_to_one_node_installs_nothing_on_the_others(stock):
     stock.has_index = True
-    nodes = survey.Survey(embedded=False)
-    nodes.cluster([survey.GATEWAY], only="b")
-    assert "pip" in nodes.options(survey.GATEWAY, "b", pinned=True)["runtime_env"]
+    nodes = node_probe.NodeProbe(embedded=False)
+    nodes.cluster([node_probe.GATEWAY], only="b")
+    assert "pip" in nodes.options(node_probe.GATEWAY, "b", pinned=True)["runtime_env"]
     assert stock.asked == {"b"}

@@ -40,23 +40,24 @@ class _WorkerRunner(Runner):
         from dinfer.runtime.wire.tokens import control_token
         from dinfer.serving.coordinator.deployment import Deployment
         from dinfer.serving.coordinator.launchers import Launcher, ThreadLauncher
-        from dinfer.serving.coordinator.pool import WorkerPool
+        from dinfer.serving.coordinator.processes import Processes
         from dinfer.serving.coordinator.ray.session import ray_session
-        from dinfer.serving.coordinator.remote_hosts import RemoteDriver
+        from dinfer.serving.coordinator.remote_driver import RemoteDriver
         from dinfer.serving.coordinator.standalone import open_remotes
+        from dinfer.serving.remote_hosts import OwnGateway
 
         remotes = cleanup.enter_context(open_remotes(remote, control_token(token_file), worker_tls()))
         launcher: Launcher = ThreadLauncher(remotes.tls)
         if ray is not None:
             embedded = cleanup.enter_context(ray_session(ray))
             from dinfer.serving.coordinator.ray.launcher import RayLauncher
-            from dinfer.serving.coordinator.ray.namespace import Site
-            from dinfer.serving.coordinator.ray.node_probe import Survey
+            from dinfer.serving.coordinator.ray.namespace import Namespace
+            from dinfer.serving.coordinator.ray.node_probe import NodeProbe
 
-            launcher = RayLauncher(Site(Survey(embedded)), WorkerSettings(tls=remotes.tls))
-        pool = cleanup.enter_context(contextlib.closing(WorkerPool(remotes, launcher)))
+            launcher = RayLauncher(Namespace(NodeProbe(embedded)), WorkerSettings(tls=remotes.tls))
         self._remote = cleanup.enter_context(contextlib.closing(RemoteDriver(remotes.token, remotes.tls)))
-        self._deployment = cleanup.enter_context(contextlib.closing(Deployment(pool, self._remote.publish)))
+        processes = Processes(remotes, launcher, OwnGateway(self._remote))
+        self._deployment = cleanup.enter_context(contextlib.closing(Deployment(processes)))
         self.remote_backends = tuple(remotes.workers)
 
     def check_remotes_are_used(self, backends: str | Sequence[str] | None) -> None:
@@ -73,7 +74,7 @@ class _WorkerRunner(Runner):
 
     def load(self, graph: Graph, name: str, settings: LoadSettings) -> Model:
         from dinfer.serving.coordinator.models.install import install
-        from dinfer.serving.coordinator.remote_hosts import RemoteHosts
+        from dinfer.serving.remote_hosts import RemoteHosts
 
         plan, wiring = install(self._deployment, graph, name, "1", settings, None, None)
         return Model(plan, RemoteHosts(wiring, self._deployment, self._remote))

@@ -1,0 +1,35 @@
+"""The routing table that follows from the observed state, and what the gateways' reports say of it."""
+
+from dinfer.serving.coordinator.control.observed import Health, Observed, PlanStatus
+from dinfer.serving.gateway.table import Routes, RoutingTable
+
+
+def routing_table(observed: Observed) -> RoutingTable:
+    routed = [plan for plan in observed.plans.values() if plan.is_routed]
+    named = (replica.routed for plan in routed for stage in plan.stages for replica in stage)
+    others = (worker.process for worker in observed.workers if worker.was_used and worker.lost is None)
+    workers = {process.id: process.address for process in (*named, *others) if process is not None}
+    plans = {plan.spec.id: _routes(plan) for plan in routed}
+    return RoutingTable(observed.version, plans, workers, observed.replacements)
+
+
+def _routes(plan: PlanStatus) -> Routes:
+    assert plan.spec.wiring is not None
+    replicas, problem = [], ""
+    for stage in plan.stages:
+        replicas.append([each.routed.id for each in stage if each.routed and not each.is_leaving])
+        if stage and not replicas[-1] and all(each.problem for each in stage):
+            problem = problem or stage[0].problem
+    return Routes(plan.spec.wiring, replicas, problem, plan.spec.for_adoption)
+
+
+def is_drained(observed: Observed, version: int, plan_id: str, worker_id: str | None = None) -> bool:
+    """Whether no gateway needs the plan, or its worker, by what each has said since it had those routes."""
+    for gateway in observed.gateways:
+        if gateway.health is not Health.DOWN and gateway.health is not Health.STARTING:
+            traffic = gateway.report.traffic.get(plan_id)
+            if gateway.report.version < version:
+                return False
+            if traffic is not None and (worker_id is None or worker_id in traffic.workers):
+                return False
+    return True
