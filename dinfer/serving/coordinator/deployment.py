@@ -17,13 +17,13 @@ from dinfer.serving.coordinator.control.loop import ControlLoop
 from dinfer.serving.coordinator.control.observed import Health, Observed, Phase, Worker
 from dinfer.serving.coordinator.control.plan_rules import is_away
 from dinfer.serving.coordinator.placement.assignment import PlacementRequest, Usage
-from dinfer.serving.coordinator.placement.requests import WorkerSpecs
 from dinfer.serving.coordinator.placement.resources import Resources
 from dinfer.serving.coordinator.processes import Processes
 from dinfer.serving.coordinator.recovery.adoption import adopt, fingerprint
 from dinfer.serving.coordinator.recovery.snapshot import Snapshot
 from dinfer.serving.coordinator.scaling.autoscaler import Autoscaler
 from dinfer.serving.coordinator.worker_client import WorkerClient
+from dinfer.serving.coordinator.worker_specs import WorkerSpecs
 from dinfer.serving.gateway.catalogue import Catalogue
 from dinfer.serving.gateway.settings import Addresses
 
@@ -46,7 +46,7 @@ class Deployment:
         """With a `snapshot`, even an empty one, another coordinator may adopt it in turn."""
         self.remotes = processes.remotes
         self._processes, self._gateways, self._is_durable = processes, gateways, snapshot is not None
-        self._specs = WorkerSpecs(processes.launcher)
+        self._specs, self._round = WorkerSpecs(processes.launcher), 0
         desired, observed = adopt(snapshot or Snapshot(), processes)
         desired.gateways, desired.is_balanced = max(gateways, len(observed.gateways)), on_a_cluster
         self._adopted = dict(desired.plans)
@@ -58,6 +58,7 @@ class Deployment:
     def planning(self, resources: Mapping[str, Resources], optional: Collection[str]) -> Iterator[None]:
         """Meanwhile workers have the user's resources. Nobody waits for those of an `optional` backend."""
         self._specs.given, self._specs.optional = resources, optional
+        self._round += 1
         self._loop.change(lambda desired, _: setattr(desired, "is_planning", True))
         try:
             yield
@@ -68,7 +69,9 @@ class Deployment:
         """Begins to get a worker for the planner's questions."""
         if choice.name not in self.remotes.workers:
             stage = StageSpec(PlacementRequest(self._specs.for_questions(choice), Usage("", 0)))
-            spec = PlanSpec(_reservation(choice), [stage], is_patient=choice.name not in self._specs.optional)
+            spec = PlanSpec(
+                self._reservation(choice), [stage], is_patient=choice.name not in self._specs.optional
+            )
             self._loop.change(lambda desired, _: desired.plans.setdefault(spec.id, spec))
 
     def any_worker(self, choice: BackendChoice) -> WorkerClient:
@@ -81,8 +84,8 @@ class Deployment:
                     for each in observed.workers
                     if each.standalone and each.spec.choice.name == choice.name
                 ]
-            elif self._is_ready(observed, _reservation(choice)):
-                workers = [each.worker for each in observed.plans[_reservation(choice)].replicas]
+            elif self._is_ready(observed, self._reservation(choice)):
+                workers = [each.worker for each in observed.plans[self._reservation(choice)].replicas]
             else:
                 return None
             return self._client_of(min(workers, key=lambda each: each.health is not Health.UP))
@@ -125,6 +128,7 @@ class Deployment:
                 return None
             return [len(observed.plans[key].staying(index)) for index in range(len(stages))]
 
+        self._round += 1
         self._loop.change(want)
         try:
             return self._loop.wait(counts)
@@ -199,6 +203,7 @@ class Deployment:
                 if self.is_left_running:
                     spared = self._loop.wait(running)
                 else:
+                    self._gateways = 0
                     self._loop.change(lambda desired, _: setattr(desired, "gateways", 0))
                     self._loop.wait(lambda _, observed: not observed.gateways or None)
         finally:
@@ -208,6 +213,9 @@ class Deployment:
     @property
     def is_left_running(self) -> bool:
         return self._was_in_service and not self._has_started
+
+    def _reservation(self, choice: BackendChoice) -> str:
+        return f"questions for {choice.name}, round {self._round}"
 
     def _is_ready(self, observed: Observed, plan_id: str) -> bool:
         self._check_gateways(observed)
@@ -228,10 +236,6 @@ class Deployment:
         if is_away(worker, time.monotonic()) and worker.process:
             raise UnavailableError(f"The worker at {worker.process.address} does not answer.")
         return None
-
-
-def _reservation(choice: BackendChoice) -> str:
-    return f"questions for {choice.name}"
 
 
 def _end_reservations(desired: Desired, _: Observed) -> None:

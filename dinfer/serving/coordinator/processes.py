@@ -127,10 +127,12 @@ class Processes:
     def _stop(self, number: int, gently: bool) -> None:
         if client := self.clients.pop(number, None):
             client.close(unload=False)  # whatever answers at its address now may be its successor
-        if (handle := self.handles.pop(number, None)) is not None:
+        if (handle := self.handles.get(number)) is not None:
             self.launcher.stop([handle], gently)
-        if gateway := self.gateways.pop(number, None):
+        if gateway := self.gateways.get(number):
             gateway.kill()
+        for table in (self.handles, self.gateways):  # only now, or a close meanwhile would miss it
+            table.pop(number, None)
 
 
 def _taken(table: dict[int, Any]) -> list[tuple[int, Any]]:

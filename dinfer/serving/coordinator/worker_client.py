@@ -115,6 +115,10 @@ class WorkerClient:
         finally:
             missing.put([])  # frees gRPC's sending thread if no reply came
 
+    def adopt(self, plan_ids: Iterable[str]) -> None:
+        """It renews and unloads these, as it does those that it has loaded."""
+        self._plans.update(plan_ids)
+
     def connect(self, other: "WorkerClient") -> None:
         self._call("Connect", pb.ConnectRequest(address=other.address))
 

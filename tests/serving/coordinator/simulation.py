@@ -59,6 +59,7 @@ class Simulation:
         self.cut_off = set()
         self.programs = {}
         self.slow_loads, self.poisoned = 0.0, set()
+        self.load_seconds, self.can_link = 0.1, True
         self.pass_seconds, self.history = [], []
         self.gateways, self._ids = gateways, itertools.count()
         self._start_coordinator(Desired(), Observed(), {})
@@ -296,20 +297,23 @@ class Simulation:
                 outcomes.append(BackendError("The device is busy.") if is_refused else None)
             return outcomes
 
-        self._later(call, 40 if self.random.random() < self.slow_loads else 0.1, load)
+        self._later(call, 40 if self.random.random() < self.slow_loads else self.load_seconds, load)
 
     def _unload(self, call, program):
         for replica in call.replicas if self.answers(program) else ():
             self._check_unused(replica.plan.spec.id, program)
-        self._ask(
-            call,
-            program,
-            0.01,
-            lambda: program.plans.difference_update(r.plan.spec.id for r in call.replicas),
-        )
+
+        def unload():
+            if self.random.random() < 4 * self.slow_loads:
+                return UnavailableError("An engine holds the GIL.")
+            return program.plans.difference_update(each.plan.spec.id for each in call.replicas)
+
+        self._ask(call, program, 0.01, unload)
 
     def _link(self, call, program):
         def link():
+            if not self.can_link:
+                return UnavailableError("There is no route between them.")
             if is_linked := self.answers(program) and self.answers(peer):
                 program.links.add(peer.id)
                 peer.links.add(program.id)
@@ -332,6 +336,9 @@ class Simulation:
                         or not self._any_healthy(key, was)
                         or could_not_know(key, now)
                     ), "a stage has lost its last healthy replica"
+            for key, worker in gateway.sending_to() - before:
+                program = self.programs.get(worker)
+                assert program is None or key in program.plans, "a replica is routed before it is loaded"
             gateway.in_use |= dict.fromkeys(before - gateway.sending_to(), self.now + REQUEST_SECONDS)
             return {}
 

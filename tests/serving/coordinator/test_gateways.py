@@ -61,3 +61,20 @@ def test_a_deployment_is_adopted_though_its_cluster_now_has_too_few_nodes(caplog
     assert "The rest will start when it has more" in caplog.text
     with pytest.raises(UnavailableError, match="3 gateways, each on its own node, but this Ray has 2"):
         gateways.check_room(taken=set())
+
+
+def test_a_poll_that_failed_is_made_anew_and_one_that_was_given_up_is_taken_up(monkeypatch):
+    calls, awaited, given_up = iter(range(1, 9)), [], Event()
+    monkeypatch.setattr(actors, "submit", lambda *_: next(calls))
+
+    def answer(call, *_):
+        awaited.append(call)
+        raise actors.ActorLost("It cannot be reached.")
+
+    monkeypatch.setattr(actors, "answer", answer)
+    client = GatewayClient(None, "a", False, None, None)
+    given_up.set()
+    for event in (Event(), given_up, Event(), Event()):
+        with pytest.raises(UnavailableError):
+            client.poll(1, event)
+    assert awaited == [1, 2, 2, 3]

@@ -243,3 +243,34 @@ def test_a_worker_that_is_away_keeps_no_new_gateway_from_its_routes_and_catalogu
     world.cut_off = {world.nodes[1]}
     world.kill(*world.serving(is_gateway=True))
     world.run_until(lambda: [each.offered() for each in world.serving(is_gateway=True)] == [[spec.id]], 5)
+
+
+def test_stages_that_cannot_be_linked_fail_each_time_that_they_are_tried():
+    world = Simulation(0, nodes=1)
+    world.serve(world.plan("other", replicas=2))
+    world.can_link = False
+    for _ in range(2):
+        world.want(spec := world.plan("model", stages=2))
+        world.run(5)
+        assert "no route between them" in str(world.observed.plans[spec.id].error)
+
+
+def test_a_repair_does_not_wait_behind_the_loads_of_a_new_version():
+    world, _ = serving(nodes=8, stages=1, replicas=64)
+    world.load_seconds = 40
+    world.want(world.plan("model", replicas=64))
+    world.run(45)
+    world.load_seconds = 0.1
+    world.kill(world.programs[world.observed.workers[-1].process.id])
+    world.run_until(lambda: world.observed.replacements, most_seconds=6)
+
+
+def test_a_replica_that_was_drained_while_it_was_loaded_again_is_not_put_back_unloaded():
+    world, spec = serving(stages=1)
+    world.load_seconds = 5
+    world.kill(world.serving(is_gateway=False)[0])
+    world.run_until(lambda: taken(world, calls.Load))
+    for count in (1, 2):
+        world.scale(spec.id, 0, count)
+        world.run(0.4)
+    world.settle()

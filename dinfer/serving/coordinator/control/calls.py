@@ -24,9 +24,9 @@ from dinfer.serving.coordinator.control.observed import (
     Unwanted,
     Verdict,
     Worker,
+    WorkerTotals,
 )
 from dinfer.serving.coordinator.placement.resources import Cluster
-from dinfer.serving.coordinator.scaling.meter import WorkerTotals
 from dinfer.serving.gateway.catalogue import Catalogue
 from dinfer.serving.gateway.settings import Addresses
 from dinfer.serving.gateway.table import Report, RoutingTable
@@ -122,7 +122,11 @@ class MemberCall(Call, Generic[_Member]):
         pass
 
     def failed(self, observed: Observed, error: Error, now: float) -> None:
-        observed.suspect(self.member, now)
+        """A worker may only be busy, with an engine that holds the GIL. Its watch tells if it is lost."""
+        if isinstance(self.member, Worker):
+            self.member.retry.fail(now)
+        else:
+            observed.suspect(self.member, now)
 
 
 @dataclass(eq=False)
@@ -164,7 +168,10 @@ class Watch(MemberCall[Worker]):
 
     seconds = math.inf
 
-    def succeeded(self, observed: Observed, outcome: None, now: float) -> None:
+    def succeeded(self, observed: Observed, outcome: object, now: float) -> None:
+        observed.suspect(self.member, now)
+
+    def failed(self, observed: Observed, error: Error, now: float) -> None:
         observed.suspect(self.member, now)
 
 
@@ -225,6 +232,8 @@ class Load(MemberCall[Worker]):
     def _loaded(self, observed: Observed, replica: Replica) -> None:
         replica.state, replica.problem, replica.crashes = State.LINKING, "", 0
         replica.retry.reset()
+        for peer in [peer for peer, due in self.member.dials.items() if due < math.inf]:
+            del self.member.dials[peer], peer.dials[self.member]  # so that it serves only after a new try
         if not self.member.was_used:
             self.member.was_used = True
             observed.change_routes()
@@ -267,9 +276,6 @@ class Unload(MemberCall[Worker]):
     def succeeded(self, observed: Observed, outcome: None, now: float) -> None:
         for replica in self.replicas:
             observed.discard(replica)
-
-    def failed(self, observed: Observed, error: Error, now: float) -> None:
-        observed.suspect(self.member, now)
 
 
 @dataclass(eq=False)

@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from dinfer.errors import Error, UnavailableError, as_error
+from dinfer.errors import UnavailableError, as_error
 from dinfer.serving.coordinator.control.calls import Call, Stop
 from dinfer.serving.coordinator.control.desired import Desired
 from dinfer.serving.coordinator.control.observed import Observed
@@ -48,11 +49,15 @@ class ControlLoop:
     def wait(self, look: Callable[[Desired, Observed], _Answer | None]) -> _Answer:
         """Until `look` gives something or raises. It is called after each pass."""
         answer: Future[_Answer] = Future()
-        self._events.put(lambda: self._waits.setdefault(answer, look))
-        while not self._is_closed:
-            with contextlib.suppress(TimeoutError):
-                return answer.result(_TICK_SECONDS)
-        raise UnavailableError("The server is stopping.")
+        self._events.put(partial(self._waits.setdefault, answer, look))
+        try:
+            while not self._is_closed:
+                with contextlib.suppress(TimeoutError):
+                    return answer.result(_TICK_SECONDS)
+            raise UnavailableError("The server is stopping.")
+        finally:
+            self._events.put(partial(self._waits.pop, answer, None))
+            del answer  # or its error's traceback would keep the caller's frames, and with them a model
 
     def close(self) -> None:
         self._is_closed = True
@@ -61,17 +66,15 @@ class ControlLoop:
 
     def _run(self) -> None:
         while not self._is_closed:
-            try:
-                self._take_events()
-                self._act()
-                self._answer()
-            except Exception:
-                logger.exception("The coordinator has met a fault of its own, and goes on.")
-                time.sleep(1)
+            for step in (*self._next_events(), self._end_overdue, self._act, self._answer):
+                try:
+                    step()
+                except Exception:
+                    logger.exception("The coordinator has met a fault of its own, and goes on.")
         for _, cancelled in self._under_way.values():
             cancelled.set()
 
-    def _take_events(self) -> None:
+    def _next_events(self) -> list[Callable[[], object]]:
         events = []
         with contextlib.suppress(Empty):
             events.append(self._events.get(timeout=_TICK_SECONDS))
@@ -79,8 +82,9 @@ class ControlLoop:
         before, self._now = self._now, time.monotonic()
         if self._now - before > _STANDSTILL_SECONDS:
             self._observed.awake_since = self._now
-        for event in events:
-            event()
+        return events
+
+    def _end_overdue(self) -> None:
         for call, (deadline, cancelled) in list(self._under_way.items()):
             if self._now > deadline:
                 cancelled.set()
@@ -95,9 +99,10 @@ class ControlLoop:
                     self._launch(action)
 
     def _launch(self, call: Call) -> None:
-        for other, (_, event) in self._under_way.items() if isinstance(call, Stop) else ():
-            if isinstance(call, Stop) and other.number == call.unwanted.number:
-                event.set()
+        if isinstance(call, Stop):
+            for other, (_, event) in self._under_way.items():
+                if other.number == call.unwanted.number:
+                    event.set()
 
         def perform() -> None:
             try:
@@ -119,6 +124,6 @@ class ControlLoop:
                 if (found := look(self._desired, self._observed)) is None:
                     continue
                 answer.set_result(found)
-            except Error as error:
+            except Exception as error:
                 answer.set_exception(error)
             del self._waits[answer]

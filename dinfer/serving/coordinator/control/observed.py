@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from dinfer.backoff import Backoff
 from dinfer.errors import Error, brief
+from dinfer.runtime.wire.generated.workload_pb2 import WorkerInfo
 from dinfer.serving.coordinator.control.desired import PlanSpec
 from dinfer.serving.coordinator.placement.assignment import Usage
 from dinfer.serving.coordinator.placement.resources import Cluster, WorkerSpec
-from dinfer.serving.coordinator.scaling.meter import WorkerTotals
 from dinfer.serving.gateway.catalogue import Catalogue
 from dinfer.serving.gateway.settings import Addresses
 from dinfer.serving.gateway.table import Report
@@ -73,6 +73,13 @@ class Process(NamedTuple):
     """Those that a worker had when it was found."""
     ports: Addresses | None = None
     """A gateway's."""
+
+
+class WorkerTotals(NamedTuple):
+    when: float
+    info: WorkerInfo
+    device: str | None = None
+    """Its name, if the worker has told it."""
 
 
 class Unwanted(NamedTuple):
@@ -174,6 +181,11 @@ class Replica:
     @property
     def is_leaving(self) -> bool:
         return self.state is State.DRAINING or self.state is State.UNLOADING
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether it has served on the process that its worker has now, and that is up."""
+        return self.worker.health is Health.UP and self.routed is self.worker.process
 
     @property
     def is_healthy(self) -> bool:
@@ -317,6 +329,7 @@ class Observed:
     def suspect(self, member: Member, now: float) -> None:
         if member.health is Health.UP:
             member.health, member.unwell_since, member.verdict = Health.SUSPECT, now, None
+            member.retry.due = min(member.retry.due, now + member.retry.first)
 
     def release(self, member: Member, gently: bool = False) -> None:
         """Parts a member from its process."""

@@ -52,7 +52,7 @@ def keep_counts(desired: Desired, observed: Observed, now: float) -> Iterator[Ac
             staying = plan.staying(index)
             is_wanting = len(staying) < request.least or not any(each.is_healthy for each in staying)
             draining = (each for each in replicas if each.state is State.DRAINING and each.drains_from)
-            if is_wanting and (back := [each for each in draining if each.worker.health is Health.UP]):
+            if is_wanting and (back := [each for each in draining if each.is_intact]):
                 yield Serve(back[-1])
             elif len(staying) > request.most and plan.phase is Phase.READY:
                 yield Drain(min(reversed(staying), key=lambda each: _worth(each, observed)))

@@ -36,11 +36,12 @@ def load_and_unload(desired: Desired, observed: Observed, now: float) -> Iterato
         if worker.health is not Health.UP:
             continue
         unsettled = [each for each in worker.replicas.values() if each.state is not State.SERVING]
-        if Load not in worker.calls and room > 0 and (due := _due_to_load(unsettled, observed, now)):
+        due = [] if Load in worker.calls else _due_to_load(unsettled, observed, now)
+        if due and (room > 0 or due[0].routed):  # a repair does not wait behind a new version
             room -= 1
             yield Load(worker, due[:_PLANS_IN_A_CALL])
         drained = [each for each in unsettled if _is_due_to_unload(each, observed)]
-        if drained and Unload not in worker.calls:
+        if drained and Unload not in worker.calls and now >= worker.retry.due:
             yield Unload(worker, drained[:_PLANS_IN_A_CALL])
 
 
@@ -78,7 +79,12 @@ def _is_due_to_unload(replica: Replica, observed: Observed) -> bool:
 
 def link_neighbours(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
     for worker in observed.workers:
-        if worker.to_forget and worker.health is Health.UP and Forget not in worker.calls:
+        if (
+            worker.to_forget
+            and worker.health is Health.UP
+            and Forget not in worker.calls
+            and now >= worker.retry.due
+        ):
             yield Forget(worker, sorted(worker.to_forget))
     dialled: dict[Worker, set[Worker]] = {}
     for plan in observed.plans.values():

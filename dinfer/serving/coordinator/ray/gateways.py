@@ -22,7 +22,7 @@ from dinfer.serving.coordinator.placement.resources import (
 from dinfer.serving.coordinator.ray import actors
 from dinfer.serving.coordinator.ray.namespace import Namespace
 from dinfer.serving.coordinator.ray.node_probe import GATEWAY, NodeProbe
-from dinfer.serving.coordinator.recovery.records import Record
+from dinfer.serving.coordinator.ray.records import Record
 from dinfer.serving.gateway.catalogue import Catalogue
 from dinfer.serving.gateway.changes import Announcement, Changes
 from dinfer.serving.gateway.outbox import Command, Commands
@@ -121,9 +121,13 @@ class GatewayClient:
     def poll(self, seconds: float, cancelled: threading.Event) -> Report:
         """Passes on its log and its clients' commands. A poll that was given up is taken up by the next."""
         self._polling = self._polling or actors.submit(self._actor, "poll", seconds)
-        items, report = actors.answer(
-            self._polling, "The gateway", partial(self._check, cancelled), self._was_quiet
-        )
+        try:
+            items, report = actors.answer(
+                self._polling, "The gateway", partial(self._check, cancelled), self._was_quiet
+            )
+        except Error:
+            self._polling = self._polling if cancelled.is_set() else None
+            raise
         self._polling, self._was_quiet = None, not items
         for item in items:
             if isinstance(item, Command):

@@ -12,7 +12,7 @@ from dinfer.serving.coordinator.control.observed import Verdict
 from dinfer.serving.coordinator.placement.resources import Cluster, Traits, WorkerSpec, in_words
 from dinfer.serving.coordinator.ray import actors
 from dinfer.serving.coordinator.ray.namespace import Namespace
-from dinfer.serving.coordinator.recovery.records import Record
+from dinfer.serving.coordinator.ray.records import Record
 
 # For an autoscaler to start a machine, and for that to fetch its image.
 NEW_NODE_SECONDS = 600.0

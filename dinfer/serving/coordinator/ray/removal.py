@@ -10,7 +10,7 @@ from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.serving.coordinator.ray import actors
 from dinfer.serving.coordinator.ray.actors import COORDINATOR, GATEWAY, WORKER
 from dinfer.serving.coordinator.ray.directory import NAME_LOCK, answers, deployments, members
-from dinfer.serving.coordinator.recovery.records import Found, read_records
+from dinfer.serving.coordinator.ray.records import Found, read_records
 from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer.serving.gateway.settings import GatewaySettings
 

@@ -35,6 +35,7 @@ def adopt(snapshot: Snapshot, processes: Processes) -> tuple[Desired, Observed]:
     for name, clients in processes.remotes.workers.items():
         for client in clients:
             process = processes.enrol(observed.next_number(), client)
+            client.adopt(process.plans & snapshot.table.plans.keys())
             add_worker(observed, WorkerSpec(BackendChoice(name, client.info.kind)), process, client.address)
     for handle, spec, address, node in snapshot.workers:
         processes.handles[number := observed.next_number()] = handle

@@ -10,7 +10,7 @@ from dinfer.serving.coordinator.ray.actors import GATEWAY, WORKER
 from dinfer.serving.coordinator.ray.gateways import RayGateways
 from dinfer.serving.coordinator.ray.launcher import WorkerHandle
 from dinfer.serving.coordinator.ray.namespace import Namespace
-from dinfer.serving.coordinator.recovery.records import Found, Mismatch, read_records
+from dinfer.serving.coordinator.ray.records import Found, Mismatch, read_records
 from dinfer.serving.coordinator.recovery.snapshot import Snapshot
 from dinfer.serving.coordinator.settings import ServerSettings
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from dinfer.compiler.planner.estimates.machine import available_cores, available_memory
 from dinfer.serving.coordinator.control.desired import Desired, Scaling, StageSpec
-from dinfer.serving.coordinator.control.observed import Observed, Phase, PlanStatus
+from dinfer.serving.coordinator.control.observed import Observed, Phase, PlanStatus, WorkerTotals
 from dinfer.serving.coordinator.placement.assignment import PlacementRequest, memory_held
 from dinfer.serving.coordinator.placement.resources import CPU
-from dinfer.serving.coordinator.scaling.meter import StageMeter, WorkerTotals, cores_used
+from dinfer.serving.coordinator.scaling.meter import StageMeter, cores_used
 from dinfer.serving.coordinator.scaling.policy import Pace, ScalingPolicy
 
 PACE = Pace()

@@ -4,22 +4,15 @@ import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
 
 from dinfer.errors import Error
-from dinfer.runtime.wire.generated.workload_pb2 import LoadedPartition, WorkerInfo
+from dinfer.runtime.wire.generated.workload_pb2 import LoadedPartition
+from dinfer.serving.coordinator.control.observed import WorkerTotals
 from dinfer.serving.coordinator.scaling.policy import StageLoad
 from dinfer.serving.coordinator.worker_client import WorkerClient
 
 _READS_AT_ONCE = 16
 _ANSWER_SECONDS = 1.0
-
-
-class WorkerTotals(NamedTuple):
-    when: float
-    info: WorkerInfo
-    device: str | None = None
-    """Its name, if the worker has told it."""
 
 
 class Reader:
