@@ -5,6 +5,7 @@
 The workers of the first part are simulated. It exits with 1 if a target is missed.
 """
 
+import logging
 import os
 import signal
 import statistics
@@ -63,4 +64,5 @@ def recovery() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     report(row for part in (passes, recovery) for row in part())

@@ -47,6 +47,7 @@ class Accept(Action):
         elif plan.spec.is_adopted:
             plan.phase, plan.is_placed = Phase.LOADING, False
         plan.spec, plan.last_survey = self.spec, observed.surveys.begun
+        observed.unsettle(plan)
 
 
 @dataclass
@@ -73,6 +74,14 @@ class Advance(Action):
 
 
 @dataclass
+class Settle(Action):
+    plan: PlanStatus
+
+    def begin(self, observed: Observed, now: float) -> None:
+        del observed.unsettled[self.plan]
+
+
+@dataclass
 class Fail(Action):
     plan: PlanStatus
     error: Error
@@ -92,6 +101,7 @@ class Withdraw(Action):
             replica.worker.keep_until = now + IDLE_WORKER_SECONDS
         observed.withdraw(self.plan)
         del observed.plans[self.plan.spec.id]
+        observed.unsettled.pop(self.plan, None)
 
 
 @dataclass
@@ -194,6 +204,7 @@ class Replace(Action):
                 observed.discard(replica)
             else:
                 replica.state = State.PENDING
+                observed.unsettle(replica.plan)
 
 
 @dataclass

@@ -241,6 +241,8 @@ class Observed:
     workers: list[Worker] = field(default_factory=list)
     gateways: list[Gateway] = field(default_factory=list)
     plans: dict[str, PlanStatus] = field(default_factory=dict)
+    unsettled: dict[PlanStatus, None] = field(default_factory=dict)
+    """The plans that may need something done, in order. Most rules look at no others."""
     catalogue: Catalogue | None = None
     version: int = 0
     """It rises whenever the routes or the catalogue change."""
@@ -275,13 +277,19 @@ class Observed:
         """A gateway that does not answer holds nobody up."""
         return all(each.version >= version for each in self.gateways if each.health is Health.UP)
 
+    def unsettle(self, plan: PlanStatus) -> None:
+        if self.plans.get(plan.spec.id) is plan:
+            self.unsettled[plan] = None
+
     def add(self, replica: Replica) -> None:
+        self.unsettle(replica.plan)
         replica.worker.replicas[replica.plan.spec.id] = replica
         for index in replica.stages:
             replica.plan.stages[index].append(replica)
 
     def discard(self, replica: Replica) -> None:
         if replica.worker.replicas.get(replica.plan.spec.id) is replica:
+            self.unsettle(replica.plan)
             del replica.worker.replicas[replica.plan.spec.id]
             for index in replica.stages:
                 replica.plan.stages[index].remove(replica)
@@ -290,6 +298,7 @@ class Observed:
             replica.state = State.UNLOADING
 
     def drain(self, replica: Replica, has_traffic: bool = True) -> None:
+        self.unsettle(replica.plan)
         if replica.state is State.PENDING or replica.plan.spec.wiring is None:
             self.discard(replica)
         elif not replica.is_leaving:

@@ -44,11 +44,9 @@ def survey(observed: Observed, now: float) -> Iterator[Action]:
 
 def keep_counts(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
     """Takes replicas off the routes or puts them back. A stage never loses its last healthy one."""
-    for plan in observed.plans.values():
+    for plan in observed.unsettled:
         for index, replicas in enumerate(plan.stages) if plan.is_routed else ():
             request = plan.spec.stages[index].request
-            if len(replicas) <= request.most and all(each.state is State.SERVING for each in replicas):
-                continue
             staying = plan.staying(index)
             is_wanting = len(staying) < request.least or not any(each.is_healthy for each in staying)
             draining = (each for each in replicas if each.state is State.DRAINING and each.drains_from)
@@ -66,7 +64,7 @@ def _worth(replica: Replica, observed: Observed) -> tuple[bool, bool, int]:
 
 def place(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
     """One plan in a pass, since each changes what is free for the next."""
-    for plan in observed.plans.values():
+    for plan in observed.unsettled:
         action: Action | None = None
         if plan.phase is Phase.LOADING and not plan.is_placed:
             action = _place_plan(plan, observed)
@@ -140,9 +138,6 @@ def _overfilled(plan: PlanStatus, stages: Mapping[int, Sequence[Worker | WorkerS
 def _place_spare(plan: PlanStatus, observed: Observed) -> Action | None:
     """One for which no node has room waits as a pending actor, which Ray's autoscaler sees."""
     for index, stage in enumerate(plan.spec.stages):
-        replicas = plan.stages[index]
-        if len(replicas) >= stage.request.least and all(each.state is State.SERVING for each in replicas):
-            continue
         have, before = len(plan.staying(index)), plan.stages[index - 1]
         if (
             have < stage.request.least
@@ -207,8 +202,8 @@ def rebalance(desired: Desired, observed: Observed, now: float) -> Iterator[Acti
     """One worker at a time, while nothing else changes. Stages that were put side by side stay so."""
     if not desired.is_balanced or desired.is_planning or now < observed.move_retry.due:
         return
-    if not is_surveyed(observed, 0, now):
-        yield from survey(observed, now)
+    if observed.surveys.at < now:  # it is weighed only as a survey ends
+        yield from () if is_surveyed(observed, 0, now) else survey(observed, now)
         return
     working = [worker for worker in observed.workers if worker.replicas and not worker.standalone]
     replicas = [replica for worker in working for replica in worker.replicas.values()]

@@ -27,7 +27,7 @@ def follow_desired(desired: Desired, observed: Observed, now: float) -> Iterator
 
 def advance_new_plans(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
     """A plan is routed when all its replicas serve, but for those whose workers are away."""
-    for plan in observed.plans.values():
+    for plan in observed.unsettled:
         if plan.phase is Phase.ROUTING:
             has_gateway = any(gateway.health is Health.UP for gateway in observed.gateways)
             if has_gateway and observed.is_announced(plan.version):

@@ -13,6 +13,7 @@ _DECIDING = (
     placement_rules.keep_counts,
     plan_rules.advance_new_plans,
     placement_rules.place,
+    replica_rules.settle,
     placement_rules.remove_workers,
     process_rules.count_gateways,
     placement_rules.rebalance,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from dinfer.serving.coordinator.control.calls import Forget, Link, Load, Unload
-from dinfer.serving.coordinator.control.decisions import Action, Serve
+from dinfer.serving.coordinator.control.decisions import Action, Serve, Settle
 from dinfer.serving.coordinator.control.desired import Desired
 from dinfer.serving.coordinator.control.observed import Health, Observed, PlanStatus, Replica, State, Worker
 from dinfer.serving.coordinator.control.plan_rules import is_away
@@ -17,7 +17,7 @@ _PLANS_IN_A_CALL = 64
 
 def serve_linked(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
     """A neighbour that cannot be reached does not hold a replica back."""
-    for plan in observed.plans.values():
+    for plan in observed.unsettled:
         waiting = State.LINKING if plan.spec.wiring else State.PENDING  # a reservation has nothing to load
         if any(replica.state is waiting for stage in plan.stages for replica in stage):
             unlinked = dict(_unlinked(plan))
@@ -30,12 +30,26 @@ def serve_linked(desired: Desired, observed: Observed, now: float) -> Iterator[A
                     yield Serve(replica)
 
 
+def settle(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
+    for plan in observed.unsettled:
+        stages = zip(plan.spec.stages, plan.stages, strict=True)
+        if (
+            not plan.is_new
+            and all(stage.request.least <= len(own) <= stage.request.most for stage, own in stages)
+            and all(each.is_healthy for stage in plan.stages for each in stage)
+            and not any(_unlinked(plan))
+        ):
+            yield Settle(plan)
+
+
 def load_and_unload(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
     room = _LOADS_AT_ONCE - sum(Load in worker.calls for worker in observed.workers)
     for worker in observed.workers:
         if worker.health is not Health.UP:
             continue
         unsettled = [each for each in worker.replicas.values() if each.state is not State.SERVING]
+        if not unsettled:
+            continue
         due = [] if Load in worker.calls else _due_to_load(unsettled, observed, now)
         if due and (room > 0 or due[0].routed):  # a repair does not wait behind a new version
             room -= 1
@@ -87,7 +101,7 @@ def link_neighbours(desired: Desired, observed: Observed, now: float) -> Iterato
         ):
             yield Forget(worker, sorted(worker.to_forget))
     dialled: dict[Worker, set[Worker]] = {}
-    for plan in observed.plans.values():
+    for plan in observed.unsettled:
         for worker, peers in _unlinked(plan) if len(plan.stages) > 1 else ():
             own = dialled.setdefault(worker, set())
             room = _LINKS_OF_A_WORKER_AT_ONCE - len(own) - list(worker.dials.values()).count(math.inf)

@@ -71,6 +71,7 @@ def adopt_routes(observed: Observed, table: RoutingTable) -> Desired:
     for key, routes in table.plans.items():
         assert isinstance(routes.for_adoption, PlanSpec)
         observed.plans[key] = PlanStatus(routes.for_adoption, Phase.READY, is_routed=True, was_offered=True)
+        observed.unsettle(observed.plans[key])
     for worker in observed.workers:
         assert worker.process is not None
         for key in sorted(worker.process.plans):
