@@ -58,7 +58,9 @@ class Simulation:
         self.nodes = [f"node{number}" for number in range(nodes)]
         self.cut_off = set()
         self.programs = {}
-        self.slow_loads, self.poisoned = 0.0, set()
+        self.mishaps = 0.0
+        """How often a start or a load is slow, or a call fails though its process is well."""
+        self.poisoned = set()
         self.load_seconds, self.can_link = 0.1, True
         self.pass_seconds, self.history = [], []
         self.gateways, self._ids = gateways, itertools.count()
@@ -256,7 +258,7 @@ class Simulation:
         self.programs[program.id] = self._numbers[call.number] = program
 
         def started():
-            program.has_started = self.answers(program) and self.random.random() > 0.02 * bool(call.process)
+            program.has_started = self.answers(program) and self.random.random() >= self.mishaps
             return self._process(call.number, program) if program.has_started else UnavailableError("No.")
 
         self._later(call, self.random.uniform(0.5, 3), started)
@@ -292,19 +294,19 @@ class Simulation:
                     self.kill(program)
                 if not self.answers(program):
                     return [*outcomes, calls.WorkerDied("It has died.")]
-                is_refused = self.random.random() < self.slow_loads / 10
+                is_refused = self.random.random() < self.mishaps / 10
                 program.plans |= set() if is_refused else {spec.id}
                 outcomes.append(BackendError("The device is busy.") if is_refused else None)
             return outcomes
 
-        self._later(call, 40 if self.random.random() < self.slow_loads else self.load_seconds, load)
+        self._later(call, 40 if self.random.random() < self.mishaps else self.load_seconds, load)
 
     def _unload(self, call, program):
         for replica in call.replicas if self.answers(program) else ():
             self._check_unused(replica.plan.spec.id, program)
 
         def unload():
-            if self.random.random() < 4 * self.slow_loads:
+            if self.random.random() < 4 * self.mishaps:
                 return UnavailableError("An engine holds the GIL.")
             return program.plans.difference_update(each.plan.spec.id for each in call.replicas)
 

@@ -49,7 +49,7 @@ def storm(world, shapes, faults):
     rng = world.random
     specs = [world.plan(f"model{number}", *shape) for number, shape in enumerate(shapes)]
     world.serve(*specs)
-    manager, world.slow_loads = Manager(world, specs), 0.05
+    manager, world.mishaps = Manager(world, specs), 0.05
     for _ in range(faults):
         fault = rng.choice(
             ["kill", "kill", "freeze", "gateway", "node", "version", "version", "scale", "restart"]
@@ -77,7 +77,7 @@ def storm(world, shapes, faults):
         elif fault == "restart":
             manager.restart()
         manager.run(rng.choice([0, 0.4, 1, 3, 8]))
-    world.slow_loads = 0
+    world.mishaps = 0
     world.run_until(manager.step)
     world.settle()
 
