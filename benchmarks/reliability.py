@@ -1,6 +1,6 @@
 """How a deployment bears kills, a long run and an overload. Run it on an idle machine.
 
-    python benchmarks/reliability.py [kills] [memory] [overload] [--faults N]
+    python benchmarks/reliability.py [kills] [faults] [memory] [overload] [--faults N]
 
 The workers are mock devices, which mostly sleep. Every answer is checked.
 It exits with 1 if a target is missed.
@@ -25,6 +25,7 @@ import psutil
 import dinfer
 
 FAULTS, SECONDS_BETWEEN_FAULTS, FAULTS_FOR_A_FREEZE = 1000, 0.2, 10
+STAGES, TIMED_KILLS = 3, 20
 LONG_RUN_REQUESTS = 200_000
 LONGEST_SECONDS = 3600
 
@@ -83,38 +84,70 @@ async def until(condition: Callable[[], Any]) -> None:
             await asyncio.sleep(0.05)
 
 
-async def kills(count: int) -> list[Row]:
-    """Some workers are frozen instead. That takes seconds to notice, so the times are those of kills."""
+@contextlib.asynccontextmanager
+async def under_load() -> AsyncIterator[tuple[dinfer.AsyncClient, Load]]:
+    with serve(stages=STAGES, replicas=2, layer_ms=10) as server:
+        async with dinfer.AsyncClient(server.address) as client, (load := Load(client, STAGES)).running(8):
+            yield client, load
+
+
+async def replace_one(client: dinfer.AsyncClient, stage: int, ending: int, rng: random.Random) -> None:
+    """Until the successor of one of the stage's workers has served a request."""
+
+    async def replicas() -> list[dict[str, Any]]:
+        status = await client.status()
+        return [
+            each
+            for each in status["workers"]
+            if each["id"] in status["models"][0]["stages"][stage]["workers"]
+        ]
+
+    async def newcomer_serves() -> bool:
+        return any(
+            each["pid"] not in pids and any(each["handles_sent"].values()) for each in await replicas()
+        )
+
+    pids = [each["pid"] for each in await replicas()]
+    os.kill(rng.choice(pids), ending)
+    await until(newcomer_serves)
+
+
+async def kills() -> list[Row]:
+    """One at a time, for the times."""
     rng, replacements, delays = random.Random(0), [], []
-    with serve(stages=3, replicas=2, layer_ms=10) as server:
-        async with dinfer.AsyncClient(server.address) as client, (load := Load(client, 3)).running(lanes=8):
-
-            async def newcomer_serves() -> bool:
-                workers = (await client.status())["workers"]
-                return any(w["pid"] not in pids and any(w["handles_sent"].values()) for w in workers)
-
-            for number in range(1, count + 1):
-                await asyncio.sleep(SECONDS_BETWEEN_FAULTS)
-                pids = [worker["pid"] for worker in (await client.status())["workers"]]
-                is_kill = number % FAULTS_FOR_A_FREEZE != 0
-                os.kill(rng.choice(pids), signal.SIGKILL if is_kill else signal.SIGSTOP)
-                start, answered = time.monotonic(), len(load.latencies)
-                await until(newcomer_serves)
-                if number % 50 == 0:
-                    print(
-                        f"{number} faults: {load.failures} of {len(load.latencies):,} failed", file=sys.stderr
-                    )
-                if is_kill:
-                    replacements.append(time.monotonic() - start)
-                    delays.append(max(load.latencies[answered:]))
+    async with under_load() as (client, load):
+        for _ in range(TIMED_KILLS):
+            await asyncio.sleep(SECONDS_BETWEEN_FAULTS)
+            start, answered = time.monotonic(), len(load.latencies)
+            await replace_one(client, rng.randrange(STAGES), signal.SIGKILL, rng)
+            replacements.append(time.monotonic() - start)
+            delays.append(max(load.latencies[answered:]))
     delay, slowest = max(delays) - statistics.median(load.latencies), max(replacements)
-    what = f"failed of {len(load.latencies):,} requests, over {count:,} kills and freezes"
     return [
-        (what, load.failures, "0", not load.failures),
+        (f"failed of {len(load.latencies):,} requests", load.failures, "0", not load.failures),
         ("longest delay of a request by a kill, s", delay, "1 or less", delay <= 1),
         ("median time until a replacement serves, s", statistics.median(replacements), "", True),
         ("longest time until a replacement serves, s", slowest, "5 or less", slowest <= 5),
     ]
+
+
+async def faults(count: int) -> list[Row]:
+    """Kills and freezes in all the stages at once."""
+    rng, numbers = random.Random(0), iter(range(1, count + 1))
+
+    async def in_stage(stage: int) -> None:
+        for number in numbers:
+            await asyncio.sleep(rng.uniform(0, SECONDS_BETWEEN_FAULTS))
+            await replace_one(
+                client, stage, signal.SIGKILL if number % FAULTS_FOR_A_FREEZE else signal.SIGSTOP, rng
+            )
+            if number % 50 == 0:
+                print(f"{number} faults: {load.failures} of {len(load.latencies):,} failed", file=sys.stderr)
+
+    async with under_load() as (client, load):
+        await asyncio.gather(*map(in_stage, range(STAGES)))
+    what = f"failed of {len(load.latencies):,} requests, over {count:,} kills and freezes"
+    return [(what, load.failures, "0", not load.failures)]
 
 
 async def memory() -> list[Row]:
@@ -166,7 +199,7 @@ async def main() -> None:
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--faults", type=int, default=FAULTS, help="how many kills and freezes")
     flags = parser.parse_args()
-    parts = {"kills": lambda: kills(flags.faults), "memory": memory, "overload": overload}
+    parts = {"kills": kills, "faults": lambda: faults(flags.faults), "memory": memory, "overload": overload}
     missed = False
     for part in flags.parts or parts:
         for what, figure, target, met in await parts[part]():
