@@ -176,14 +176,18 @@ def test_one_bad_index_fails_alone(caller):
 
 
 def test_a_higher_priority_goes_first(caller):
-    """Unlike shapes run one at a time."""
+    """Unlike shapes run one at a time. Each takes a while, or one answer could overtake another."""
     order = []
-    with caller.held_up():
+    with RemoteFaults(caller.server.address) as faults:
+        faults.add("execute", delay=2, nth=1)
+        faults.add("execute", delay=0.15)
+        first = caller.queue()
         for level in (0, 3, 1, 2):
             caller.queue(width=level + 1, priority=level).add_done_callback(
                 lambda call: order.append(call.result().outputs[0].shape[1] - 1)
             )
-    wait_until(lambda: len(order) == 4)
+        wait_until(lambda: len(order) == 4)
+    check(first)
     assert order == [1, 2, 3, 0]
 
 

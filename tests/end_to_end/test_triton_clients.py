@@ -310,7 +310,9 @@ def test_a_body_with_no_json_is_the_one_input(server):
 )
 def test_perf_analyzer(server, flags, rows):
     address = server.address if "grpc" in flags else server.http_address
-    report = perf_analyzer(*flags.split(), "-u", address, "--concurrency-range", 4, "--request-count", 100)
+    # With --request-count it now and then goes on waiting, though the server has answered them all.
+    windows = "--measurement-interval", 250, "--stability-percentage", 100_000
+    report = perf_analyzer(*flags.split(), "-u", address, "--concurrency-range", 4, *windows)
     requests, inferences = (
         int(re.search(f"{what} count: ([0-9]+)", report)[1]) for what in ("Successful request", "Inference")
     )

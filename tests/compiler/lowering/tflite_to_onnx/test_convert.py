@@ -7,13 +7,17 @@ import numpy as np
 import onnx
 import pytest
 
-from dinfer.cli.commands.convert import convert
+from dinfer.cli.main import app
 from dinfer.compiler.lowering import CannotLower
 from dinfer.errors import UsageError
 from tests.compiler.passes.cases import SAME, conv, inputs_for, ops, tflite_case
 from tests.support import corpus
 from tests.support.engines import assert_close, invoke, litert_interpreter, onnxruntime_session, own_engine
 from tests.support.models import floats
+
+
+def convert(source, out, *flags):
+    app(["convert", source, "--out", str(out), *flags], standalone_mode=False)
 
 
 @pytest.fixture
@@ -39,7 +43,7 @@ def test_the_command_writes_a_valid_model_with_the_same_names(model, tmp_path):
 
 
 def test_a_shape_fixes_a_free_dimension(model, tmp_path):
-    convert(str(model), out := tmp_path / "out.onnx", shape=["image=4,5,6,3"])
+    convert(str(model), out := tmp_path / "out.onnx", "--shape", "image=4,5,6,3")
     assert [x.shape for x in onnxruntime_session(out).get_outputs()] == [[4, 5, 6, 2]] * 2
 
 
