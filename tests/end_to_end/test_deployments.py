@@ -127,6 +127,26 @@ def test_a_detached_coordinator_is_restarted_and_deployments_do_not_meet(tmp_pat
         assert deployments() == ["model-2"]
 
 
+def test_a_deployment_of_another_dinfer_is_not_adopted_but_can_be_stopped(tmp_path, deployments):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Gateway:
+        def stop(self):
+            (tmp_path / "drained").touch()
+
+    ray.get(
+        Gateway.options(name="gateway 1", namespace="dinfer/1/old", lifetime="detached")
+        .remote()
+        .__ray_ready__.remote()
+    )
+    with pytest.raises(UnavailableError, match="still running with another version of dinfer"):
+        dinfer.serve(onnx_file(tmp_path, CHAIN), deployment="old")
+    assert command("stop").out == "Stopped old\n"
+    assert (tmp_path / "drained").exists()
+    wait_until(lambda: not deployments())
+
+
 def test_a_detached_start_that_fails_says_why_and_leaves_nothing(tmp_path):
     (tmp_path / "broken.onnx").write_text("not a model")
     result = command(f"serve {tmp_path}/broken.onnx --detach --grpc-port 0")

@@ -32,7 +32,7 @@ class Processes:
 
     def perform(self, call: calls.Call, cancelled: threading.Event) -> Any:
         match call:
-            case calls.Survey(choices, for_gateways):
+            case calls.ProbeNodes(choices, for_gateways):
                 cluster = self.launcher.cluster(choices, patient=False)
                 return replace(cluster, for_gateways=self._gateway_launcher.nodes() if for_gateways else ())
             case calls.Measure(numbers):

@@ -162,7 +162,7 @@ class Simulation:
         quiet = [None, 0.0]
 
         def is_quiet():
-            routine = (calls.Watch, calls.Poll, calls.Survey)
+            routine = (calls.Watch, calls.Poll, calls.ProbeNodes)
             state = len(self.history), self.observed.version
             is_busy = any(not isinstance(call, routine) for call in self._under_way)
             has_idle = any(
@@ -203,7 +203,7 @@ class Simulation:
 
     def _begin(self, action):
         action.begin(self.observed, self.now)
-        if not isinstance(action, calls.Poll | calls.Survey):
+        if not isinstance(action, calls.Poll | calls.ProbeNodes):
             self.history.append(action)
         if isinstance(action, calls.Stop):
             for call in [call for call in self._under_way if call.number == action.unwanted.number]:
@@ -244,7 +244,7 @@ class Simulation:
 
     # The calls
 
-    def _survey(self, call, _):
+    def _probenodes(self, call, _):
         def cluster():
             nodes = {key: Node({"CPU": 8}, {"CPU": 8}) for key in self.nodes if key not in self.cut_off}
             return Cluster(nodes, own=self.nodes[0], for_gateways=list(nodes) if call.for_gateways else ())

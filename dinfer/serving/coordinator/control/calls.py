@@ -56,7 +56,7 @@ class Call(Action):
 
 
 @dataclass(eq=False)
-class Survey(Call):
+class ProbeNodes(Call):
     """Looks at the cluster's nodes, and at which of them can run these backends."""
 
     seconds = 60.0
@@ -65,19 +65,19 @@ class Survey(Call):
 
     def begin(self, observed: Observed, now: float) -> None:
         super().begin(observed, now)
-        observed.surveys.begun += 1
+        observed.node_probes.begun += 1
 
     def end(self, observed: Observed, outcome: Cluster | Error, now: float) -> None:
-        observed.calls.remove(Survey)
-        surveys = observed.surveys
+        observed.calls.remove(ProbeNodes)
+        node_probes = observed.node_probes
         if isinstance(outcome, Error):
-            surveys.retry.fail(now)
+            node_probes.retry.fail(now)
             for plan in observed.plans.values():
                 if plan.is_new and not plan.is_placed:
                     observed.fail(plan, outcome)
         else:
-            surveys.cluster, surveys.number, surveys.at = outcome, surveys.begun, now
-            surveys.retry.reset()
+            node_probes.cluster, node_probes.number, node_probes.at = outcome, node_probes.begun, now
+            node_probes.retry.reset()
 
 
 @dataclass(eq=False)

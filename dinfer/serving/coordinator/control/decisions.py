@@ -46,7 +46,7 @@ class Accept(Action):
             plan.phase = Phase.READY
         elif plan.spec.is_adopted:
             plan.phase, plan.is_placed = Phase.LOADING, False
-        plan.spec, plan.last_survey = self.spec, observed.surveys.begun
+        plan.spec, plan.last_node_probe = self.spec, observed.node_probes.begun
         observed.unsettle(plan)
 
 
@@ -241,7 +241,7 @@ class RemoveWorker(Action):
 @dataclass
 class AddGateway(Action):
     def begin(self, observed: Observed, now: float) -> None:
-        observed.gateways.append(Gateway(last_survey=observed.surveys.begun))
+        observed.gateways.append(Gateway(last_node_probe=observed.node_probes.begun))
 
 
 @dataclass

@@ -107,8 +107,8 @@ class Member:
     verdict: Verdict | None = None
     error: Error | None = None
     """Why it could not be started."""
-    last_survey: int = 0
-    """It is started only by what a later survey has found."""
+    last_node_probe: int = 0
+    """It is started only by what a later probe of the nodes has found."""
     retry: Backoff = field(default_factory=lambda: Backoff(0.2, 2.0))
     calls: set[type] = field(default_factory=set)
     """The kinds of those that are under way."""
@@ -203,7 +203,7 @@ class PlanStatus:
     was_offered: bool = False
     version: int = 0
     """The first version of the routes that shows its phase."""
-    last_survey: int = 0
+    last_node_probe: int = 0
     retry: Backoff = field(default_factory=lambda: Backoff(2.0, 300.0))
     """For spare replicas."""
 
@@ -225,7 +225,7 @@ class PlanStatus:
 
 
 @dataclass
-class Surveys:
+class NodeProbes:
     """The looks at the cluster, which are numbered from 1."""
 
     cluster: Cluster = field(default_factory=lambda: Cluster({}))
@@ -247,7 +247,7 @@ class Observed:
     version: int = 0
     """It rises whenever the routes or the catalogue change."""
     replacements: int = 0
-    surveys: Surveys = field(default_factory=Surveys)
+    node_probes: NodeProbes = field(default_factory=NodeProbes)
     unwanted: list[Unwanted] = field(default_factory=list)
     ports: dict[str, Addresses] = field(default_factory=dict)
     """Those of the last gateway on each node, which clients know."""
@@ -345,7 +345,7 @@ class Observed:
         if member.number:
             self.unwanted.append(Unwanted(member.number, gently, self.version if gently else 0))
         member.health, member.number, member.verdict = Health.DOWN, 0, None
-        member.last_survey = self.surveys.begun
+        member.last_node_probe = self.node_probes.begun
         if isinstance(member, Worker):
             for peer in (*member.peers, *member.dials):
                 peer.peers.discard(member)

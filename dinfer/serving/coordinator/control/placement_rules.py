@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from dinfer.errors import UnavailableError, listing
-from dinfer.serving.coordinator.control.calls import Survey
+from dinfer.serving.coordinator.control.calls import ProbeNodes
 from dinfer.serving.coordinator.control.decisions import Action, Drain, Fail, Move, Place, RemoveWorker, Serve
 from dinfer.serving.coordinator.control.desired import Desired
 from dinfer.serving.coordinator.control.observed import (
@@ -26,20 +26,22 @@ from dinfer.serving.coordinator.placement.assignment import (
 from dinfer.serving.coordinator.placement.resources import Resources, WorkerSpec, less, shortage
 from dinfer.serving.coordinator.placement.spreading import best_move
 
-SURVEY_SECONDS = 2.0
+NODE_PROBE_SECONDS = 2.0
 
 
-def is_surveyed(observed: Observed, after: int, now: float) -> bool:
-    return observed.surveys.number > after and now - observed.surveys.at < SURVEY_SECONDS
+def knows_nodes(observed: Observed, after: int, now: float) -> bool:
+    return observed.node_probes.number > after and now - observed.node_probes.at < NODE_PROBE_SECONDS
 
 
-def survey(observed: Observed, now: float) -> Iterator[Action]:
-    if Survey not in observed.calls and now >= observed.surveys.retry.due:
+def probe_nodes(observed: Observed, now: float) -> Iterator[Action]:
+    if ProbeNodes not in observed.calls and now >= observed.node_probes.retry.due:
         specs = [stage.request.worker for plan in observed.plans.values() for stage in plan.spec.stages]
         specs += [worker.spec for worker in observed.workers]
         standalone = {worker.spec.choice.name for worker in observed.workers if worker.standalone}
         choices = {spec.choice.name: spec.choice for spec in specs if spec.choice.name not in standalone}
-        yield Survey(list(choices.values()), any(each.health is Health.DOWN for each in observed.gateways))
+        yield ProbeNodes(
+            list(choices.values()), any(each.health is Health.DOWN for each in observed.gateways)
+        )
 
 
 def keep_counts(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
@@ -74,10 +76,10 @@ def place(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
             continue
         # What is known of the nodes matters only where workers would start, or could not.
         is_settled = isinstance(action, Place) and _is_on_present_workers(action)
-        if is_settled or is_surveyed(observed, plan.last_survey, now):
+        if is_settled or knows_nodes(observed, plan.last_node_probe, now):
             yield action
         else:
-            yield from survey(observed, now)
+            yield from probe_nodes(observed, now)
         return
 
 
@@ -105,7 +107,7 @@ def _place_plan(plan: PlanStatus, observed: Observed) -> Action:
     if problem := _overfilled(plan, stages):
         return Fail(plan, UnavailableError(problem))
 
-    cluster, is_patient, warning = observed.surveys.cluster, plan.spec.is_patient, ""
+    cluster, is_patient, warning = observed.node_probes.cluster, plan.spec.is_patient, ""
     found = _assign(plan, list(requests.values()), observed, is_patient)
     if found.unmet:
         # Ray's autoscaler goes by resources. It knows nothing of the backends that a node can run.
@@ -159,7 +161,10 @@ def _assign(
     is_patient: bool,
     beside: str = "",
 ) -> Assignment[Worker]:
-    cluster, started = observed.surveys.cluster, [each for each in observed.workers if not each.standalone]
+    cluster, started = (
+        observed.node_probes.cluster,
+        [each for each in observed.workers if not each.standalone],
+    )
     own = [worker for worker in started if plan.spec.id in worker.replicas]
     others = [worker for worker in started if plan.spec.id not in worker.replicas and not worker.is_spare]
     # What Ray calls free may be a moment old, but what these workers hold is known.
@@ -202,8 +207,8 @@ def rebalance(desired: Desired, observed: Observed, now: float) -> Iterator[Acti
     """One worker at a time, while nothing else changes. Stages that were put side by side stay so."""
     if not desired.is_balanced or desired.is_planning or now < observed.move_retry.due:
         return
-    if observed.surveys.at < now:  # it is weighed only as a survey ends
-        yield from () if is_surveyed(observed, 0, now) else survey(observed, now)
+    if observed.node_probes.at < now:  # it is weighed only as a probe of the nodes ends
+        yield from () if knows_nodes(observed, 0, now) else probe_nodes(observed, now)
         return
     working = [worker for worker in observed.workers if worker.replicas and not worker.standalone]
     replicas = [replica for worker in working for replica in worker.replicas.values()]
@@ -211,7 +216,7 @@ def rebalance(desired: Desired, observed: Observed, now: float) -> Iterator[Acti
         return
     fixed = {each.worker for each in replicas if not each.is_healthy or not _may_move(each)}
     movable = [worker for worker in working if worker not in fixed]
-    move = best_move(movable, working, observed.surveys.cluster)
+    move = best_move(movable, working, observed.node_probes.cluster)
     if move and not _is_contested(move[0].spec, observed):
         yield Move(*move)
 

@@ -15,7 +15,7 @@ from dinfer.serving.coordinator.control.calls import (
 from dinfer.serving.coordinator.control.decisions import Action, AddGateway, RemoveGateway, Replace, TakeOver
 from dinfer.serving.coordinator.control.desired import Desired
 from dinfer.serving.coordinator.control.observed import Gateway, Health, Observed, State, Verdict, Worker
-from dinfer.serving.coordinator.control.placement_rules import is_surveyed, survey
+from dinfer.serving.coordinator.control.placement_rules import knows_nodes, probe_nodes
 from dinfer.serving.coordinator.control.routes import routing_table
 from dinfer.serving.coordinator.placement.spreading import homes_for
 
@@ -48,7 +48,7 @@ def count_gateways(desired: Desired, observed: Observed, now: float) -> Iterator
     staying = [gateway for gateway in observed.gateways if gateway.health is not Health.STOPPING]
     for _ in range(len(staying), desired.gateways):
         yield AddGateway()
-    own = observed.surveys.cluster.own
+    own = observed.node_probes.cluster.own
     staying.sort(key=lambda gateway: (gateway.health is not Health.UP, gateway.node != own))
     for gateway in staying[desired.gateways :]:
         yield DrainGateway(gateway) if gateway.health is Health.UP else RemoveGateway(gateway)
@@ -59,12 +59,12 @@ def start_and_stop(desired: Desired, observed: Observed, now: float) -> Iterator
         if not unwanted.gently or observed.is_announced(unwanted.version):
             yield Stop(unwanted)
     due = [each for each in observed.members if each.health is Health.DOWN and now >= each.retry.due]
-    homeless, cluster, is_stale = list[Worker](), observed.surveys.cluster, False
+    homeless, cluster, is_stale = list[Worker](), observed.node_probes.cluster, False
     taken = {gateway.node for gateway in observed.gateways if gateway.health is not Health.DOWN}
     for member in due:
         if isinstance(member, Worker) and (member.standalone or member.process is None):
             yield Start(member, member.node)
-        elif not is_surveyed(observed, member.last_survey, now):
+        elif not knows_nodes(observed, member.last_node_probe, now):
             is_stale = True
         elif isinstance(member, Worker):
             homeless.append(member)
@@ -74,7 +74,7 @@ def start_and_stop(desired: Desired, observed: Observed, now: float) -> Iterator
     for worker, node in homes_for(homeless, observed.workers, cluster):
         yield Start(worker, node)
     if is_stale:
-        yield from survey(observed, now)
+        yield from probe_nodes(observed, now)
 
 
 def watch(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:

@@ -1,6 +1,7 @@
 """Ray actors, with dinfer's errors and a limit on every wait."""
 
 import contextlib
+import logging
 import pkgutil
 import threading
 import time
@@ -44,6 +45,10 @@ _ROLES: Mapping[str, tuple[str, Mapping[str, int]]] = {
 }
 
 ray.cloudpickle.register_pickle_by_value(portable)
+# Ray prints a traceback for each actor whose class is another dinfer's, though its handle works.
+logging.getLogger("ray._private.function_manager").addFilter(
+    lambda record: not record.getMessage().startswith("Failed to load actor class")
+)
 
 
 class ActorLost(UnavailableError):

@@ -37,6 +37,8 @@ class Mismatch(UnavailableError):
 
 def read_records(members: Sequence[Any]) -> Iterator[Found]:
     """Actors that never started, or do not answer, are ended once all the others have been read."""
+    if not all(hasattr(actor, "snapshot") for actor in members):
+        raise Mismatch("another version of dinfer")
     useless = []
     for actor, call in [(actor, actors.submit(actor, "snapshot")) for actor in members]:
         try:
