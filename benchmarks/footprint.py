@@ -25,7 +25,7 @@ from measuring import Row, report
 import dinfer
 
 MOST_ROUNDS, SECONDS, IDLE_SECONDS = 5, 100, 5.0
-START_TARGET_SECONDS, MEMORY_TARGET_MB, IDLE_TARGET_PERCENT = 3.0, 150.0, 4.0
+START_TARGET_SECONDS, MEMORY_TARGET_MB, IDLE_TARGET_PERCENT = 2.0, 150.0, 4.0
 BARE_RAY = "import ray; ray.init('local', include_dashboard=False); print('ready', flush=True); input()"
 
 

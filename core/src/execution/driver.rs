@@ -1,6 +1,5 @@
 //! The driver starts each attempt at a job, gathers its results, and ends it if its route breaks.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -12,6 +11,7 @@ use super::executor::Options;
 use super::message::{Event, Execute, Links, Message, Payload, Producer, Request, RequestId, Times};
 use super::parts::Parts;
 use super::plan::{Plan, Replicas};
+use super::quarantine::Crashes;
 use super::router::Router;
 use super::span::{Span, Trace, now_ns};
 use crate::error::{Error, Kind, Result};
@@ -31,8 +31,7 @@ pub struct Order {
     pub outputs: Vec<Name>,
     /// Its number at the driver.
     pub(super) number: OnceLock<u64>,
-    /// A bit for each attempt that a host was running when it was lost.
-    pub(super) crashes: AtomicU64,
+    pub(super) crashes: Mutex<Crashes>,
 }
 
 impl Order {
@@ -218,7 +217,7 @@ impl Driver {
     pub fn peer_lost(&self, peer: &Name, blame: impl Fn(&Order)) {
         let running: Vec<_> = self.state.lock().running.extract_if(|(host, _), _| host == peer).collect();
         for ((_, (_, attempt)), order) in running {
-            order.crashes.fetch_or(1 << (attempt % 64), Relaxed);
+            order.crashes.lock().add(order.plan.stage_of(peer), attempt);
             blame(&order);
         }
         let state = &mut *self.state.lock();

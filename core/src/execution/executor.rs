@@ -71,7 +71,8 @@ pub struct Job {
 
 impl Job {
     pub fn new(plan: Arc<Plan>, inputs: Values, outputs: Vec<Name>, options: Options) -> Self {
-        let order = Arc::new(Order { plan, inputs, outputs, number: OnceLock::new(), crashes: 0.into() });
+        let order =
+            Arc::new(Order { plan, inputs, outputs, number: OnceLock::new(), crashes: Mutex::default() });
         let (report, last_route) = Default::default();
         // An attempt that has given parts cannot be begun again elsewhere, so it never leaves its hosts.
         let (has_moved, is_nested) = (options.parts.is_some(), Turn::is_held());
@@ -275,7 +276,7 @@ impl Executor {
     }
 
     fn blame(&self, Order { plan, inputs, crashes, .. }: &Order) {
-        let crashes = crashes.load(Relaxed).count_ones();
+        let crashes = crashes.lock().count();
         let probe = plan.quarantine.lock().blame(&plan.wiring.model, inputs, crashes, Instant::now());
         if let (Some((inputs, outputs)), Some(this)) = (probe, self.this.upgrade()) {
             let options = Options { retry: Retry::Served, ..Options::default() };

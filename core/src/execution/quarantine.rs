@@ -15,7 +15,7 @@ use crate::wording::quoted;
 pub const WATCH: Duration = Duration::from_secs(60);
 const BAR: Duration = Duration::from_secs(60);
 const LONGEST_BAR: Duration = Duration::from_secs(3600);
-/// Inputs are barred when one request has been running at two crashes, or several have at three.
+/// Inputs are barred when one request has been running at two crashes of one stage, or several have at three.
 const JOB_STRIKES: u32 = 2;
 const INPUT_STRIKES: u32 = 3;
 /// With no known good input to try, a model is barred once this many inputs have been.
@@ -28,6 +28,29 @@ const LARGEST_GOOD_BYTES: usize = 4 << 20;
 type Fingerprint = Vec<u8>;
 /// A request's inputs, and the outputs that it asked for.
 pub type Sample = (Values, Vec<Name>);
+
+/// The attempts at one job that a host was running when it was lost. Bad inputs crash the same stage each time,
+/// so a loss in another stage begins the count again.
+#[derive(Debug, Default)]
+pub(super) struct Crashes {
+    stage: Option<usize>,
+    attempts: u64,
+}
+
+impl Crashes {
+    /// There is no stage for a host that has left the routes.
+    pub(super) fn add(&mut self, stage: Option<usize>, attempt: u32) {
+        if stage.zip(self.stage).is_some_and(|(new, old)| new != old) {
+            self.attempts = 0;
+        }
+        self.stage = stage.or(self.stage);
+        self.attempts |= 1 << (attempt % 64);
+    }
+
+    pub(super) fn count(&self) -> u32 {
+        self.attempts.count_ones()
+    }
+}
 
 #[derive(Debug)]
 struct Suspect {

@@ -4,7 +4,7 @@ use dinfer_core::error::Code;
 use dinfer_core::execution::message::Link;
 use dinfer_core::execution::quarantine::Record;
 
-use crate::rig::{Gate, Rig, number, one, served, until, wait};
+use crate::rig::{Gate, Rig, number, one, replicas, served, until, wait};
 
 /// A record, with times in seconds.
 struct Timed(Record, Instant);
@@ -115,4 +115,23 @@ fn only_the_request_that_was_running_at_two_losses_is_quarantined() {
     assert_eq!(rig.run(&plan, 1, served()).unwrap(), (1, 1));
     assert_eq!(gate.arrivals(), 2);
     gate.open();
+}
+
+#[test]
+fn a_request_that_was_running_at_losses_in_two_stages_is_not_blamed() {
+    let (rig, gate) = (Rig::new(3), Gate::default());
+    let own = gate.clone();
+    let plan = rig.deploy("model", move |_, x, _| {
+        own.pass();
+        Ok(x)
+    });
+    rig.executor.peer_lost(&"another".into());
+    let unlucky = rig.start(&plan, 13, served());
+    until(|| gate.arrivals() == 1);
+    rig.lose(0);
+    until(|| gate.arrivals() == 2);
+    rig.executor.route(&plan, Some(Ok(replicas(&[&["host2"], &["host1", "host2"]]))));
+    rig.lose(1);
+    gate.open();
+    assert_eq!(wait(unlucky).unwrap().unwrap(), (13, 3));
 }
