@@ -213,12 +213,14 @@ impl Driver {
         }
     }
 
-    /// `blame` is given each order that the host was running, before any of them is tried again.
-    pub fn peer_lost(&self, peer: &Name, blame: impl Fn(&Order)) {
+    /// `blame` is given each order that the host was running, before any of them is tried again, and whether it was
+    /// running another model too.
+    pub fn peer_lost(&self, peer: &Name, blame: impl Fn(&Order, bool)) {
         let running: Vec<_> = self.state.lock().running.extract_if(|(host, _), _| host == peer).collect();
+        let is_shared = running.iter().any(|(_, order)| !Arc::ptr_eq(&order.plan, &running[0].1.plan));
         for ((_, (_, attempt)), order) in running {
-            order.crashes.lock().add(order.plan.stage_of(peer), attempt);
-            blame(&order);
+            order.crashes.lock().add(order.plan.stage_of(peer), attempt, is_shared);
+            blame(&order, is_shared);
         }
         let state = &mut *self.state.lock();
         state.router.forget(peer);

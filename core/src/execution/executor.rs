@@ -275,9 +275,10 @@ impl Executor {
         linked().nth(place).or(linked().next()).into_iter().cloned().collect()
     }
 
-    fn blame(&self, Order { plan, inputs, crashes, .. }: &Order) {
+    fn blame(&self, Order { plan, inputs, crashes, .. }: &Order, is_shared: bool) {
         let crashes = crashes.lock().count();
-        let probe = plan.quarantine.lock().blame(&plan.wiring.model, inputs, crashes, Instant::now());
+        let probe =
+            plan.quarantine.lock().blame(&plan.wiring.model, inputs, crashes, is_shared, Instant::now());
         if let (Some((inputs, outputs)), Some(this)) = (probe, self.this.upgrade()) {
             let options = Options { retry: Retry::Served, ..Options::default() };
             let mut job = Job::new(plan.clone(), inputs, outputs, options);
@@ -299,6 +300,6 @@ impl Link for Executor {
         if self.is_served {
             *self.watching_until.lock() = Some(Instant::now() + WATCH);
         }
-        self.driver.peer_lost(peer, |order| self.blame(order));
+        self.driver.peer_lost(peer, |order, is_shared| self.blame(order, is_shared));
     }
 }

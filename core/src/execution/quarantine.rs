@@ -2,6 +2,7 @@
 //!
 //! For a while after a worker is lost, workers say what they are running, and only that is ever blamed.
 //! A success clears the count, so a request that was merely running when its worker was killed goes free.
+//! A crash during which another model was running too counts half, since either may be the cause.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -34,27 +35,29 @@ pub type Sample = (Values, Vec<Name>);
 #[derive(Debug, Default)]
 pub(super) struct Crashes {
     stage: Option<usize>,
-    attempts: u64,
+    /// A bit for each attempt.
+    alone: u64,
+    shared: u64,
 }
 
 impl Crashes {
     /// There is no stage for a host that has left the routes.
-    pub(super) fn add(&mut self, stage: Option<usize>, attempt: u32) {
+    pub(super) fn add(&mut self, stage: Option<usize>, attempt: u32, is_shared: bool) {
         if stage.zip(self.stage).is_some_and(|(new, old)| new != old) {
-            self.attempts = 0;
+            *self = Self::default();
         }
         self.stage = stage.or(self.stage);
-        self.attempts |= 1 << (attempt % 64);
+        *(if is_shared { &mut self.shared } else { &mut self.alone }) |= 1 << (attempt % 64);
     }
 
     pub(super) fn count(&self) -> u32 {
-        self.attempts.count_ones()
+        self.alone.count_ones() + (self.shared & !self.alone).count_ones() / 2
     }
 }
 
 #[derive(Debug)]
 struct Suspect {
-    strikes: u32,
+    half_strikes: u32,
     latest: Instant,
     bar: Duration,
     barred_until: Instant,
@@ -72,18 +75,26 @@ pub struct Record {
 impl Record {
     /// `crashes` are those of this very job. It may give a request to run, which once succeeded and so can
     /// tell a broken model from bad inputs.
-    pub fn blame(&mut self, model: &str, inputs: &Values, crashes: u32, now: Instant) -> Option<Sample> {
+    pub fn blame(
+        &mut self,
+        model: &str,
+        inputs: &Values,
+        crashes: u32,
+        is_shared: bool,
+        now: Instant,
+    ) -> Option<Sample> {
         if self.suspects.len() >= MOST_SUSPECTS {
             let oldest = self.suspects.values().map(|suspect| suspect.latest).min();
             self.suspects.retain(|_, suspect| Some(suspect.latest) > oldest);
         }
         let print = fingerprint(inputs);
-        let fresh = Suspect { strikes: 1, latest: now, bar: BAR / 2, barred_until: now };
+        let halves = if is_shared { 1 } else { 2 };
+        let fresh = Suspect { half_strikes: halves, latest: now, bar: BAR / 2, barred_until: now };
         let suspect = self.suspects.entry(print.clone()).or_insert(fresh);
         if now - suspect.latest > SAME_CRASH {
-            (suspect.strikes, suspect.latest) = (suspect.strikes + 1, now);
+            (suspect.half_strikes, suspect.latest) = (suspect.half_strikes + halves, now);
         }
-        if (crashes < JOB_STRIKES && suspect.strikes < INPUT_STRIKES) || now < suspect.barred_until {
+        if (crashes < JOB_STRIKES && suspect.half_strikes < 2 * INPUT_STRIKES) || now < suspect.barred_until {
             return None;
         }
         suspect.bar = LONGEST_BAR.min(2 * suspect.bar);

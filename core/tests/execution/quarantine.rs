@@ -16,7 +16,8 @@ impl Timed {
 
     /// Gives the input of the probe.
     fn blame(&mut self, x: u64, crashes: u32, time: f64) -> Option<u64> {
-        let probe = self.0.blame("model", &one("x", x), crashes, self.1 + Duration::from_secs_f64(time));
+        let probe =
+            self.0.blame("model", &one("x", x), crashes, false, self.1 + Duration::from_secs_f64(time));
         probe.map(|(inputs, _)| number(&inputs, "x"))
     }
 
@@ -134,4 +135,33 @@ fn a_request_that_was_running_at_losses_in_two_stages_is_not_blamed() {
     rig.lose(1);
     gate.open();
     assert_eq!(wait(unlucky).unwrap().unwrap(), (13, 3));
+}
+
+#[test]
+fn a_model_is_not_blamed_for_two_crashes_of_a_worker_that_was_running_another_too() {
+    let (rig, gate) = (Rig::new(3), Gate::default());
+    let plans = ["first", "second"].map(|model| {
+        let own = gate.clone();
+        rig.deploy(model, move |_, x, _| {
+            own.pass();
+            Ok(x)
+        })
+    });
+    let route_to = |place: usize| {
+        for plan in &plans {
+            rig.executor.route(plan, Some(Ok([vec![rig.ids[place].clone()]].into())));
+        }
+    };
+    rig.executor.peer_lost(&"another".into());
+    route_to(0);
+    let requests = plans.each_ref().map(|plan| rig.start(plan, 13, served()));
+    for place in 0..2 {
+        until(|| gate.arrivals() == 2 * (place + 1));
+        route_to(place + 1);
+        rig.lose(place);
+    }
+    gate.open();
+    for request in requests {
+        assert_eq!(wait(request).unwrap().unwrap(), (13, 3));
+    }
 }
