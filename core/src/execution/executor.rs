@@ -177,6 +177,8 @@ impl Executor {
             job.has_moved |= error.kind == Kind::Busy;
             tasks::sleep(pause).await;
             self.await_routes(&job.order, give_up).await?;
+            let stagger = job.order.crashes.lock().stagger();
+            tasks::sleep(stagger).await;
             self.retries.fetch_add((job.options.retry != Retry::Trial).into(), Relaxed);
         }
     }

@@ -23,6 +23,7 @@ const INPUT_STRIKES: u32 = 3;
 const MODEL_STRIKES: u32 = 3;
 /// Workers that are lost this close together may have one cause, such as their node.
 const SAME_CRASH: Duration = Duration::from_millis(500);
+const LONGEST_STAGGER: Duration = Duration::from_millis(300);
 const MOST_SUSPECTS: usize = 1024;
 const LARGEST_GOOD_BYTES: usize = 4 << 20;
 
@@ -48,6 +49,11 @@ impl Crashes {
         }
         self.stage = stage.or(self.stage);
         *(if is_shared { &mut self.shared } else { &mut self.alone }) |= 1 << (attempt % 64);
+    }
+
+    /// A random pause after a shared crash, or both models would start together on each successor and share the next.
+    pub(super) fn stagger(&self) -> Duration {
+        if self.shared == 0 { Duration::ZERO } else { LONGEST_STAGGER.mul_f64(fastrand::f64()) }
     }
 
     pub(super) fn count(&self) -> u32 {
