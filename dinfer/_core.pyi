@@ -45,6 +45,54 @@ class Mesh:
     def forget(self, address: str) -> Future[None]: ...
     def close(self) -> None: ...
 
+class Exchange:
+    """One request to a program, until its last answer. Any thread may use it. Dropping it fails it."""
+
+    id: str
+    sequence_id: int | str
+    """0 outside a sequence."""
+    starts: bool
+    ends: bool
+    slot: int
+    """Which of the program's slots its sequence has."""
+    parameters: str
+    """Those that the protocol gives no meaning, as a JSON object."""
+    timeout: int
+    """In microseconds, as its client gave it."""
+    outputs: list[str]
+    """Those that are asked for. Others are not sent."""
+    is_cancelled: bool
+    """Also once its deadline has passed."""
+    has_ended: bool
+    def take_inputs(self) -> dict[str, Array]:
+        """Once. They are read-only views, and may hold shared memory."""
+    def send(self, outputs: dict[str, Array]) -> None:
+        """A part of the answer. It waits for a slow reader, and does nothing once nobody wants it."""
+    def finish(self, outputs: dict[str, Array] | None) -> None:
+        """With None the answer has had its last part. The arrays are copied or sent before it returns."""
+    def fail(self, error: Error) -> None:
+        """Like `finish`, it does nothing to one that has ended."""
+
+class ModelCall:
+    """A request from a program to another model. Dropping it cancels it."""
+
+    def __init__(
+        self,
+        callers: Sequence[Exchange],
+        model: str,
+        version: str,
+        inputs: dict[str, Array],
+        outputs: Sequence[str],
+        id: str,
+        parameters: str,
+        takes_parts: bool,
+    ) -> None:
+        """It is made for `callers`, of which there must be one. It has their latest deadline and their trace,
+        and is cancelled when they all are. `parameters` is the JSON of the protocol's, or empty."""
+    def next(self) -> dict[str, Array] | None:
+        """Waits for the answer, or its next part, without the GIL. None follows the last. Raises an Error."""
+    def cancel(self) -> None: ...
+
 class Host:
     queued: int
     live_sequences: int

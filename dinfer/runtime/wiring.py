@@ -63,6 +63,8 @@ class Wiring:
     """Those that it uses."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """What the partitions get for each input that a job may lack."""
+    is_program: bool = False
+    """If so, its one partition gets whatever inputs a job has, and may give any outputs."""
 
 
 def wire(

@@ -15,6 +15,30 @@ class LabelFile(NamedTuple):
     names: tuple[str, ...]
 
 
+class Control(NamedTuple):
+    """An input that the gateway makes for each step of a sequence. Clients do not see it."""
+
+    tensor: str
+    kind: Literal["start", "end", "ready", "id"]
+    datatype: str
+    """As the protocol names it."""
+    shape: tuple[int, ...]
+    """It has one element."""
+    values: tuple[bytes, bytes] = (b"", b"")
+    """That element for false and for true, unless it is the sequence's id."""
+
+
+class Step(NamedTuple):
+    """One model's place in an ensemble."""
+
+    model: str
+    version: str
+    """Empty for its newest."""
+    inputs: Mapping[str, str]
+    """From the model's name for each tensor to the ensemble's, as are the outputs."""
+    outputs: Mapping[str, str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Policy(SchedulingOptions):
     max_batch: int | None = None
@@ -30,6 +54,13 @@ class Policy(SchedulingOptions):
     """By output."""
     input_formats: Mapping[str, str] = field(default_factory=dict)
     parameters: Mapping[str, str] = field(default_factory=dict)
+    needs_sequence: bool = False
+    """Whether a request with no sequence_id is refused."""
+    controls: tuple[Control, ...] = ()
+    decoupled: bool = False
+    """Whether it gives any number of answers to a request."""
+    steps: tuple[Step, ...] = ()
+    """Of an ensemble, in the order of its configuration."""
 
     @property
     def limits_queue(self) -> bool:
