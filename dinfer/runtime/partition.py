@@ -88,6 +88,11 @@ class LoadedPartition:
         raise BackendError(f"{backend} could not compile {self._label}: {_text(first)}") from first
 
     @property
+    def program(self) -> Any:
+        """If there is one, the core gives it the requests, and never calls `run`."""
+        return self._workload if hasattr(self._workload, "schedule") else None
+
+    @property
     def _label(self) -> str:
         return f"partition {self.spec.key.position} of {self.spec.key.model!r}"
 

@@ -14,7 +14,7 @@ from dinfer.backend import Backend
 from dinfer.backend.discovery import discovered
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner.estimates.machine import available_memory, fingerprint
-from dinfer.errors import ForbiddenError, InputError, LayersFailed
+from dinfer.errors import ForbiddenError, InputError, LayersFailed, NotFoundError
 from dinfer.ir.graph import Weight
 from dinfer.runtime.encoding import decode_partition, encode_key
 from dinfer.runtime.faults.endpoint import FaultsEndpoint
@@ -147,6 +147,12 @@ class WorkloadService:
             await context.write(pb.LoadReply(failed_layers=failure.reasons))
         else:
             collapse_after_loading(spec.subgraph)
+
+    async def read_config(self, request: pb.ReadConfigRequest, _context: Any) -> pb.ReadConfigReply:
+        for loaded in self.host.partitions:
+            if loaded.spec.key.plan_id == request.plan_id and loaded.program:
+                return pb.ReadConfigReply(config=loaded.program.config)
+        raise NotFoundError(f"This worker has no Python model with the plan {request.plan_id!r}.")
 
     async def unload(self, request: pb.UnloadRequest, _context: Any) -> pb.UnloadReply:
         self.host.unload(request.plan_id)

@@ -10,7 +10,12 @@ from dinfer.ir.graph import Array, Graph
 
 __all__ = ["Dialect", "ModelFile", "Trait", "constant_value", "get_dialect", "write_model"]
 
-_DIALECTS = {"onnx": "OnnxDialect", "tflite": "TfliteDialect", "tosa": "TosaDialect"}
+_DIALECTS = {
+    "onnx": "OnnxDialect",
+    "python": "PythonDialect",
+    "tflite": "TfliteDialect",
+    "tosa": "TosaDialect",
+}
 
 
 @cache

@@ -1,6 +1,7 @@
 """The coordinator's calls to one worker."""
 
 import contextlib
+import json
 import secrets
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -114,6 +115,10 @@ class WorkerClient:
                     missing.put(list(reply.missing_digests))
         finally:
             missing.put([])  # frees gRPC's sending thread if no reply came
+
+    def program_config(self, plan_id: str) -> dict[str, Any]:
+        """Of a Python model that is loaded here, after its `auto_complete_config`."""
+        return dict(json.loads(self._call("ReadConfig", pb.ReadConfigRequest(plan_id=plan_id)).config))
 
     def adopt(self, plan_ids: Iterable[str]) -> None:
         """It renews and unloads these, as it does those that it has loaded."""

@@ -86,6 +86,7 @@ class WorkerInfo(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     EXPIRED_PLANS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start, so that nothing from an earlier incarnation is taken for this one's."""
     backend: _builtins.str
@@ -119,6 +120,8 @@ class WorkerInfo(_message.Message):
     def expired_plans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of the caller's plans in use that it has unloaded for that reason."""
 
+    @_builtins.property
+    def metrics(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelMetric]: ...
     def __init__(
         self,
         *,
@@ -139,14 +142,89 @@ class WorkerInfo(_message.Message):
         fingerprint: _builtins.str = ...,
         cpu_seconds: _builtins.float = ...,
         expired_plans: _abc.Iterable[_builtins.str] | None = ...,
+        metrics: _abc.Iterable[Global___ModelMetric] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "expired_plans", b"expired_plans", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "expired_plans", b"expired_plans", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "metrics", b"metrics", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class ModelMetric(_message.Message):
+    """One series of a metric that a Python model has made, as one instance has it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    SET_AT_FIELD_NUMBER: _builtins.int
+    BOUNDS_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    description: _builtins.str
+    kind: _builtins.str
+    """"counter", "gauge" or "histogram"."""
+    value: _builtins.float
+    """For a histogram, the sum of what it has observed."""
+    set_at: _builtins.float
+    """When a gauge was last given a value, in seconds since the epoch, or 0 if it has only been added to."""
+    source: _builtins.str
+    """It is new for each instance of a model, and for each restart of one."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """A histogram's upper bounds, and the observations in each bucket. The last bucket has no bound."""
+
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        value: _builtins.float = ...,
+        set_at: _builtins.float = ...,
+        bounds: _abc.Iterable[_builtins.float] | None = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+        source: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "counts", b"counts", "description", b"description", "kind", b"kind", "labels", b"labels", "name", b"name", "set_at", b"set_at", "source", b"source", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelMetric: _TypeAlias = ModelMetric  # noqa: Y015
 
 @_typing.final
 class LoadedPartition(_message.Message):
@@ -546,6 +624,45 @@ class LoadReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LoadReply: _TypeAlias = LoadReply  # noqa: Y015
+
+@_typing.final
+class ReadConfigRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_ID_FIELD_NUMBER: _builtins.int
+    plan_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        plan_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan_id", b"plan_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadConfigRequest: _TypeAlias = ReadConfigRequest  # noqa: Y015
+
+@_typing.final
+class ReadConfigReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: _builtins.int
+    config: _builtins.str
+    """In Triton's JSON form."""
+    def __init__(
+        self,
+        *,
+        config: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadConfigReply: _TypeAlias = ReadConfigReply  # noqa: Y015
 
 @_typing.final
 class UnloadRequest(_message.Message):
