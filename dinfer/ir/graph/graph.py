@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from dinfer.ir.graph.tensor import Array, Dim, TensorInfo
+from dinfer.ir.graph.tensor import Array, Dim, Shape, TensorInfo
 from dinfer.ir.graph.weight import MappedFile, Weight
 
 BOUNDARY_INPUTS = "boundary_inputs"
@@ -73,6 +73,8 @@ class State:
     before: str
     after: str
     initial: Weight
+    initial_shape: Shape | None = None
+    """Needed only if `before` has a free size."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -148,6 +150,11 @@ class Graph:
     def results(self) -> frozenset[str]:
         """The tensors that must outlive a run: outputs and state."""
         return frozenset(self.outputs) | {state.after for state in self.state}
+
+    def initial_info(self, state: State) -> TensorInfo:
+        """What the first run of a sequence finds in `state.before`."""
+        info = self.tensors[state.before]
+        return info if state.initial_shape is None else replace(info, shape=state.initial_shape)
 
     def weights(self) -> Iterator[Weight]:
         """Every weight, those of bodies and the initial state included."""

@@ -12,8 +12,10 @@ from dinfer.ir.dialects import constant_value, get_dialect
 from dinfer.ir.graph import STRING, Dim, Graph, Shape, TensorInfo, format_shape
 from dinfer.ir.graph.strings import map_to_bytes
 from dinfer.runtime.wire.datatypes import DATATYPES
+from dinfer.serving.gateway.catalogue import Control
 from dinfer.serving.gateway.contract import Contract, Sizes, TensorSpec
 from dinfer.serving.repository.entries import Listed, Listing
+from dinfer.serving.repository.sequences import bind_sequences
 
 DEFAULT_MAX_BATCH = 4
 _PLATFORMS = {"onnx": ("onnxruntime_onnx", "onnxruntime")}
@@ -24,18 +26,24 @@ class Bound(NamedTuple):
     """With an input for each constant that a request may override."""
     contract: Contract
     max_batch: int
+    controls: tuple[Control, ...]
 
 
 def bind(graph: Graph, listed: Listing, default_max_batch: int | None = None) -> Bound:
     """Raises a ModelError that names the first tensor on which the two disagree."""
-    graph = _with_overrides(graph, [each.name for each in listed.inputs if each.optional])
-    inputs = _pair("input", listed.inputs, graph.input_infos, graph.input_aliases, graph)
+    optional = [each.name for each in listed.inputs if each.optional]
+    graph = _with_overrides(graph, [*optional, *listed.made_inputs])
+    graph, controls = bind_sequences(graph, listed)
+    made = {each.tensor for each in controls}
+    infos = [info for info in graph.input_infos if info.name not in made]
+    inputs = _pair("input", listed.inputs, infos, graph.input_aliases, graph)
+    _check_required(infos, inputs)
     infos = [graph.tensors[name] for name in dict.fromkeys(graph.outputs)]
     outputs = _pair("output", listed.outputs, infos, graph.output_aliases, graph)
-    _check_required(graph, inputs, listed)
 
     max_batch = listed.max_batch_size
-    if not (max_batch or (listed.inputs and listed.outputs)) and _can_batch(graph, [*inputs, *outputs]):
+    is_settled = max_batch or (listed.inputs and listed.outputs) or listed.made_inputs
+    if not is_settled and _can_batch(graph, [*inputs, *outputs]):
         max_batch = default_max_batch or DEFAULT_MAX_BATCH
     contract = Contract(
         {each.name: _spec("input", each, info, max_batch) for each, info in inputs},
@@ -49,7 +57,7 @@ def bind(graph: Graph, listed: Listing, default_max_batch: int | None = None) ->
         spec.tensor: replace(graph.tensors[spec.tensor], dtype=spec.info.dtype)
         for spec in contract.outputs.values()
     }
-    return Bound(replace(graph, tensors={**graph.tensors, **typed}), contract, max_batch)
+    return Bound(replace(graph, tensors={**graph.tensors, **typed}), contract, max_batch, controls)
 
 
 def without_unlisted_outputs(graph: Graph, contract: Contract, keep_layers: bool) -> Graph:
@@ -128,12 +136,11 @@ def _pair(
     return list(pairs.values())
 
 
-def _check_required(graph: Graph, inputs: Sequence[tuple[Listed, TensorInfo]], listed: Listing) -> None:
+def _check_required(infos: Sequence[TensorInfo], inputs: Sequence[tuple[Listed, TensorInfo]]) -> None:
     named = {info.name for _, info in inputs}
-    for info in graph.input_infos:
+    for info in infos:
         if info.name not in named and not info.optional:
-            hint = ", and sequence_batching's state and control_input are not supported"
-            _refuse(f"its input {info.name!r} is not listed{hint if listed.has_implicit_inputs else ''}")
+            _refuse(f"its input {info.name!r} is not listed")
     for each, info in inputs:
         if each.optional and not info.optional:
             _refuse(f"the input {each.name!r} is listed as optional, but the model needs it")

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dinfer.compiler.network import ModelSource
-from dinfer.ir.graph import Graph
+from dinfer.ir.graph import Graph, Shape
+from dinfer.serving.gateway.catalogue import Control
 from dinfer.serving.gateway.contract import Sizes
 
 Stamp = frozenset[tuple[Path, int, int, int]]
@@ -30,14 +31,33 @@ class Listed(NamedTuple):
     optional: bool = False
 
 
+class ListedState(NamedTuple):
+    """An output that the next step of its sequence gets as an input. No shape has the batch's dimension."""
+
+    input: str
+    output: str
+    dtype: np.dtype[Any]
+    dims: Sizes
+    initial_dims: Shape | None = None
+    """None if it has no `initial_state`."""
+    initial_data: bytes | None = None
+    """None is zeros."""
+
+
 class Listing(NamedTuple):
     """What a config.pbtxt says of a model's tensors."""
 
     inputs: Sequence[Listed]
     outputs: Sequence[Listed]
     max_batch_size: int
-    has_implicit_inputs: bool = False
-    """Whether it expects the server to make some of a sequence's inputs."""
+    states: Sequence[ListedState] = ()
+    controls: Sequence[Control] = ()
+    """Their shapes do not have the batch's dimension."""
+
+    @property
+    def made_inputs(self) -> list[str]:
+        """Those that the server gives to each step of a sequence."""
+        return [*(each.input for each in self.states), *(each.tensor for each in self.controls)]
 
 
 @dataclass

@@ -55,7 +55,6 @@ def both(x, y, more=""):
         (SCALAR, both([2], [1]), "input 'x'"),
         (VECTOR, "max_batch_size: 8" + both([1], [1]), "input 'x'"),
         (SCALED, X + Y, "input 'w' is not listed"),
-        (SCALED, X + Y + "sequence_batching { state { input_name: 'w' } }", "state and control_input"),
         (SCALED, X + X + Y, "'x' is listed twice"),
         (SCALED, X + listed("input", "w", [2], "optional: true"), "'w' is listed as optional"),
         (FIXED, listed("input", "x", [5], "reshape { shape: [1, 4] }"), "'x' and its reshape differ in size"),
@@ -115,7 +114,7 @@ def test_the_server_s_maximum_batch_is_only_a_default(tmp_path):
 )
 def test_a_reshape_applies_to_the_typical_shapes(tmp_path, own, most, dims, shape, given, inner):
     config = f"max_batch_size: {most}" + both(dims, dims, f"reshape {{ shape: {shape} }}")
-    graph, contract, _ = bound(tmp_path, f"(float[{own}] x) => (float[{own}] y) {{ y = Neg(x) }}", config)
+    graph, contract, _, _ = bound(tmp_path, f"(float[{own}] x) => (float[{own}] y) {{ y = Neg(x) }}", config)
     assert typical_shapes(graph, contract, {"x": given}) == {"x": inner}
 
 
@@ -135,6 +134,6 @@ def test_an_initializer_is_a_constant_unless_it_is_listed_as_optional(tmp_path):
 def test_unlisted_outputs_stay_only_for_the_sake_of_a_saved_plan(tmp_path):
     text = """(float[2] x) => (float[2] z, float[2] y, seq(float[2]) s) {
         y = Neg(x) z = Abs(x) s = SequenceConstruct(x) }"""
-    graph, contract, _ = bound(tmp_path, text, X + Y)
+    graph, contract, _, _ = bound(tmp_path, text, X + Y)
     kept = [without_unlisted_outputs(graph, contract, keep).outputs for keep in (False, True)]
     assert kept == [("y",), ("z", "y")]

@@ -68,11 +68,13 @@ class VersionLoader:
         first, classes = get_dialect(first.dialect).scores_as_tensors(first)
         policy, contract = self._defaults.policy, None
         if (listed := entry.configuration.listing) is not None:
-            first, contract, max_batch = bind(first, listed, policy.max_batch)
+            first, contract, max_batch, controls = bind(first, listed, policy.max_batch)
             first = without_unlisted_outputs(
                 first, contract, bool(settings.saved or settings.constraints.pins)
             )
-            policy = replace(policy, max_batch=max_batch)
+            policy = replace(
+                policy, max_batch=max_batch, controls=controls, needs_sequence=bool(listed.made_inputs)
+            )
             if not settings.saved:
                 settings = replace(settings, shapes=typical_shapes(first, contract, settings.shapes))
         models = {entry.name: first}
