@@ -62,6 +62,44 @@ class StatusReply(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Step(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MODEL_FIELD_NUMBER: _builtins.int
+        VERSION_FIELD_NUMBER: _builtins.int
+        INPUTS_FIELD_NUMBER: _builtins.int
+        OUTPUTS_FIELD_NUMBER: _builtins.int
+        RUNS_FIELD_NUMBER: _builtins.int
+        MEAN_SECONDS_FIELD_NUMBER: _builtins.int
+        model: _builtins.str
+        version: _builtins.str
+        """Empty for the newest."""
+        runs: _builtins.int
+        mean_seconds: _builtins.float
+        """Of a run, with its wait in the model's queue."""
+        @_builtins.property
+        def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The ensemble's tensors that it reads and writes."""
+
+        @_builtins.property
+        def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            model: _builtins.str = ...,
+            version: _builtins.str = ...,
+            inputs: _abc.Iterable[_builtins.str] | None = ...,
+            outputs: _abc.Iterable[_builtins.str] | None = ...,
+            runs: _builtins.int = ...,
+            mean_seconds: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "mean_seconds", b"mean_seconds", "model", b"model", "outputs", b"outputs", "runs", b"runs", "version", b"version"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Model(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -76,6 +114,7 @@ class StatusReply(_message.Message):
         SUCCEEDED_FIELD_NUMBER: _builtins.int
         FAILED_FIELD_NUMBER: _builtins.int
         LOADED_FIELD_NUMBER: _builtins.int
+        STEPS_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         version: _builtins.str
         ready: _builtins.bool
@@ -95,6 +134,10 @@ class StatusReply(_message.Message):
         def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
             """What of its configuration is not followed, and why."""
 
+        @_builtins.property
+        def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Step]:
+            """Of an ensemble, which has no stages."""
+
         def __init__(
             self,
             *,
@@ -109,10 +152,11 @@ class StatusReply(_message.Message):
             succeeded: _builtins.int = ...,
             failed: _builtins.int = ...,
             loaded: _builtins.bool = ...,
+            steps: _abc.Iterable[Global___StatusReply.Step] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "loaded", b"loaded", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "loaded", b"loaded", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "steps", b"steps", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
