@@ -3,7 +3,7 @@
 from dinfer.backend.device import Allocator, DeviceWorkload
 from dinfer.backend.interface import Backend, Counter, Device, LayerTime, Workload
 from dinfer.errors import BackendError, InputError, LayersFailed, TransientError, UsageError
-from dinfer.ir.dialects import constant_value, write_model
+from dinfer.ir.dialects import constant_value, initial_value, write_model
 from dinfer.ir.graph import Array, Graph, Layer, Quantization, TensorInfo
 
 __all__ = [
@@ -25,5 +25,6 @@ __all__ = [
     "UsageError",
     "Workload",
     "constant_value",
+    "initial_value",
     "write_model",
 ]

@@ -35,6 +35,13 @@ def pieces_as_saved(
         members.setdefault(homes[unit], []).append(unit)
     stages = [each.stage for index, each in enumerate(saved.partitions) if index in members]
     if len(stages) < len(members) or set(stages) != set(range(len(saved.stages))):
+        for state in graph.state:
+            users = (*graph.consumers.get(state.before, ()), graph.producers.get(state.after))
+            if len({place(layer) for layer in users if layer} - {None}) > 1:
+                raise ModelError(
+                    f"The saved plan cuts between layers that share the state {state.before!r}. "
+                    f"Ask for a number of stages in its place."
+                )
         raise ModelError("The saved plan's stages do not hold this model's layers. Make the plan again.")
     pieces = [
         Piece(saved.stages[s].backend, s, members[i]) for i, s in zip(sorted(members), stages, strict=True)

@@ -77,9 +77,10 @@ class Planner:
                 advisor(choice.name)  # a wrong option is an error, be its backend used or not
         self.shapes = check_shapes(graph, shapes or {})
         evaluator = Evaluator()
-        graph = _complete_types(get_dialect(graph.dialect).expose_state(graph), backends, advisor)
+        dialect = get_dialect(graph.dialect)
+        graph = _complete_types(dialect.expose_state(graph), backends, advisor)
         graph, self._rewrites = optimize(graph, evaluator, optimization or Optimization())
-        self.graph = graph = apply_pins(graph, constraints.pins)
+        self.graph = graph = apply_pins(dialect.isolate_state(graph), constraints.pins)
 
         self.refusals = _ask_support(graph, backends, advisor, also_ask)
         self._carried = CarriedLayers(graph, self.refusals, evaluator)
@@ -238,9 +239,9 @@ class Planner:
 
 
 def check_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-    checked = {}
+    checked, known = {}, {*graph.inputs, *(state.before for state in graph.state)}
     for given, shape in shapes.items():
-        name = given if given in graph.inputs else graph.input_aliases.get(given)
+        name = given if given in known else graph.input_aliases.get(given)
         if name is None:
             raise UsageError(f"A shape is given for {given!r}, but the inputs are {listing(graph.inputs)}.")
         if isinstance(shape, str) or not all(isinstance(size, Integral) for size in shape):

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 
 from dinfer.ir.dialects.dialect import Dialect, ModelFile, Trait
-from dinfer.ir.graph import Array, Graph
+from dinfer.ir.graph import Array, Graph, State
 
-__all__ = ["Dialect", "ModelFile", "Trait", "constant_value", "get_dialect", "write_model"]
+__all__ = ["Dialect", "ModelFile", "Trait", "constant_value", "get_dialect", "initial_value", "write_model"]
 
 _DIALECTS = {
     "onnx": "OnnxDialect",
@@ -27,6 +27,11 @@ def get_dialect(name: str) -> Dialect:
 def constant_value(graph: Graph, name: str) -> Array:
     """The value of one of the graph's constants. It may be a read-only view of the model's file."""
     return get_dialect(graph.dialect).decode(graph.tensors[name], graph.constants[name])
+
+
+def initial_value(graph: Graph, state: State) -> Array:
+    """What the first run of a sequence finds in one of the graph's states. It may be read-only."""
+    return get_dialect(graph.dialect).decode(graph.initial_info(state), state.initial)
 
 
 def write_model(graph: Graph, path: str | os.PathLike[str]) -> None:

@@ -110,6 +110,14 @@ class Dialect(ABC):
         """The graph with as much as possible of its hidden state turned into `Graph.state`."""
         return graph
 
+    def isolate_state(self, graph: Graph) -> Graph:
+        """The graph with the copies that let it be cut wherever its state allows.
+
+        A state's readers share a partition with its writer, as do all the layers between them. So each
+        state gets a writer of its own, and a reader that the writer does not depend on reads a copy.
+        """
+        return graph
+
     def share_variables(self, graphs: Mapping[str, Graph]) -> Mapping[str, Graph]:
         """A file's signatures, with the state that they have in common as `Graph.shared_variables`."""
         return graphs

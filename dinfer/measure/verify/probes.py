@@ -7,7 +7,7 @@ from dinfer.backend.evaluator import Evaluator
 from dinfer.compiler.passes.quantized_groups import quantized_groups
 from dinfer.compiler.planner.carried import CarriedLayers
 from dinfer.compiler.planner.units import Bond, find_bonds, find_units
-from dinfer.ir.dialects import Trait, get_dialect
+from dinfer.ir.dialects import Trait, get_dialect, initial_value
 from dinfer.ir.graph import Array, Graph, Layer
 
 
@@ -36,8 +36,7 @@ def with_state_as_inputs(graph: Graph) -> tuple[Graph, dict[str, Array]]:
     What a layer leaves for the next run is then compared too. State that is updated in place stays.
     """
     passed_on = [state for state in graph.state if state.before != state.after]
-    decode = get_dialect(graph.dialect).decode
-    initial = {state.before: decode(graph.tensors[state.before], state.initial) for state in passed_on}
+    initial = {state.before: initial_value(graph, state) for state in passed_on}
     opened = replace(
         graph,
         inputs=(*graph.inputs, *initial),

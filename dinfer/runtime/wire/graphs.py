@@ -27,11 +27,14 @@ class GraphEncoder:
             layers=[self._layer(layer) for layer in graph.layers],
             tensors=[self._tensor(info) for info in graph.tensors.values()],
             constants=[pb.Constant(name=n, weight=self._weight(w)) for n, w in graph.constants.items()],
-            state=[
-                pb.State(before=s.before, after=s.after, initial=self._weight(s.initial)) for s in graph.state
-            ],
+            state=[self._state(state) for state in graph.state],
             details=self._map(graph.details),
         )
+
+    def _state(self, state: State) -> pb.State:
+        shape = None if state.initial_shape is None else self._value(state.initial_shape)
+        initial = self._weight(state.initial)
+        return pb.State(before=state.before, after=state.after, initial=initial, initial_shape=shape)
 
     def _layer(self, layer: Layer) -> pb.Layer:
         return pb.Layer(
@@ -109,7 +112,10 @@ class GraphDecoder:
             layers=tuple(map(self._layer, proto.layers)),
             tensors={info.name: self._tensor(info) for info in proto.tensors},
             constants={constant.name: self._weight(constant.weight) for constant in proto.constants},
-            state=tuple(State(s.before, s.after, self._weight(s.initial)) for s in proto.state),
+            state=tuple(
+                State(s.before, s.after, self._weight(s.initial), self._value(s.initial_shape))
+                for s in proto.state
+            ),
             details=self._map(proto.details),
         )
 

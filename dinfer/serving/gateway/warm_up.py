@@ -23,7 +23,8 @@ class WarmUp:
         self._routes = routing.table.plans[plan_id]
         self._model = model = self._routes.wiring
         self._inputs = [info for info in model.signature.inputs if not info.optional]
-        self._typical = {model.signature.input(name).name: tuple(shape) for name, shape in shapes.items()}
+        names = model.signature.input_names  # a shape may also be given for a state
+        self._typical = {names[name]: tuple(shape) for name, shape in shapes.items() if name in names}
 
     def warm(self) -> None:
         """Runs every replica once. It raises if a backend fails, but the model may refuse the inputs."""

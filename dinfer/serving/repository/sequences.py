@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -29,9 +30,7 @@ def bind_sequences(graph: Graph, listed: Listing) -> tuple[Graph, tuple[Control,
             _refuse(f"sequence_batching makes the input {name[:200]!r}, so it may be named only there, once")
     batch = (1,) * bool(listed.max_batch_size)
     controls = tuple(_control(graph, each, batch) for each in listed.controls)
-    fixed = {each.tensor: replace(graph.tensors[each.tensor], shape=each.shape) for each in controls}
-    optional = {name: info for name, info in graph.optional_inputs.items() if name not in fixed}
-    graph = replace(graph, tensors={**graph.tensors, **fixed}, optional_inputs=optional)
+    graph = _with_defaults(graph, controls)
     if not listed.states:
         return graph, controls
     if graph.dialect != "onnx":
@@ -50,6 +49,19 @@ def _control(graph: Graph, control: Control, batch: Shape) -> Control:
     if not info.admits(shape):
         _refuse(f"the control_input {name!r} has one element, but is {format_shape(info.shape)} in the model")
     return control._replace(tensor=name, shape=shape)
+
+
+def _with_defaults(graph: Graph, controls: Sequence[Control]) -> Graph:
+    """Tuning and warming up do not pass through the gateway. Each of their runs is a whole sequence."""
+    infos, values = dict(graph.optional_inputs), dict(graph.defaults)
+    for each in controls:
+        dtype = DTYPES[each.datatype]
+        infos[each.tensor] = replace(graph.tensors[each.tensor], shape=each.shape, optional=True)
+        if each.kind == "id":
+            values[each.tensor] = np.full(each.shape, b"1" if dtype == STRING else 1, dtype)
+        else:
+            values[each.tensor] = np.frombuffer(each.values[True], dtype).reshape(each.shape)
+    return replace(graph, optional_inputs=infos, defaults=values)
 
 
 def _state(graph: Graph, state: ListedState, batch: Shape) -> State:

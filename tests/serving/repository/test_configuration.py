@@ -72,7 +72,8 @@ def test_what_is_followed_and_what_is_named(tmp_path, rewritten):
         [("pixels", np.float32, (3, None, None), (3, None, None), False), ("size", np.int64, (1,), (), True)],
         [("scores", np.float32, (3,), (3,), False)],
         judged.max_batch_size,
-        False,
+        (),
+        (),
     )
     (ignored,) = found.notes
     assert set(ignored.removeprefix("Ignored in config.pbtxt: ").rstrip(".").split(", ")) == {

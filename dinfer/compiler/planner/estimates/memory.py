@@ -97,7 +97,13 @@ class Room:
     def _find_weights(self, unit: Unit) -> set[Weight]:
         layers, constants = self._carried.with_sources(unit.layers), self._graph.constants
         read = (constants[name] for layer in layers for name in layer.reads if name in constants)
-        return {*read, *(weight for layer in layers for body in layer.bodies for weight in body.weights())}
+        written = {name for layer in unit.layers for name in layer.writes}
+        initial = (state.initial for state in self._graph.state if state.after in written)
+        return {
+            *read,
+            *initial,
+            *(weight for layer in layers for body in layer.bodies for weight in body.weights()),
+        }
 
     def _largest_weight(self, units: Iterable[Unit]) -> int:
         return max((weight.length for unit in units for weight in self._weights_of(unit)), default=0)

@@ -1,7 +1,7 @@
 """The ONNX dialect."""
 
 from dinfer.ir.dialects.dialect import Dialect, RowIndependence
-from dinfer.ir.dialects.onnx import facts, reader, shapes, tensors, writer, zipmap
+from dinfer.ir.dialects.onnx import facts, reader, shapes, state, tensors, writer, zipmap
 from dinfer.ir.dialects.onnx.patterns import axes, elementwise, layout, precision, windows
 from dinfer.ir.dialects.patterns import Patterns
 from dinfer.ir.graph import Graph
@@ -22,6 +22,7 @@ class OnnxDialect(Dialect):
     multiplies = staticmethod(facts.multiplies)
     typical_shapes = staticmethod(shapes.typical_shapes)
     infer = staticmethod(shapes.infer)
+    isolate_state = staticmethod(state.isolate_state)
     scores_as_tensors = staticmethod(zipmap.scores_as_tensors)
 
     def row_independence(self, graph: Graph) -> RowIndependence:

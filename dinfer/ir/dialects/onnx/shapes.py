@@ -13,7 +13,7 @@ from dinfer.errors import ModelError, brief
 from dinfer.ir.dialects.onnx import facts, tensors
 from dinfer.ir.dialects.onnx.disputed import has_disputed_size
 from dinfer.ir.dialects.onnx.writer import split_op, to_model, to_node
-from dinfer.ir.graph import Array, Dim, Graph, Layer, Shape, TensorInfo
+from dinfer.ir.graph import Array, Dim, Graph, Layer, Shape, State, TensorInfo
 
 # The size assumed for a free dimension when none is given: the first is taken to be the batch.
 TYPICAL_BATCH, TYPICAL_LENGTH = 1, 128
@@ -37,7 +37,8 @@ def infer(graph: Graph) -> Graph:
     except shape_inference.InferenceError as error:
         raise ModelError(brief(error, 400)) from error
 
-    named_dims = {dim for name in graph.inputs for dim in graph.tensors[name].shape or ()}
+    given = (*graph.inputs, *(state.before for state in graph.state))
+    named_dims = {dim for name in given for dim in graph.tensors[name].shape or ()}
     infos = dict(graph.tensors)
     for value in (*inferred.value_info, *inferred.output):
         if value.name not in graph.producers:
@@ -92,9 +93,24 @@ def typical_shapes(graph: Graph, inputs: Mapping[str, Shape]) -> Mapping[str, Sh
             dim if isinstance(dim, int) else sizes.get(dim, TYPICAL_LENGTH if axis else TYPICAL_BATCH)
             for axis, dim in enumerate(graph.tensors[name].shape or ())
         )
+    for state in graph.state:
+        estimate.shapes[state.before] = inputs.get(state.before) or _typical_state(graph, state, sizes)
     for layer in graph.layers:
         estimate.add(layer)
     return estimate.shapes
+
+
+def _typical_state(graph: Graph, state: State, sizes: Mapping[Dim, int]) -> Shape:
+    """A free size that starts at 0 or 1 is taken to grow, unless it is the batch's."""
+    first = graph.initial_info(state).static_shape or ()
+    return tuple(
+        size
+        if isinstance(dim, int) or size > 1
+        else sizes.get(dim, TYPICAL_LENGTH if axis else TYPICAL_BATCH)
+        for axis, (dim, size) in enumerate(
+            zip(graph.tensors[state.before].shape or first, first, strict=True)
+        )
+    )
 
 
 class _Estimate:

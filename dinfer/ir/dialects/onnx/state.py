@@ -10,57 +10,58 @@ from dinfer.ir.graph.order import post_order
 
 def with_state(graph: Graph, states: Sequence[State], shown: Collection[str] = ()) -> Graph:
     """Each state's `before` stops being an input, and its `after` an output, unless that is in `shown`."""
-    names = UniqueNames(names_in(graph))
-    tensors = dict(graph.tensors)
+    taken = {state.before for state in states}
+    hidden = {state.after for state in states}.difference(shown)
+    typed = {  # what otherwise only its engine could type
+        state.after: replace(info, dtype=graph.tensors[state.before].dtype)
+        for state in states
+        if (info := graph.tensors[state.after]).dtype is None
+    }
+    return replace(
+        graph,
+        inputs=tuple(name for name in graph.inputs if name not in taken),
+        outputs=tuple(name for name in graph.outputs if name not in hidden),
+        tensors={**graph.tensors, **typed},
+        state=(*graph.state, *states),
+        optional_inputs={name: info for name, info in graph.optional_inputs.items() if name not in taken},
+        defaults={name: value for name, value in graph.defaults.items() if name not in taken},
+    )
+
+
+def isolate_state(graph: Graph) -> Graph:
+    if not graph.state:
+        return graph
+    names, tensors = UniqueNames(names_in(graph)), dict(graph.tensors)
 
     def copy_of(name: str) -> Layer:
         copy = names.claim(f"{name}/copy")
         tensors[copy] = replace(tensors[name], name=copy)
         return Layer(copy, "onnx.Identity", (name,), (copy,))
 
-    first, last, kept = [], [], []
+    first, last, states = [], [], []
     renamed: dict[Layer, dict[str, str]] = {}
     written: set[str] = set()
-    for state in states:
-        if tensors[state.after].dtype is None:  # only its engine could type it
-            tensors[state.after] = replace(tensors[state.after], dtype=tensors[state.before].dtype)
+    for state in graph.state:
         if late := _late_readers(graph, state):
             first.append(copy_of(state.before))
             for layer in late:
                 renamed.setdefault(layer, {})[state.before] = first[-1].name
-        # A state lives with the layer that writes it, so each needs a result of its own.
         if state.after not in graph.producers or state.after in written:
             last.append(copy_of(state.after))
             state = replace(state, after=last[-1].name)
         written.add(state.after)
-        kept.append(state)
-
+        states.append(state)
     layers = (
         replace(layer, inputs=tuple(renamed[layer].get(name, name) for name in layer.inputs))
         if layer in renamed
         else layer
         for layer in graph.layers
     )
-    taken = {state.before for state in states}
-    hidden = {state.after for state in states}.difference(shown)
-    return replace(
-        graph,
-        inputs=tuple(name for name in graph.inputs if name not in taken),
-        outputs=tuple(name for name in graph.outputs if name not in hidden),
-        layers=(*first, *layers, *last),
-        tensors=tensors,
-        state=(*graph.state, *kept),
-        optional_inputs={name: info for name, info in graph.optional_inputs.items() if name not in taken},
-        defaults={name: value for name, value in graph.defaults.items() if name not in taken},
-    )
+    return replace(graph, layers=(*first, *layers, *last), tensors=tensors, state=tuple(states))
 
 
 def _late_readers(graph: Graph, state: State) -> list[Layer]:
-    """Those that the next value does not depend on, and that follow other layers.
-
-    All that read a state share a partition with its writer, and so do the layers between them. These get
-    a copy instead, which may cross a boundary.
-    """
+    """Those that follow other layers, and that the state's next value does not depend on."""
 
     def sources(layer: Layer) -> list[Layer]:
         return [graph.producers[name] for name in layer.reads if name in graph.producers]

@@ -78,11 +78,12 @@ def _fill_graph(proto: GraphProto, graph: Graph, locate: Locate | None) -> Graph
     proto.name = graph.name or "graph"
     proto.node.extend(map(to_node, graph.layers))
     inputs = (*graph.inputs, *(state.before for state in graph.state))
-    outputs = (*graph.outputs, *(state.after for state in graph.state))
+    outputs = (*graph.outputs, *(state.after for state in graph.state if state.after not in graph.outputs))
     proto.input.extend(write_type(graph.tensors[name]) for name in inputs)
     proto.output.extend(write_type(graph.tensors[name]) for name in outputs)
+    initial = {state.before: graph.initial_info(state) for state in graph.state}
     for name, weight in graph.constants.items():
-        info = graph.tensors[name]
+        info = initial.get(name) or graph.tensors[name]
         location = locate(name, weight) if locate and not _is_embedded(info, weight) else None
         proto.initializer.append(write_tensor(info, weight, location))
     return proto

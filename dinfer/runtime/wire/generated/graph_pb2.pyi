@@ -321,20 +321,26 @@ class State(_message.Message):
     BEFORE_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     INITIAL_FIELD_NUMBER: _builtins.int
+    INITIAL_SHAPE_FIELD_NUMBER: _builtins.int
     before: _builtins.str
     after: _builtins.str
     @_builtins.property
     def initial(self) -> Global___Weight: ...
+    @_builtins.property
+    def initial_shape(self) -> Global___Value:
+        """A list of sizes; or nothing, if it is the shape of `before`."""
+
     def __init__(
         self,
         *,
         before: _builtins.str = ...,
         after: _builtins.str = ...,
         initial: Global___Weight | None = ...,
+        initial_shape: Global___Value | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial", "initial_shape", b"initial_shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "initial", b"initial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "initial", b"initial", "initial_shape", b"initial_shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,10 +20,11 @@ from dinfer.backend import (
     LayerTime,
     TensorInfo,
     Workload,
+    initial_value,
 )
 from dinfer.errors import brief
 from dinfer.ir.dialects.onnx.float16 import widened
-from dinfer.ir.dialects.onnx.tensors import decode, to_dtype
+from dinfer.ir.dialects.onnx.tensors import to_dtype
 from dinfer.ir.dialects.onnx.writer import to_model
 from dinfer.ir.dialects.patterns import IN_FLOAT32
 from dinfer.ir.graph import STRING, Array, Weight
@@ -73,7 +74,8 @@ class OnnxRuntimeBackend(Backend):
             return {layer.name: "it runs only ONNX and TFLite layers" for layer in subgraph.layers}
         refusals, tensors = _probe_layers(subgraph, self.provider)
         refusals = find_gaps(subgraph, tensors) | refusals
-        for name in (*subgraph.inputs, *subgraph.outputs):
+        kept = (name for item in subgraph.state for name in (item.before, item.after))
+        for name in (*subgraph.inputs, *subgraph.outputs, *kept):
             info = subgraph.tensors[name]
             if info.dtype is not None and not info.can_cross:
                 producer = [subgraph.producers[name]] if name in subgraph.producers else []
@@ -155,8 +157,11 @@ class _Session(Workload):
     ) -> None:
         self._subgraph, self._open_session, self._is_lowered = subgraph, open_session, is_lowered
         self._session = open_session(subgraph, profile_prefix)
-        self._outputs = [*subgraph.outputs, *(item.after for item in subgraph.state)]
-        self._initial = {x.before: decode(subgraph.tensors[x.before], x.initial) for x in subgraph.state}
+        self._outputs = [
+            *subgraph.outputs,
+            *(x.after for x in subgraph.state if x.after not in subgraph.outputs),
+        ]
+        self._initial = {x.before: initial_value(subgraph, x) for x in subgraph.state}
         # A value with no dtype may be an optional that holds strings.
         self._text_inputs, self._text_outputs = (
             [name for name in names if (dtype := subgraph.tensors[name].dtype) is None or dtype == STRING]
@@ -177,13 +182,17 @@ class _Session(Workload):
         if self._initial:
             inputs = {**inputs, **(state or self._initial)}
         results = dict(zip(self._outputs, self._compute(inputs), strict=True))
+        if self._initial:
+            shown = self._subgraph.outputs
+            if state is not None:  # an output belongs to the caller, who may change it
+                for item in self._subgraph.state:
+                    state[item.before] = (
+                        results[item.after].copy() if item.after in shown else results[item.after]
+                    )
+            results = {name: results[name] for name in shown}
         for name in self._text_outputs:
             if _holds_strings(results[name]):
                 results[name] = map_to_bytes(results[name])
-        if self._initial:
-            following = {item.before: results.pop(item.after) for item in self._subgraph.state}
-            if state is not None:
-                state.update(following)
         return results
 
     def _compute(self, inputs: Mapping[str, Array]) -> Any:

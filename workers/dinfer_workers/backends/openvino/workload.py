@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.backend import Array, BackendError, Graph, InputError, TensorInfo, Workload
-from dinfer.ir.dialects import get_dialect
+from dinfer.backend import Array, BackendError, Graph, InputError, TensorInfo, Workload, initial_value
 from dinfer.ir.graph import Shape
 from dinfer_workers.backends.openvino import engine
 from dinfer_workers.backends.openvino.engine import Executable
@@ -28,8 +27,7 @@ class OpenVinoWorkload(Workload):
         self._indices = indices
         self._subgraph, self._threads = subgraph, threads
         self._inputs, self._outputs = engine.input_names(subgraph), engine.output_names(subgraph)
-        decode = get_dialect(subgraph.dialect).decode
-        self._initial = {x.before: decode(subgraph.tensors[x.before], x.initial) for x in subgraph.state}
+        self._initial = {x.before: initial_value(subgraph, x) for x in subgraph.state}
         self._wide_inputs = [name for name in self._inputs if subgraph.tensors[name].dtype == np.int64]
         self._fixed: Executable | None = None
         self._free: Executable | None = None

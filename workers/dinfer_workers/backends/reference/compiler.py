@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from dinfer.errors import Error, InputError, brief
-from dinfer.ir.dialects import Trait, constant_value, get_dialect
+from dinfer.ir.dialects import Trait, constant_value, get_dialect, initial_value
 from dinfer.ir.graph import Array, Graph, Layer, TensorInfo
 from dinfer_workers.backends.reference.kernel import Body, Kernel, Refusal, Site, kernel_table
 from dinfer_workers.backends.reference.program import MEMORY, Program, Step, plain_booleans, read_only
@@ -55,11 +55,7 @@ class Scope:
 
 
 def initial_state(graph: Graph) -> dict[str, Array]:
-    decode = get_dialect(graph.dialect).decode
-    return {
-        item.before: read_only(decode(graph.tensors[item.before], item.initial).copy())
-        for item in graph.state
-    }
+    return {item.before: read_only(initial_value(graph, item).copy()) for item in graph.state}
 
 
 def compile_graph(graph: Graph, scope: Scope) -> Program:
