@@ -15,7 +15,7 @@ from dinfer.runtime.wire.datatypes import DATATYPES
 from dinfer.serving.gateway.catalogue import Control
 from dinfer.serving.gateway.contract import Contract, Sizes, TensorSpec
 from dinfer.serving.repository.entries import Listed, Listing
-from dinfer.serving.repository.sequences import bind_sequences
+from dinfer.serving.repository.sequences import bind_sequences, with_listed_sizes
 
 DEFAULT_MAX_BATCH = 4
 _PLATFORMS = {"onnx": ("onnxruntime_onnx", "onnxruntime")}
@@ -51,7 +51,7 @@ def bind(graph: Graph, listed: Listing, default_max_batch: int | None = None) ->
         *_PLATFORMS.get(graph.dialect, (get_dialect(graph.dialect).platform, "dinfer")),
     )
     _check_input_sizes(graph, contract)
-    _check_output_sizes(graph, contract)
+    _check_output_sizes(with_listed_sizes(graph, listed, controls), contract)
     # An output that only its engine can type is given the stated type, which the engine then checks.
     typed = {
         spec.tensor: replace(graph.tensors[spec.tensor], dtype=spec.info.dtype)

@@ -41,6 +41,21 @@ def bind_sequences(graph: Graph, listed: Listing) -> tuple[Graph, tuple[Control,
     return with_state(graph, states, [each.name for each in listed.outputs]), controls
 
 
+def with_listed_sizes(graph: Graph, listed: Listing, controls: Sequence[Control]) -> Graph:
+    """The state and controls of a bound graph with their listed sizes, from which an output's may follow."""
+    batch = (None,) * bool(listed.max_batch_size)
+    stated: dict[str, Sizes] = {each.input: (*batch, *each.dims) for each in listed.states}
+    stated |= {each.tensor: (*batch, *each.shape[len(batch) :]) for each in controls}
+    tensors = dict(graph.tensors)
+    for name, sizes in stated.items():
+        if (own := tensors[name].shape) != ():
+            shape = tuple(
+                dim if size is None else size for size, dim in zip(sizes, own or sizes, strict=True)
+            )
+            tensors[name] = replace(tensors[name], shape=shape)
+    return replace(graph, tensors=tensors)
+
+
 def _control(graph: Graph, control: Control, batch: Shape) -> Control:
     """Triton gives it one rank only. Any shape of one element means the same."""
     name = graph.input_aliases.get(control.tensor, control.tensor)
