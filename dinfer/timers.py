@@ -1,0 +1,36 @@
+"""The waits that tests shorten, with their `shorten` fixture. They are not options."""
+
+import os
+from typing import NamedTuple
+
+
+class Timer(NamedTuple):
+    name: str
+    usual: float
+
+    @property
+    def variable(self) -> str:
+        """Unlike a patched constant, it reaches the processes that a test starts."""
+        return f"DINFER_TEST_{self.name}_SECONDS"
+
+    @property
+    def seconds(self) -> float:
+        return float(os.environ.get(self.variable, self.usual))
+
+
+RENEWAL = Timer("RENEWAL", 30.0)
+"""How often a worker is told which of its plans are still in use."""
+WATCH = Timer("WATCH", 1.0)
+"""How often a repository is scanned."""
+HOLES_SETTLE = Timer("HOLES_SETTLE", 60.0)
+"""After this long unchanged, a file with holes is taken for a finished sparse file."""
+COPY_PAUSE = Timer("COPY_PAUSE", 5.0)
+"""How long a first read waits for the rest, if only some of a model's files have just been written."""
+GATEWAY_PROBE = Timer("GATEWAY_PROBE", 6.0)
+"""A gateway that has missed a poll is replaced if it is then silent for this long."""
+NO_GATEWAY = Timer("NO_GATEWAY", 60.0)
+"""How long a server that has no name may be without a gateway."""
+NEW_NODE = Timer("NEW_NODE", 600.0)
+"""For an autoscaler to start a machine, and for that to fetch its image."""
+NODE_REFUSAL = Timer("NODE_REFUSAL", 60.0)
+"""Until a node that could not run a backend is tried again. A try may run pip, which fails at length."""
