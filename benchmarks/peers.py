@@ -28,7 +28,7 @@ from contenders.plot import draw
 from contenders.processes import clean_up_on_sigterm
 from contenders.tables import markdown, verdicts
 
-from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.machine import available_cores
 
 # An idle Ray uses CPU time, and a suspended one takes its processes for dead. So no group has two.
 PAIRINGS = ((ENGINE, TRITON, DINFER), (TRITON_BATCHED, TUNED))

@@ -12,7 +12,7 @@ import numpy as np
 from contenders.contender import Window
 from contenders.models import Model
 from contenders.processes import Program, running
-from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.machine import available_cores
 
 
 class BareEngine:

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from contenders.environments import SHARED_PACKAGES
-from dinfer.compiler.planner.estimates.machine import available_cores, available_memory
+from dinfer.machine import available_cores, available_memory
 
 
 def describe_machine() -> str:

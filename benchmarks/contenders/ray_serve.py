@@ -10,7 +10,7 @@ from contenders.local_ray import local_ray_variables
 from contenders.models import Model
 from contenders.processes import LOOPBACK, free_port, running
 from contenders.server import Server
-from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.machine import available_cores
 from dinfer.runtime.wire.datatypes import DATATYPES
 
 SETTINGS = {

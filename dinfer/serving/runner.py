@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dinfer.compiler.planner import Plan
-from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.compiler.planner.lineup import default_backends
 from dinfer.ir.graph import Graph
 from dinfer.loading import load_graph
+from dinfer.machine import available_cores
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model
 

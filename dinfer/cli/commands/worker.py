@@ -30,7 +30,7 @@ def worker(
     with stopping_on_signals():
         from dinfer.backend.registry import parse_choices
         from dinfer.cli import console
-        from dinfer.compiler.planner.estimates.machine import available_cores
+        from dinfer.machine import available_cores
         from dinfer.runtime.settings import DRAIN_SECONDS, WorkerSettings
         from dinfer.runtime.wire.address import split_address
         from dinfer.runtime.wire.tls import worker_tls

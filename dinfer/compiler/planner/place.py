@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from dinfer.compiler.planner.estimates.machine import available_cores, available_memory
 from dinfer.compiler.planner.plan import Plan, Stage
 from dinfer.errors import ModelError
+from dinfer.machine import available_cores, available_memory
 
 Worker = TypeVar("Worker")
 

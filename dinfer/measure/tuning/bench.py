@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from dinfer.backend import Backend
 from dinfer.backend.discovery import compile_on
-from dinfer.compiler.planner.estimates.machine import fingerprint
 from dinfer.compiler.planner.estimates.predict import LinkCost, Timed
 from dinfer.ir.graph import Array, Graph
+from dinfer.machine import fingerprint
 
 Tensors = Mapping[str, Array]
 

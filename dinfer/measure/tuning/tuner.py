@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.cuts.stages import Piece
-from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.compiler.planner.estimates.predict import ClientCall, LinkCost, Timed, predict, predict_replicas
 from dinfer.compiler.planner.place import place
 from dinfer.compiler.planner.plan import Findings, Prediction
 from dinfer.compiler.planner.planning import Planner
 from dinfer.compiler.planner.units import Unit
 from dinfer.ir.dialects import get_dialect
+from dinfer.machine import available_cores
 from dinfer.measure.tuning.backend_search import BackendSearch
 from dinfer.measure.tuning.batches import choose_batch, may_be_batched
 from dinfer.measure.tuning.bench import Bench

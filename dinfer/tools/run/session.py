@@ -13,7 +13,6 @@ from typing import IO, Any
 import numpy as np
 
 from dinfer.compiler.passes import Optimization
-from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.compiler.planner.saved import SavedPlan
 from dinfer.compiler.planner.settings import Constraints, Tuning
 from dinfer.errors import Error, UsageError, listing
@@ -24,6 +23,7 @@ from dinfer.ir.tensorfiles import check_writable, dequantize, replace_files
 from dinfer.ir.tensorfiles.labels import Labels, packed_labels, read_labels
 from dinfer.ir.tensorfiles.writing import Writer, tensor_writer
 from dinfer.loading import pick_graph
+from dinfer.machine import available_cores
 from dinfer.measure.verify.bounds import result_info
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.model import Model

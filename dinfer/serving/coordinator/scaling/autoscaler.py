@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from dinfer.compiler.planner.estimates.machine import available_cores, available_memory
+from dinfer.machine import available_cores, available_memory
 from dinfer.serving.coordinator.control.desired import Desired, Scaling, StageSpec
 from dinfer.serving.coordinator.control.observed import Observed, Phase, PlanStatus, WorkerTotals
 from dinfer.serving.coordinator.placement.assignment import PlacementRequest, memory_held

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from dinfer.compiler.planner.estimates import machine
+from dinfer import machine
 from tests.support.repositories import put
 
 CORES, MEMORY, MIB = 64, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 2**20
