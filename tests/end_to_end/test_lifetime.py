@@ -69,6 +69,30 @@ def test_ctrl_c_while_ray_is_starting(tmp_path, scratch):
     assert not left_in(scratch)
 
 
+def test_a_mistake_that_is_found_while_ray_starts_leaves_nothing_of_it(tmp_path, scratch):
+    script = """if True:
+        import sys, time, psutil, dinfer
+        from dinfer.serving.coordinator import server
+
+        def wait_for_the_raylet(*arguments, real=server.open_repository):
+            while not any(each.name() == "raylet" for each in family):
+                time.sleep(0.05)
+                family[:] = psutil.Process().children(recursive=True)
+            return real(*arguments)
+
+        family, server.open_repository = [], wait_for_the_raylet
+        try:
+            dinfer.serve(sys.argv[1])
+        except dinfer.Error as error:
+            print(error, *(each.pid for each in family), sep="\\n")
+    """
+    first, *rest = *loopback_only(), sys.executable, "-c", script, tmp_path / "absent.onnx"
+    error, *pids = run(*rest, command=first, env=scratch).stdout.splitlines()
+    assert "absent.onnx" in error
+    assert not [pid for pid in map(int, pids) if psutil.pid_exists(pid) and is_alive(psutil.Process(pid))]
+    assert not left_in(scratch)
+
+
 def test_a_taken_port_is_a_clear_error(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -57,7 +57,6 @@ def serve(
     """Serve models over gRPC and REST, until Ctrl-C or SIGTERM."""
     with stopping_on_signals(), ServerLog(log_format) as log:
         import dinfer
-        from dinfer.serving.detached import Summary, serve_detached
 
         with log.starting():
             options = _FLAGS.read(given)
@@ -69,10 +68,16 @@ def serve(
                 metrics_port=_port(options.metrics_port, _METRICS_PORT, options.grpc_port),
                 tls=dinfer.Tls(cert=tls_cert, key=tls_key, ca=tls_ca) if has_tls else None,
             )
-            left = serve_detached(model, vars(options), _MOST_PLANS_SHOWN) if detach else None
+            left = None
+            if detach:
+                from dinfer.serving.detached import serve_detached
+
+                left = serve_detached(model, vars(options), _MOST_PLANS_SHOWN)
             server = None if left else dinfer.serve(model, **vars(options))
         if server is not None:
             with server:
+                from dinfer.serving.detached import Summary
+
                 with log.announcing():
                     _announce(Summary.of(server, _MOST_PLANS_SHOWN), as_json or log.is_json)
                 server.wait()

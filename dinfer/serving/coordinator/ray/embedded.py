@@ -15,9 +15,10 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.errors import UnavailableError, brief
+from dinfer.machine import available_cores
 from dinfer.runtime.wire.tokens import new_token
+from dinfer.serving.coordinator.ray import head
 
 _LOOPBACK_ONLY = {
     # Despite its name this works on Linux. Without it Ray finds its address by a route to a public server.
@@ -48,52 +49,45 @@ _UNLESS_SET = {
 _LONGEST_TEMP_PATH = 20
 
 
-@contextlib.contextmanager
-def embedded_ray() -> Iterator[str]:
-    """Starts a Ray, sets this process up to join it, and gives its address."""
-    settings = {**_LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": new_token()}
-    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
-    folder = Path(tempfile.mkdtemp(prefix="dinfer-", dir=None if short_enough else "/tmp"))
-    # With this file in its home, Ray takes the cloud to be known and asks no metadata address.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    private_home = {
-        "HOME": str(folder),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
-    }
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "dinfer.serving.coordinator.ray.head",
-                str(folder),
-                str(available_cores()),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            env={**_UNLESS_SET, **os.environ, **settings, **private_home},
-            start_new_session=True,  # Ctrl-C is for this process, which then ends Ray in order
-        ) as head,
-    ):
-        assert head.stdin is not None
-        assert head.stdout is not None
-        try:
-            with _joining(settings):
-                address = head.stdout.readline().strip()
-                if not address:
-                    log.seek(0)
-                    raise UnavailableError(f"The embedded Ray did not start: {brief(log.read()[-600:])}")
-                yield address
-        finally:
-            with contextlib.suppress(BrokenPipeError), head.stdin:
-                head.stdin.write("stop\n")
-            head.wait()
-            shutil.rmtree(folder, ignore_errors=True)  # in case it was killed
+class EmbeddedRay:
+    """It begins to start at once, and can be closed at any moment."""
+
+    def __init__(self) -> None:
+        self._settings = {**_LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": new_token()}
+        short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+        with contextlib.ExitStack() as cleanup:
+            folder = tempfile.mkdtemp(prefix="dinfer-", dir=None if short_enough else "/tmp")
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            # With this file in its home, Ray takes the cloud to be known and asks no metadata address.
+            Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+            private_home = {
+                "HOME": folder,
+                "PYTHONUSERBASE": site.getuserbase(),
+                "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+            }
+            self._log = cleanup.enter_context(tempfile.TemporaryFile("w+"))
+            self._head = subprocess.Popen(
+                [sys.executable, "-P", "-m", head.__name__, folder, str(available_cores())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                text=True,
+                env={**_UNLESS_SET, **os.environ, **self._settings, **private_home},
+                start_new_session=True,  # Ctrl-C is for this process, which then ends Ray in order
+            )
+            cleanup.enter_context(self._head)
+            cleanup.callback(head.end_family, self._head.pid)
+            self.close = cleanup.pop_all().close
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[str]:
+        """Sets this process up to join it, waits until it has started, and gives its address."""
+        assert self._head.stdout is not None
+        with _joining(self._settings):
+            if not (address := self._head.stdout.readline().strip()):
+                self._log.seek(0)
+                raise UnavailableError(f"The embedded Ray did not start: {brief(self._log.read()[-600:])}")
+            yield address
 
 
 def import_ray() -> None:

@@ -1,7 +1,6 @@
 """The process that owns an embedded Ray: `python -m dinfer.serving.coordinator.ray.head FOLDER CORES`.
 
-It prints Ray's address and runs until something is written to its standard input, or its parent ends.
-Then it stops Ray and removes what that leaves behind.
+It prints Ray's address. Its parent ends it; if the parent ends first, it stops Ray and cleans up by itself.
 """
 
 import contextlib
@@ -11,6 +10,7 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Sequence
 
 import psutil
 
@@ -26,7 +26,12 @@ def main(folder: str, cores: str) -> None:
     address_pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     import ray
+    from ray._private.node import Node
 
+    # Even with no dashboard, Ray starts that process to report usage, and waits for it. The other is the
+    # autoscaler's. Each takes a second to start, and neither has any work here.
+    for method in ("start_api_server", "start_monitor"):
+        setattr(Node, method, lambda *_, **__: None)
     try:
         ray.init(
             "local",
@@ -43,20 +48,26 @@ def main(folder: str, cores: str) -> None:
             pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _end_descendants()
+        _end(psutil.Process().children(recursive=True))
         remove_abandoned_memory()
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # Ray's own exit hook would wait for the processes that are now gone
 
 
-def _end_descendants() -> None:
-    """Ray's shutdown returns while its workers and agents still run."""
-    descendants = psutil.Process().children(recursive=True)
-    for process in descendants:
+def end_family(head: int) -> None:
+    """For its parent. Ray's own shutdown would return while its workers and agents still run."""
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        descendants = psutil.Process(head).children(recursive=True)
+        os.killpg(head, signal.SIGKILL)  # which also gets any that it has started since
+        _end(descendants)
+
+
+def _end(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
     deadline = time.monotonic() + _EXIT_SECONDS
-    while any(map(_is_running, descendants)) and time.monotonic() < deadline:
+    while any(map(_is_running, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dinfer._core import remove_abandoned_memory
 from dinfer.errors import UnavailableError, UsageError, brief
 from dinfer.runtime.wire.address import split_address
-from dinfer.serving.coordinator.ray.embedded import embedded_ray, import_ray
+from dinfer.serving.coordinator.ray.embedded import EmbeddedRay, import_ray
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +22,30 @@ EMBEDDED = "local"
 class _Session:
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        """Only a server that starts or closes waits for it, and that must wait for Ray in any case."""
         self.users = 0
         self.address: str | None = None  # None while the Ray is the caller's own
         self.cleanup = contextlib.ExitStack()
+        self.early: EmbeddedRay | None = None
 
 
 _session = _Session()
+
+
+@contextlib.contextmanager
+def starting_early(address: str | None) -> Iterator[None]:
+    """If a session would need an embedded Ray, that starts now. It is ended unless a session takes it."""
+    own = None
+    try:
+        with _session.lock:
+            if not _session.users and not _session.early and ray_address(address) == EMBEDDED:
+                own = _session.early = EmbeddedRay()
+        yield
+    finally:
+        with _session.lock:
+            if own is not None and own is _session.early:
+                _session.early = None
+                own.close()
 
 
 @contextlib.contextmanager
@@ -72,7 +90,12 @@ def _connect(address: str | None) -> None:
         return
     logger.info("Starting Ray" if address == EMBEDDED else f"Joining the Ray at {address}")
     with contextlib.ExitStack() as cleanup:
-        target = cleanup.enter_context(embedded_ray()) if address == EMBEDDED else _checked(address)
+        if address == EMBEDDED:
+            embedded, _session.early = _session.early or EmbeddedRay(), None
+            cleanup.callback(embedded.close)
+            target = cleanup.enter_context(embedded.joining())
+        else:
+            target = _checked(address)
         import_ray()
         import ray
 
