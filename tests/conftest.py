@@ -9,6 +9,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 # Or its idle threads spin for a tenth of a second in each new process, and after each product.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# An embedded Ray gathers unmet demand only every 10 s, and tests of scaling wait for that.
+os.environ.setdefault("RAY_gcs_pull_resource_loads_period_milliseconds", "500")
 for name in (
     "RAY_ADDRESS",
     "DINFER_TOKEN",
@@ -32,6 +34,12 @@ def private_config(tmp_path_factory):
     """So that no test reads or makes the user's own token, or their cache of plans."""
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
     os.environ["DINFER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def shorten(monkeypatch):
+    """Sets one of `dinfer.timers`, here and in the commands that the test goes on to start."""
+    return lambda timer, seconds: monkeypatch.setenv(timer.variable, str(seconds))
 
 
 @pytest.fixture(scope="session")

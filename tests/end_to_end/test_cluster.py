@@ -15,6 +15,7 @@ import pytest
 import trustme
 
 import dinfer
+from dinfer import timers
 from tests.support.certificates import issue
 from tests.support.engines import assert_close, own_engine
 from tests.support.hosts import isolated_hosts
@@ -107,7 +108,8 @@ def test_no_request_fails_while_a_host_is_cut_off_and_it_is_used_again_when_it_i
             asking(client)(0)
 
 
-def test_a_frozen_gateway_holds_up_nobody_and_a_short_isolation_replaces_nothing(hosts):
+def test_a_frozen_gateway_holds_up_nobody_and_a_short_isolation_replaces_nothing(hosts, shorten):
+    shorten(timers.WATCH, 0.2)
     add_model(folder := hosts.shared / "watched", "model", CHAIN)
     options = "--replicas", 2, "--gateways", 2, "--watch", "--ray", hosts.ray, "--host", "0.0.0.0"
     with hosts[0].running("serve", folder, *options) as server:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import dinfer
+from dinfer import timers
 from dinfer.backend.registry import parse_choices
 from dinfer.ir.dialects.files import read_model
 from dinfer.runtime import settings
@@ -33,8 +34,8 @@ def models_on(worker):
 
 
 @pytest.fixture
-def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(settings, "RENEWAL_SECONDS", 0.1)
+def path(tmp_path, shorten):
+    shorten(timers.RENEWAL, 0.1)
     return onnx_file(tmp_path, ABS)
 
 

@@ -5,7 +5,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Collection
 
-from dinfer.runtime import settings
+from dinfer import timers
 from dinfer.runtime.host import PartitionHost
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Orphans:
 
     async def sweep(self) -> None:
         while True:
-            await asyncio.sleep(settings.RENEWAL_SECONDS)
+            await asyncio.sleep(timers.RENEWAL.seconds)
             self._missed = Counter({plan_id: self._missed[plan_id] + 1 for plan_id in self._loaded()})
             for plan_id, missed in self._missed.items():
                 if missed > _MISSED_RENEWALS:

@@ -11,10 +11,10 @@ from typing import Any
 import grpc
 import numpy as np
 
+from dinfer import timers
 from dinfer.backend import Device
 from dinfer.errors import Error, LayersFailed, UnavailableError
 from dinfer.ir.graph import Graph
-from dinfer.runtime import settings
 from dinfer.runtime.encoding import encode_partition
 from dinfer.runtime.wire import rpc
 from dinfer.runtime.wire.address import split_address
@@ -75,7 +75,7 @@ class WorkerClient:
 
         def frames() -> Iterator[Frame]:
             yield Frame(hello=f"coordinator {secrets.token_hex(8)}")
-            while not ended.wait(settings.RENEWAL_SECONDS) and self.is_still_there():
+            while not ended.wait(timers.RENEWAL.seconds) and self.is_still_there():
                 pass
 
         with contextlib.suppress(grpc.RpcError, ValueError):  # the latter once the channel is closed

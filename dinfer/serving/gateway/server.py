@@ -11,11 +11,11 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
-from dinfer import _core
-from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer import _core, timers
 from dinfer.errors import Error
+from dinfer.machine import available_cores
 from dinfer.runtime.peers import ask
-from dinfer.runtime.settings import DRAIN_SECONDS, RENEWAL_SECONDS
+from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.runtime.wire import handlers, rpc
 from dinfer.runtime.wire.address import UsualPort, check_port_is_free, listen
 from dinfer.runtime.wire.allocator import keep_freed_memory
@@ -254,7 +254,7 @@ class _Server:
     async def _renew_plans(self) -> None:
         """Workers must keep them while the deployment has no coordinator."""
         while True:
-            await asyncio.sleep(RENEWAL_SECONDS)
+            await asyncio.sleep(timers.RENEWAL.seconds)
             table = self.routing.table
             request = DescribeRequest(plans_in_use=table.plans, brief=True)
             calls = (ask(self._mesh, address, "Describe", request) for address in table.workers.values())

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dinfer import timers
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import UnavailableError
 from dinfer.serving.coordinator.placement.resources import Cluster, Node
@@ -40,8 +41,8 @@ def stock(monkeypatch):
     return state
 
 
-def test_a_refusal_stands_while_the_node_is_asked_again_and_a_mended_node_is_used(stock, monkeypatch):
-    monkeypatch.setattr(node_probe, "_REFUSAL_SECONDS", 0)
+def test_a_refusal_stands_while_the_node_is_asked_again_and_a_mended_node_is_used(stock, shorten):
+    shorten(timers.NODE_REFUSAL, 0)
     nodes = node_probe.NodeProbe(embedded=False)
     refusal = nodes.cluster([MOCK]).barred["mock"]["a"]
     assert refusal == "No module named 'numpy'; its runtime_env failed: no index."

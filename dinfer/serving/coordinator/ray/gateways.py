@@ -8,6 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from dinfer import timers
 from dinfer.errors import Error, UnavailableError
 from dinfer.formatting import counted
 from dinfer.runtime.settings import DRAIN_SECONDS
@@ -31,7 +32,6 @@ from dinfer.serving.gateway.table import Report, RoutingTable
 
 logger = logging.getLogger(__name__)
 
-_PROBE_SECONDS = 6.0
 _LOG_SECONDS = 0.05  # lines gather meanwhile, as each call costs the gateway a millisecond
 
 
@@ -143,7 +143,7 @@ class GatewayClient:
         if (verdict := self._nodes.reach(self._raylet, self._node)) is not Verdict.ALIVE:
             return verdict
         try:
-            actors.result(actors.submit(self._actor, "report"), "a gateway", _PROBE_SECONDS)
+            actors.result(actors.submit(self._actor, "report"), "a gateway", timers.GATEWAY_PROBE.seconds)
         except Error:
             return Verdict.SILENT
         return Verdict.ALIVE

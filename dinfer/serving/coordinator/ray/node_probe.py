@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dinfer import timers
 from dinfer.backend.registry import BackendChoice
 from dinfer.backoff import Backoff
 from dinfer.errors import Error, brief
@@ -25,8 +26,6 @@ GATEWAY = BackendChoice("gateway", "")
 """It stands for a gateway, which needs a node as a backend does."""
 
 _CONNECT_SECONDS, _SILENT_SECONDS, _PROBES_UNANSWERED = 1.0, 2.0, 3
-# A node may be mended. But each try may run pip there, whose failure Ray prints at length.
-_REFUSAL_SECONDS = 60.0
 _POLL_SECONDS = 0.2
 _WITNESSES = 4  # the other nodes that are tried, to tell who is cut off
 
@@ -43,7 +42,9 @@ class _Case:
     """Of one node and choice. A refusal stands while the node is asked again, so that nothing waits."""
 
     finding: Future[_Finding] = field(default_factory=Future)
-    retry: Backoff = field(default_factory=lambda: Backoff(_REFUSAL_SECONDS, 16 * _REFUSAL_SECONDS))
+    retry: Backoff = field(
+        default_factory=lambda: Backoff(timers.NODE_REFUSAL.seconds, 16 * timers.NODE_REFUSAL.seconds)
+    )
 
 
 class NodeProbe:
