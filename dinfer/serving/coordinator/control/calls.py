@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import BackendError, Error, UnavailableError, brief
 from dinfer.runtime.settings import DRAIN_SECONDS
-from dinfer.serving.coordinator.control.decisions import Action
+from dinfer.serving.coordinator.control.decisions import Action, RemoveGateway
 from dinfer.serving.coordinator.control.desired import PlanSpec
 from dinfer.serving.coordinator.control.observed import (
     Gateway,
@@ -355,5 +355,4 @@ class DrainGateway(MemberCall[Gateway]):
         self.member.health = Health.STOPPING
 
     def end(self, observed: Observed, outcome: Error | None, now: float) -> None:
-        observed.gateways.remove(self.member)
-        observed.release(self.member)
+        RemoveGateway(self.member).begin(observed, now)

@@ -23,13 +23,9 @@ _ANSWER_SECONDS, _POLL_SECONDS = 3.0, 0.5
 def deployment_name(given: str | None, model: str) -> str:
     if given is None:
         return _choose_name(model)
-    _check_name(given)
+    if not re.fullmatch(r"\w[\w.-]{0,99}", given):
+        raise UsageError(f"A deployment's name has up to 100 letters, digits and _.-; not {given[:120]!r}.")
     return given
-
-
-def _check_name(name: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-        raise UsageError(f"A deployment's name has up to 100 letters, digits and _.-; not {name[:120]!r}.")
 
 
 def _choose_name(model: str) -> str:
