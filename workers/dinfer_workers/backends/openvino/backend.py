@@ -59,10 +59,11 @@ def _with_ranks(graph: Graph) -> Graph:
 def _refusals(graph: Graph, kind: Callable[[Layer], Hashable]) -> dict[str, str]:
     refusals = {}
     verdicts: dict[Hashable, str | None] = {}
+    stateless = replace(graph, state=())  # a layer alone may read a state that it does not write
     for layer in graph.layers:
         if not (reason := find_hazard(graph, layer)):
             if (key := kind(layer)) not in verdicts:
-                verdicts[key] = _probe(graph.subgraph([layer], layer.writes))
+                verdicts[key] = _probe(stateless.subgraph([layer], layer.writes))
             reason = verdicts[key]
         if reason:
             refusals[layer.name] = reason
