@@ -118,6 +118,8 @@ class Graph:
     """The values of such inputs when they are left out. Any other optional input is then None."""
     declared_shapes: Mapping[str, tuple[Dim, ...] | None] = field(default_factory=dict, repr=False)
     """Of the outputs, as the file states them. `tensors` has what was inferred."""
+    controls: tuple[str, ...] = field(default=(), repr=False)
+    """The inputs that tell a run its place in a sequence."""
 
     @property
     def input_infos(self) -> tuple[TensorInfo, ...]:

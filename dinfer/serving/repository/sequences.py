@@ -30,7 +30,7 @@ def bind_sequences(graph: Graph, listed: Listing) -> tuple[Graph, tuple[Control,
             _refuse(f"sequence_batching makes the input {name[:200]!r}, so it may be named only there, once")
     batch = (1,) * bool(listed.max_batch_size)
     controls = tuple(_control(graph, each, batch) for each in listed.controls)
-    graph = _with_defaults(graph, controls)
+    graph = _with_controls(graph, controls)
     if not listed.states:
         return graph, controls
     if graph.dialect != "onnx":
@@ -66,8 +66,8 @@ def _control(graph: Graph, control: Control, batch: Shape) -> Control:
     return control._replace(tensor=name, shape=shape)
 
 
-def _with_defaults(graph: Graph, controls: Sequence[Control]) -> Graph:
-    """Tuning and warming up do not pass through the gateway. Each of their runs is a whole sequence."""
+def _with_controls(graph: Graph, controls: Sequence[Control]) -> Graph:
+    """Their defaults make a run a whole sequence, since tuning and warming up have no gateway."""
     infos, values = dict(graph.optional_inputs), dict(graph.defaults)
     for each in controls:
         dtype = DTYPES[each.datatype]
@@ -76,7 +76,7 @@ def _with_defaults(graph: Graph, controls: Sequence[Control]) -> Graph:
             values[each.tensor] = np.full(each.shape, b"1" if dtype == STRING else 1, dtype)
         else:
             values[each.tensor] = np.frombuffer(each.values[True], dtype).reshape(each.shape)
-    return replace(graph, optional_inputs=infos, defaults=values)
+    return replace(graph, optional_inputs=infos, defaults=values, controls=tuple(x.tensor for x in controls))
 
 
 def _state(graph: Graph, state: ListedState, batch: Shape) -> State:
