@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from dinfer.backend.interface import Backend
@@ -16,7 +17,13 @@ started_in: set[str] = set()
 
 def interpreter_for(backend: type[Backend]) -> str | None:
     """The Python that has to run this backend, or None if it runs in this process."""
-    name, requires = backend.environment, backend.requires
+    return interpreter_of(
+        backend.environment, backend.requires, "In a checkout, run `make install`. Elsewhere, run"
+    )
+
+
+def interpreter_of(name: str, requires: Sequence[str] = (), advice: str = "Run") -> str | None:
+    """That of the environment with this name, or None if this process will do."""
     if not name:
         return None
     missing = ", ".join(module for module in requires if not _is_installed(module))
@@ -34,9 +41,9 @@ def interpreter_for(backend: type[Backend]) -> str | None:
     folder = Path(sys.prefix, "environments", name)
     if not (python := folder / "bin" / "python").exists():
         raise BackendError(
-            f"Its Python environment, {name!r}, is missing. In a checkout, run `make install`. "
-            f"Elsewhere, run `python -m venv {shlex.quote(str(folder))}` and install dinfer there with "
-            f"{missing or 'the backend'}, or set {variable} to a Python that has them."
+            f"Its Python environment, {name!r}, is missing. "
+            f"{advice} `python -m venv {shlex.quote(str(folder))}` and install dinfer there with "
+            f"{missing or 'the packages that it needs'}, or set {variable} to a Python that has them."
         )
     return str(python)
 

@@ -9,9 +9,10 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from dinfer.backend.environments import interpreter_for
+from dinfer.backend.environments import interpreter_for, interpreter_of
 from dinfer.backend.interface import Backend
 from dinfer.errors import BackendError, Error, UsageError, brief, listing
+from dinfer.ir.dialects.python import PYTHON
 
 _PROXY = "dinfer_workers.environment.proxy:ProxyBackend"
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -40,6 +41,23 @@ class BackendChoice:
             raise
         except Exception as error:
             raise BackendError(f"The backend {self.name!r} failed to start: {brief(error)}") from error
+
+    @property
+    def environment(self) -> str:
+        """The one in which its workers run. For Python models, each names its own."""
+        return (
+            str(self.options.get("environment", ""))
+            if self.kind == PYTHON
+            else load_class(self.kind).environment
+        )
+
+    def interpreter(self) -> str | None:
+        """The Python that has to run its workers, or None if this one can."""
+        return (
+            interpreter_of(self.environment)
+            if self.kind == PYTHON
+            else interpreter_for(load_class(self.kind))
+        )
 
     def limited_to(self, granted: Mapping[str, Any]) -> "BackendChoice":
         """For a choice that came over a port: it keeps a privileged option only at the granted value."""

@@ -12,6 +12,7 @@ from dinfer.backend.registry import BackendChoice, installed
 from dinfer.backoff import Backoff
 from dinfer.errors import BackendError, Error, InputError, LimitError, TransientError, brief
 from dinfer.ir.dialects import get_dialect
+from dinfer.ir.dialects.python import PYTHON
 from dinfer.ir.graph import BOUNDARY_INPUTS, Array, Graph
 from dinfer.runtime.layer_timer import LayerTimer
 from dinfer.runtime.retry import with_retries
@@ -84,6 +85,8 @@ class LoadedPartition:
             except Exception as problem:
                 if tier == 0 and hand_back and isinstance(problem, LayersFailed) and self._has_all(problem):
                     raise LayersFailed(problem.reasons, backend, spec.key.model) from None
+                if spec.subgraph.dialect == PYTHON:  # nothing else can run it, and the error names the model
+                    raise
                 first = first or problem
         raise BackendError(f"{backend} could not compile {self._label}: {_text(first)}") from first
 

@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass
 
+from dinfer.ir.dialects.python import PYTHON
 from dinfer.options.server import WorkerOptions
 from dinfer.runtime.wire.tls import Tls
 
 DRAIN_SECONDS = 25.0  # Kubernetes allows a pod 30 by default
 RENEWAL_SECONDS = 30.0  # how often a worker is told which of its plans are still in use
+FINALIZE_SECONDS = 20.0  # for a Python model's `finalize`
+
+
+def seconds_to_finalize(kind: str) -> float:
+    """What a worker of this backend may need to stop, beyond the usual."""
+    return FINALIZE_SECONDS if kind == PYTHON else 0
 
 
 @dataclass(frozen=True, kw_only=True)

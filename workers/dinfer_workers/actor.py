@@ -4,7 +4,6 @@ import pickle
 
 import ray
 
-from dinfer.backend.environments import interpreter_for
 from dinfer.backend.registry import BackendChoice, load_class
 from dinfer.runtime.settings import WorkerSettings
 from dinfer_workers.environment.process import WorkerProcess
@@ -25,8 +24,8 @@ class WorkerActor:
     ) -> tuple[str, str]:
         """Gives its address and node. One in another environment is a child, and is reached directly too."""
         arguments = choice, ray.util.get_node_ip_address(), 0, token, settings
-        python = interpreter_for(load_class(choice.kind))
-        self._worker = WorkerProcess(python, *arguments) if python else Worker(*arguments)
+        python = choice.interpreter()
+        self._worker = WorkerProcess(python, *arguments) if python else Worker(*arguments, owns_process=True)
         place = self._worker.address, ray.get_runtime_context().get_node_id()
         self._snapshot = record, pickle.dumps(place)
         return place

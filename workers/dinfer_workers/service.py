@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
@@ -15,6 +15,7 @@ from dinfer.backend.discovery import discovered
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner.estimates.machine import available_memory, fingerprint
 from dinfer.errors import ForbiddenError, InputError, LayersFailed, NotFoundError
+from dinfer.ir.dialects.python import PYTHON
 from dinfer.ir.graph import Weight
 from dinfer.runtime.encoding import decode_partition, encode_key
 from dinfer.runtime.faults.endpoint import FaultsEndpoint
@@ -34,6 +35,9 @@ from dinfer_workers.huge_pages import collapse_after_loading
 from dinfer_workers.orphans import Orphans
 from dinfer_workers.weights import WeightStore
 
+if TYPE_CHECKING:
+    from dinfer_workers.backends.python.backend import PythonBackend
+
 
 class WorkloadService:
     def __init__(
@@ -41,6 +45,7 @@ class WorkloadService:
     ) -> None:
         self._faults = FaultsEndpoint() if settings.allow_fault_injection else None
         self._backend = FaultyBackend(backend, self._faults.faults) if self._faults else backend
+        self._python = cast("PythonBackend", backend) if choice.kind == PYTHON else None
         self._choice = choice
         self._mesh = mesh
         self._threads = settings.threads
@@ -87,6 +92,7 @@ class WorkloadService:
                 pb.CounterValue(category=counter.category, name=counter.name, values=values)
                 for counter, values in self._backend.counters().items()
             ],
+            metrics=await asyncio.to_thread(self._python.metrics) if self._python else (),
         )
 
     async def read_clock(self, _request: Any, _context: Any) -> ClockReading:
@@ -117,6 +123,10 @@ class WorkloadService:
         check_versions(
             f"The worker on {socket.gethostname()}", self._protocol_version, first.protocol_version
         )
+        if first.partition.subgraph.dialect == PYTHON and not self._python:
+            raise ForbiddenError(
+                f"This worker hosts {self._choice.kind}. Only one started with `-c python` runs code."
+            )
         weights: dict[str, Weight] = {}
         missing: dict[str, int] = {}
 

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from dinfer import _core
 from dinfer.backend import Backend
 from dinfer.backend.registry import BackendChoice
+from dinfer.ir.dialects.python import PYTHON
 from dinfer.runtime.settings import WorkerSettings
 from dinfer.runtime.wire import rpc
 from dinfer.runtime.wire.address import listen
@@ -15,16 +17,29 @@ from dinfer.runtime.wire.loop import Tasks, run_on_loop
 from dinfer_workers.service import WorkloadService
 from dinfer_workers.watchdog import watch
 
+if TYPE_CHECKING:
+    from dinfer_workers.backends.python.backend import PythonBackend
+
 _QUIET_SECONDS = 0.2
 
 
 class Worker:
     def __init__(
-        self, choice: BackendChoice, host: str, port: int, token: str, settings: WorkerSettings
+        self,
+        choice: BackendChoice,
+        host: str,
+        port: int,
+        token: str,
+        settings: WorkerSettings,
+        owns_process: bool = False,
     ) -> None:
+        """With `owns_process`, the process was started for this worker, and ends with it."""
         self._choice, self._settings = choice, settings
         self._tasks = Tasks()
-        self.address = run_on_loop(self._start(choice.create(), host, port, token))
+        backend = choice.create()
+        if choice.kind == PYTHON:
+            cast("PythonBackend", backend).allow_code(owns_process)
+        self.address = run_on_loop(self._start(backend, host, port, token))
 
     async def _start(self, backend: Backend, host: str, port: int, token: str) -> str:
         tls, handlers = self._settings.tls, Handlers()
@@ -56,7 +71,7 @@ class Worker:
             async with asyncio.timeout(drain_seconds):
                 await self._drain()
         await asyncio.wrap_future(self._server.stop(0))
-        self._host.close()
+        await asyncio.to_thread(self._host.close)
         self._mesh.close()
 
     async def _drain(self) -> None:

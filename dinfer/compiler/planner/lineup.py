@@ -6,12 +6,13 @@ from typing import Any
 
 from dinfer.backend.registry import BackendChoice, check_installed, installed, parse_choices
 from dinfer.ir.dialects import get_dialect
+from dinfer.ir.dialects.python import PYTHON
 from dinfer.ir.graph import Graph
 
 AUTO = "auto"
 JUDGE = "reference"
 
-_NOT_FOR_SPEED = ("mock", "tosa", JUDGE)
+_NOT_FOR_SPEED = ("mock", "tosa", PYTHON, JUDGE)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Lineup:
 
 
 def default_backends(graph: Graph, remote: Collection[str] = ()) -> list[str]:
-    return list(dict.fromkeys([*remote, get_dialect(graph.dialect).engine, JUDGE]))
+    return list(dict.fromkeys([*_for_graphs(remote), get_dialect(graph.dialect).engine, JUDGE]))
 
 
 def line_up(
@@ -41,10 +42,14 @@ def line_up(
     searched, unnamed = [], []
     if kinds.pop(AUTO, None):
         unnamed = [] if kinds else [k for k in installed() if k not in (*_NOT_FOR_SPEED, *remote)]
-        searched = list(kinds) or [*remote, *unnamed]
+        searched = list(kinds) or [*_for_graphs(remote), *unnamed]
         # What the search does not move stays with the backends whose answers are the measure.
         kinds = {name: kinds.get(name, name) for name in (*default_backends(graph), *searched)}
     kinds |= {name: name for name in pinned if name not in kinds}
     check_installed(kind for name, kind in kinds.items() if name not in remote)
     choices = parse_choices([f"{name}={kind}" for name, kind in kinds.items()], options)
     return Lineup(choices, searched, set(unnamed) - {*default_backends(graph), *pinned})
+
+
+def _for_graphs(remote: Collection[str]) -> list[str]:
+    return [name for name in remote if name != PYTHON]

@@ -14,11 +14,11 @@ def main() -> None:
             from dinfer.backend.registry import installed
             from dinfer_workers.worker import Worker
 
-            environment, arguments = pickle.load(sys.stdin.buffer)
-            if (kind := arguments[0].kind) not in installed():
-                raise LookupError(f"the backend {kind!r} is not installed there")
+            environment, (choice, host, port, token, settings) = pickle.load(sys.stdin.buffer)
+            if choice.kind not in installed():
+                raise LookupError(f"the backend {choice.kind!r} is not installed there")
             started_in.add(environment)
-            worker = Worker(*arguments)
+            worker = Worker(choice, host, port, token, settings, owns_process=True)
         except Exception as error:
             json.dump({"kind": type(error).__name__, "error": str(error)}, reply)
             return

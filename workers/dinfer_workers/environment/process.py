@@ -7,9 +7,9 @@ import pickle
 import select
 import subprocess
 
-from dinfer.backend.registry import BackendChoice, load_class
+from dinfer.backend.registry import BackendChoice
 from dinfer.errors import BackendError, UsageError, brief
-from dinfer.runtime.settings import WorkerSettings
+from dinfer.runtime.settings import WorkerSettings, seconds_to_finalize
 
 _START_SECONDS, _STOP_SECONDS = 120.0, 2.0
 
@@ -24,19 +24,21 @@ class WorkerProcess:
         self, python: str, choice: BackendChoice, host: str, port: int, token: str, settings: WorkerSettings
     ) -> None:
         self._label = f"The worker for {choice.name!r} in {python}"
+        self._stop_seconds = _STOP_SECONDS + seconds_to_finalize(choice.kind)
         try:
             self._process = subprocess.Popen(
                 [python, "-P", "-m", __package__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env={"GRPC_VERBOSITY": "NONE"} | dict(os.environ),
+                env={"GRPC_VERBOSITY": "NONE", "PYTHONUNBUFFERED": "1"} | dict(os.environ),
                 start_new_session=True,  # a Ctrl-C is for the parent, which may still have requests to finish
             )
         except OSError as error:
             raise BackendError(f"{self._label} cannot be started: {error.strerror}.") from None
         try:
-            environment = load_class(choice.kind).environment
-            self.address = self._start(pickle.dumps((environment, (choice, host, port, token, settings))))
+            self.address = self._start(
+                pickle.dumps((choice.environment, (choice, host, port, token, settings)))
+            )
         except BaseException:
             self.close()
             raise
@@ -50,7 +52,7 @@ class WorkerProcess:
             assert process.stdin is not None
             try:
                 process.stdin.close()
-                process.wait(_STOP_SECONDS)
+                process.wait(self._stop_seconds)
             except (BrokenPipeError, subprocess.TimeoutExpired):
                 process.kill()
 

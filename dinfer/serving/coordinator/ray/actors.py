@@ -30,7 +30,7 @@ from dinfer.serving.coordinator.ray import portable
 WORKER, GATEWAY, COORDINATOR = "worker", "gateway", "coordinator"
 
 START_SECONDS = 180.0
-_STOP_SECONDS = 3.0
+STOP_SECONDS = 3.0
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.1
 # Ray's cluster launcher and KubeRay give it to their nodes. One that was started by hand has none.
 _NODE_GROUP_LABEL = "ray.io/node-group"
@@ -255,7 +255,7 @@ def kill(actor: Any) -> None:
         ray.kill(actor)
 
 
-def stop(actors: Sequence[Any], seconds: float = _STOP_SECONDS) -> None:
+def stop(actors: Sequence[Any], seconds: float = STOP_SECONDS) -> None:
     """Lets each clean up, then ends it."""
     deadline = time.monotonic() + seconds
     with contextlib.suppress(UnavailableError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import BackendError
-from dinfer.runtime.settings import WorkerSettings
+from dinfer.runtime.settings import WorkerSettings, seconds_to_finalize
 from dinfer.serving.coordinator.control.observed import Verdict
 from dinfer.serving.coordinator.placement.resources import Cluster, Traits, WorkerSpec, in_words
 from dinfer.serving.coordinator.ray import actors
@@ -74,7 +74,10 @@ class RayLauncher:
         for handle in handles:
             if not (gently and handle.node):
                 actors.kill(handle.actor)
-        actors.stop([handle.actor for handle in handles if gently and handle.node])
+        more = max((seconds_to_finalize(handle.spec.choice.kind) for handle in handles), default=0)
+        actors.stop(
+            [handle.actor for handle in handles if gently and handle.node], actors.STOP_SECONDS + more
+        )
 
     def close(self) -> None:
         for kind in list(self._probes):

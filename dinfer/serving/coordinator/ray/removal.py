@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from dinfer.errors import Error, NotFoundError, UsageError, listing
-from dinfer.runtime.settings import DRAIN_SECONDS
+from dinfer.runtime.settings import DRAIN_SECONDS, FINALIZE_SECONDS
 from dinfer.serving.coordinator.ray import actors
 from dinfer.serving.coordinator.ray.actors import COORDINATOR, GATEWAY, WORKER
 from dinfer.serving.coordinator.ray.directory import NAME_LOCK, answers, deployments, members
@@ -40,7 +40,7 @@ def remove(name: str | None) -> str:
     for gateway in found[:1]:
         with ThreadPoolExecutor() as executor:
             list(executor.map(partial(_unload, gateway), gateway.state.table.workers.values()))
-    actors.stop(members(name, WORKER))
+    actors.stop(members(name, WORKER), actors.STOP_SECONDS + FINALIZE_SECONDS)
     return name
 
 

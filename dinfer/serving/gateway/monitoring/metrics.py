@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from dinfer._core import LATENCY_BOUNDS_NS
 from dinfer.runtime.wire.generated.control_pb2 import StatusReply
 from dinfer.serving.gateway.http import Request, Response, Route
+from dinfer.serving.gateway.monitoring.model_metrics import ModelMetrics
 from dinfer.serving.gateway.monitoring.readings import Reading
 from dinfer.serving.gateway.monitoring.triton_metrics import triton_families, with_triton_names
 
@@ -41,8 +42,11 @@ _PARTITION_TOTALS = {
 
 
 def metrics_route(read: Callable[[], Awaitable[Reading]]) -> Route:
+    of_models = ModelMetrics()
+
     async def scrape(_request: Request) -> Response:
-        text = await asyncio.to_thread(_exposition, await read())
+        reading = await read()
+        text = await asyncio.to_thread(lambda: _exposition(reading) + of_models.exposition(reading.status))
         return Response(text, _CONTENT_TYPE)
 
     return Route("GET", "/metrics", "Metrics", scrape)

@@ -1,0 +1,1 @@
+"""Runs the Python models of a Triton repository."""
