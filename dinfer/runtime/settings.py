@@ -7,7 +7,6 @@ from dinfer.options.server import WorkerOptions
 from dinfer.runtime.wire.tls import Tls
 
 DRAIN_SECONDS = 25.0  # Kubernetes allows a pod 30 by default
-RENEWAL_SECONDS = 30.0  # how often a worker is told which of its plans are still in use
 FINALIZE_SECONDS = 20.0  # for a Python model's `finalize`
 
 

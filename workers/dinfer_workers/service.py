@@ -13,10 +13,10 @@ from dinfer import _core
 from dinfer.backend import Backend
 from dinfer.backend.discovery import discovered
 from dinfer.backend.registry import BackendChoice
-from dinfer.compiler.planner.estimates.machine import available_memory, fingerprint
 from dinfer.errors import ForbiddenError, InputError, LayersFailed, NotFoundError
 from dinfer.ir.dialects.python import PYTHON
 from dinfer.ir.graph import Weight
+from dinfer.machine import available_memory, fingerprint
 from dinfer.runtime.encoding import decode_partition, encode_key
 from dinfer.runtime.faults.endpoint import FaultsEndpoint
 from dinfer.runtime.faults.proxy import FaultyBackend
