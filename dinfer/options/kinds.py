@@ -96,6 +96,10 @@ def text(expected: str, metavar: str) -> Kind:
 
 NAME = text("a name", "NAME")
 ADDRESS = text("an address", "ADDRESS")
+IDENTIFIER = replace(
+    text("a name of letters, digits, _, - and .", "NAME"),
+    convert=_only(lambda value: bool(re.fullmatch(r"\w[\w.-]*", value))),
+)
 
 
 def one_of(*words: str) -> Kind:
@@ -178,6 +182,7 @@ NAMES = Kind(
     metavar="A,B",
     in_yaml=lambda value: type(value) is str or _list_of(str)(value),
 )
+MODELS = replace(NAMES, metavar="NAME")
 ADDRESSES = replace(NAMES, expected="a list of addresses", metavar="HOST:PORT", to_flag=lambda _: None)
 
 

@@ -150,6 +150,9 @@ class ReplicaOptions(Group):
         "What each worker of a backend, or each gateway, asks Ray for.",
         flags="--resource",
     )
+    environment: str | None = option(
+        None, kinds.IDENTIFIER, "The Python environment that runs a model.py.", unset="the worker's own"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,13 @@ class CoordinatorOptions(Group):
         section=Section.COMMON,
     )
     watch: bool = option(False, kinds.SWITCH, "Follow the files as they change.", section=Section.COMMON)
+    load_model: str | Sequence[str] | None = option(
+        None,
+        kinds.MODELS,
+        "Start with only these of a folder's models, and their steps. * is all of them.",
+        unset="*",
+        section=Section.COMMON,
+    )
     ray: str | None = option(
         None,
         kinds.ADDRESS,

@@ -22,6 +22,7 @@ class LoadSettings(BackendOptions):
     max_replicas: int | None = None
     """With this, each stage scales between `replicas` and it."""
     resources: Mapping[str, float] | None = None
+    environment: str | None = None
     optimization: Optimization = field(default_factory=Optimization)
     constraints: Constraints = field(default_factory=Constraints)
     tuning: Tuning = field(default_factory=Tuning)

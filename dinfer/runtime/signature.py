@@ -50,7 +50,7 @@ class Signature:
         seen = copy.copy(self)
         seen._describe(
             tuple(inputs.values()),
-            tuple(replace(info, dtype=dtypes[name]) for name, info in outputs.items()),
+            tuple(replace(info, dtype=dtypes.get(name, info.dtype)) for name, info in outputs.items()),
             {alias: inputs[own.name].name for alias, own in self._inputs.items() if own.name in inputs},
             {alias: outputs[name].name for alias, name in self.output_names.items() if name in outputs},
         )

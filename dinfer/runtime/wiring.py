@@ -67,12 +67,16 @@ class Wiring:
     """If so, its one partition gets whatever inputs a job has, and may give any outputs."""
 
 
+def new_plan_id() -> str:
+    return secrets.token_hex(8)
+
+
 def wire(
-    plan: Plan, name: str, backends: Sequence[BackendChoice] = (), version: str = "1", plan_id: str = ""
+    plan: Plan, name: str, backends: Sequence[BackendChoice] = (), version: str = "1"
 ) -> tuple[Wiring, Sequence[PartitionSpec]]:
     """A partition may fall back to those of `backends` that come after its own."""
     places = {choice.name: place for place, choice in enumerate(backends)}
-    plan_id, graph = plan_id or secrets.token_hex(8), plan.graph
+    plan_id, graph = new_plan_id(), plan.graph
     feeds: list[Destination] = []
     destinations: list[list[Destination]] = [[] for _ in plan.partitions]
     for partition in plan.partitions:
@@ -118,7 +122,7 @@ def wire(
 
 def wire_alone(subgraph: Graph, name: str) -> tuple[Wiring, PartitionSpec]:
     """A subgraph as a model of one partition."""
-    key = PartitionKey(name, "1", secrets.token_hex(8), 0)
+    key = PartitionKey(name, "1", new_plan_id(), 0)
     feeds = (Destination(0, 0, subgraph.inputs),)
     wiring = Wiring(name, key.version, key.plan_id, "", Signature(subgraph), feeds, 1, {}, (), stateful=False)
     return wiring, PartitionSpec(key, subgraph, (), subgraph.outputs)

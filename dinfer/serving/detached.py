@@ -32,13 +32,14 @@ class Summary(NamedTuple):
     gateways: Sequence[str]
     deployment: str | None
     plans: Mapping[str, Any]
-    """By model, as `explain` gives them. Each is None if there are more than are shown."""
+    """By model, as `explain` gives them. It is None for one with no graph, and if there are many."""
 
     @classmethod
     def of(cls, server: Server, most_plans: int) -> "Summary":
         plans = server.plans
         explained = {
-            name: explain(plan) if len(plans) <= most_plans else None for name, plan in plans.items()
+            name: explain(plan) if len(plans) <= most_plans and plan.graph.outputs else None
+            for name, plan in plans.items()
         }
         addresses = server.address, server.http_address, server.metrics_address
         return cls(*addresses, server.gateways, server.deployment, explained)

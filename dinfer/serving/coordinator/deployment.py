@@ -98,14 +98,36 @@ class Deployment:
             lambda _, observed: self._client_of(next(w for w in observed.workers if w.standalone == address))
         )
 
+    def worker_with(self, plan_id: str) -> WorkerClient:
+        """One that has loaded a plan which has been added."""
+
+        def find(_: Desired, observed: Observed) -> WorkerClient | None:
+            replicas = observed.plans[plan_id].replicas
+            if all(each.problem for each in replicas):
+                raise UnavailableError(replicas[0].problem)
+            best = max(replicas, key=lambda each: each.is_healthy)
+            client = self._client_of(best.worker)
+            return client if best.is_healthy else None
+
+        return self._loop.wait(find)
+
+    def has_any(self, resource: str) -> bool:
+        nodes = self._processes.launcher.cluster((), patient=False).nodes
+        return any(node.total.get(resource) for node in nodes.values())
+
     def wire(
         self, plan: Plan, name: str, version: str, fallbacks: Sequence[BackendChoice]
     ) -> tuple[Wiring, Sequence[PartitionSpec], str]:
+        return self.identify(plan, *wire(plan, name, fallbacks, version))
+
+    def identify(
+        self, plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec]
+    ) -> tuple[Wiring, Sequence[PartitionSpec], str]:
         """With its fingerprint. A plan that is in service already keeps its id, and is not loaded again."""
-        wiring, specs = wire(plan, name, fallbacks, version)
         mark = fingerprint(plan, wiring, specs) if self._is_durable else ""
         if same := [key for key, each in self._adopted.items() if each.fingerprint == mark]:
-            wiring, specs = wire(plan, name, fallbacks, version, same[0])
+            wiring = replace(wiring, plan_id=same[0])
+            specs = [replace(spec, key=spec.key._replace(plan_id=same[0])) for spec in specs]
         return wiring, specs, mark
 
     def add(

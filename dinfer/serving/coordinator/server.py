@@ -14,7 +14,7 @@ from dinfer.compiler.planner import Plan
 from dinfer.errors import UnavailableError
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.manager import ModelManager
-from dinfer.serving.coordinator.models.sources import open_repository, stem_of
+from dinfer.serving.coordinator.models.sources import named_models, open_repository, stem_of
 from dinfer.serving.coordinator.models.versions import Defaults
 from dinfer.serving.coordinator.processes import Processes
 from dinfer.serving.coordinator.ray.session import EMBEDDED, is_running, ray_address, ray_session
@@ -85,8 +85,10 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         remotes = cleanup.enter_context(
             open_remotes(settings.remote, settings.remote_token, settings.workers.tls)
         )
+        named = named_models(settings.load_model)
+        required = () if settings.watch else named or ()  # or they may come later
         repository = open_repository(
-            model, settings.name, settings.signature, settings.plan, settings.load, remotes, changes
+            model, settings.name, settings.signature, settings.plan, settings.load, remotes, changes, required
         )
         embedded = cleanup.enter_context(ray_session(settings.ray))
         # Left until now, Ray is imported while an embedded one starts.
@@ -111,7 +113,7 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         deployment = Deployment(processes, snapshot if is_named else None, settings.gateways, not embedded)
         namespace.on_stop = cleanup.callback(deployment.close)
         defaults = Defaults(settings.load, settings.policy, settings.signature, settings.plan, embedded)
-        manager = ModelManager(repository, deployment, defaults)
+        manager = ModelManager(repository, deployment, defaults, named, settings.watch)
         try:
             namespace.check_wanted()
             manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
@@ -120,7 +122,7 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
                 logger.warning("%s", left_running(name))
             raise
         if changes:
-            in_background("models", lambda: manager.keep_up(gateways.commands, settings.watch))
+            in_background("models", lambda: manager.keep_up(gateways.commands))
             cleanup.callback(gateways.commands.put, None)
         server = Server(deployment, name, manager, cleanup)
         namespace.on_stop = server.close

@@ -33,6 +33,10 @@ class Remotes:
                 )
         return lineup
 
+    def of_kind(self, kind: str) -> list[WorkerClient]:
+        """Those of the first backend that is of this kind."""
+        return next((list(each) for each in self.workers.values() if each[0].info.kind == kind), [])
+
     def check_all_used(self, names: str | Iterable[str] | None) -> None:
         """`names` is as for `-c`."""
         if names is None:

@@ -35,6 +35,8 @@ class Contract:
     outputs: dict[str, TensorSpec]
     platform: str
     backend: str
+    config: bytes = b""
+    """A ModelConfig, with what the repository has said that is nowhere else in the offer."""
 
     def signature(self, own: Signature) -> Signature:
         sides = self.inputs, self.outputs

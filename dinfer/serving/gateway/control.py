@@ -11,6 +11,7 @@ from dinfer.runtime.peers import ask
 from dinfer.runtime.wire.generated import control_pb2 as pb
 from dinfer.runtime.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
 from dinfer.runtime.wire.generated.workload_pb2 import WorkerInfo
+from dinfer.serving.gateway.catalogue import Step
 from dinfer.serving.gateway.models import Models, Served
 from dinfer.serving.gateway.monitoring.readings import ModelReading, Reading
 from dinfer.serving.gateway.routing import Routing
@@ -106,6 +107,7 @@ class ControlService:
             sequences=served.routed.sequences,
             succeeded=statistics.successes,
             failed=statistics.failure_count,
+            steps=map(_step, offer.policy.steps, statistics.steps),
         )
 
     async def _worker(self, worker_id: str, address: str) -> pb.StatusReply.Worker:
@@ -114,3 +116,15 @@ class ControlService:
             with contextlib.suppress(Error):
                 info, reachable = await ask(self._mesh, address, "Describe", seconds=_ANSWER_SECONDS), True
         return pb.StatusReply.Worker(address=address, reachable=reachable, info=info)
+
+
+def _step(step: Step, totals: tuple[int, int]) -> pb.StatusReply.Step:
+    runs, nanoseconds = totals
+    return pb.StatusReply.Step(
+        model=step.model,
+        version=step.version,
+        inputs=dict.fromkeys(step.inputs.values()),
+        outputs=step.outputs.values(),
+        runs=runs,
+        mean_seconds=nanoseconds / 1e9 / max(runs, 1),
+    )

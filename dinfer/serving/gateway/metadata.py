@@ -49,6 +49,9 @@ def model_metadata(served: Served, versions: Iterable[str]) -> pb.ModelMetadataR
 def model_config(served: Served) -> pb.ModelConfig:
     model, signature, offer = served.wiring, served.signature, served.offer
     policy, contract = offer.policy, offer.contract
+    stated = pb.ModelConfig.FromString(contract.config if contract else b"")
+    if model.is_program or policy.steps:
+        return stated
     most = 0 if lacks_batch_dimension(signature) else policy.max_batch or 0
     config = pb.ModelConfig(
         name=model.name,
@@ -56,6 +59,9 @@ def model_config(served: Served) -> pb.ModelConfig:
         backend=contract.backend if contract else "dinfer",
         max_batch_size=most,
         parameters={key: pb.ModelParameter(string_value=value) for key, value in policy.parameters.items()},
+        default_model_filename=stated.default_model_filename,
+        instance_group=stated.instance_group,
+        version_policy=stated.version_policy if stated.HasField("version_policy") else None,
     )
 
     def described(info: TensorInfo, spec: TensorSpec | None) -> dict[str, Any]:
@@ -77,6 +83,7 @@ def model_config(served: Served) -> pb.ModelConfig:
         )
         config.output.add(**fields, label_filename=labels.file_name if labels else "")
     if model.stateful:
+        config.sequence_batching.CopyFrom(stated.sequence_batching)
         config.sequence_batching.max_sequence_idle_microseconds = round(policy.sequence_timeout * 1e6)
     elif served.queues and not offer.is_batched_unasked:
         batching = config.dynamic_batching

@@ -20,6 +20,10 @@ class Command(NamedTuple):
     number: int
     action: Action
     model: str
+    config: str = ""
+    """Of a load: JSON to use in place of the model's config.pbtxt."""
+    with_steps: bool = False
+    """Of an unload: whether the models that were loaded only for this one go too."""
 
 
 Commands = queue.SimpleQueue[tuple[Command, Callable[[Error | None], None]] | None]
@@ -54,11 +58,11 @@ class Outbox(logging.Handler):
     def wait_until_taken(self, seconds: float) -> None:
         self._caught_up.wait(seconds)
 
-    async def ask(self, action: Action, model: str) -> None:
+    async def ask(self, action: Action, model: str, config: str = "", with_steps: bool = False) -> None:
         """The coordinator sees a command through even if its client gives up."""
         if len(self._asked) >= _MOST_COMMANDS:
             raise LimitError(f"{_MOST_COMMANDS} loads and unloads are waiting already. Try again later.")
-        command = Command(next(self._numbers), action, model[:1000])
+        command = Command(next(self._numbers), action, model[:1000], config, with_steps)
         outcome: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
         self._asked[command.number] = command, outcome
         self._items.put(command)

@@ -10,6 +10,7 @@ from dinfer.errors import InputError, UnimplementedError
 from dinfer.runtime.wire.generated import inference_pb2 as pb
 from dinfer.serving.gateway.http import Handler, Request, Response, Route, json_response
 from dinfer.serving.gateway.service import UNIMPLEMENTED, InferenceService
+from dinfer.serving.gateway.triton_json import as_json
 
 Value = TypeVar("Value")
 
@@ -29,6 +30,8 @@ class Rest:
         yield Route("GET", "/v2/models/stats", "ModelStatistics", self._statistics)
         for model in _MODEL:
             yield Route("POST", f"{model}/infer", "ModelInfer", None)
+            yield Route("POST", f"{model}/generate", "Generate", None)
+            yield Route("POST", f"{model}/generate_stream", "GenerateStream", None)
             yield Route("GET", model, "ModelMetadata", self._model_metadata)
             yield Route("GET", f"{model}/ready", "ModelReady", self._model_ready)
             yield Route("GET", f"{model}/config", "ModelConfig", self._model_config)
@@ -63,7 +66,8 @@ class Rest:
         return _json(await self._service.server_metadata(pb.ServerMetadataRequest(), None))
 
     async def _model_metadata(self, http: Request) -> Response:
-        return _json(await self._service.model_metadata(pb.ModelMetadataRequest(**_model(http)), None))
+        metadata = as_json(await self._service.model_metadata(pb.ModelMetadataRequest(**_model(http)), None))
+        return json_response({key: value for key, value in metadata.items() if value != {}})
 
     async def _model_config(self, http: Request) -> Response:
         return _json((await self._service.model_config(pb.ModelConfigRequest(**_model(http)), None)).config)
@@ -80,12 +84,16 @@ class Rest:
 
     async def _load(self, http: Request) -> Response:
         request = pb.RepositoryModelLoadRequest(model_name=http.name)
-        for key in _expect(_options(http).get("parameters") or {}, dict, "'parameters'"):
-            request.parameters.get_or_create(_expect(key, str, "A key"))
+        for key, value in _parameters(http).items():
+            parameter = request.parameters[_expect(key, str, "A key")]
+            if key == "config":
+                parameter.string_param = _expect(value, str, "'config'")
         return _json(await self._service.repository_model_load(request, None))
 
     async def _unload(self, http: Request) -> Response:
         request = pb.RepositoryModelUnloadRequest(model_name=http.name)
+        wanted = _parameters(http).get("unload_dependents", False)
+        request.parameters["unload_dependents"].bool_param = _expect(wanted, bool, "'unload_dependents'")
         return _json(await self._service.repository_model_unload(request, None))
 
     async def _regions(self, http: Request) -> Response:
@@ -125,6 +133,10 @@ def _options(http: Request) -> dict[str, Any]:
         raise InputError(f"The body is not valid JSON: {error}.") from None
 
 
+def _parameters(http: Request) -> dict[str, Any]:
+    return _expect(_options(http).get("parameters") or {}, dict, "'parameters'")
+
+
 def _expect(value: Any, kind: type[Value], what: str) -> Value:
     if type(value) is not kind:
         raise InputError(f"{what} must be {_KINDS[kind]}.")
@@ -149,25 +161,4 @@ def _readiness(ready: bool) -> Response:
 
 
 def _json(*messages: Message, many: bool = False) -> Response:
-    return json_response(list(map(_plain, messages)) if many else _plain(messages[0]))
-
-
-def _plain(message: Message) -> dict[str, Any]:
-    """As Triton writes it. Protobuf's own JSON has 64-bit numbers as strings, and leaves zeros out."""
-
-    def convert(field: Any, value: Any) -> Any:
-        if field.message_type:
-            return _plain(value)
-        return field.enum_type.values_by_number[value].name if field.enum_type else value
-
-    plain: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            items = field.message_type.fields_by_name["value"]
-            plain |= {field.name: {key: convert(items, value[key]) for key in sorted(value)}} if value else {}
-        elif field.is_repeated:
-            plain[field.name] = [convert(field, item) for item in value]
-        elif not field.message_type or message.HasField(field.name):
-            plain[field.name] = convert(field, value)
-    return plain
+    return json_response(list(map(as_json, messages)) if many else as_json(messages[0]))

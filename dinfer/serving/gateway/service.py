@@ -4,7 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from dinfer import _core
-from dinfer.errors import Error, ForbiddenError, UnimplementedError, listing
+from dinfer.errors import Error, ForbiddenError, InputError, UnimplementedError, listing
 from dinfer.runtime.wire.generated import inference_pb2 as pb
 from dinfer.serving.gateway.catalogue import Absence
 from dinfer.serving.gateway.metadata import model_config, model_metadata
@@ -14,6 +14,7 @@ from dinfer.serving.gateway.outbox import Outbox
 _EXTENSIONS = (
     "binary_tensor_data classification model_configuration schedule_policy sequence statistics".split()
 )
+_LONGEST_CONFIG = 1 << 20
 
 UNIMPLEMENTED = {
     **dict.fromkeys(
@@ -33,7 +34,7 @@ class InferenceService:
         """Without `coordinator`, clients may not load or unload models."""
         self._models, self._core, self._coordinator = models, core, coordinator
         extensions = [*_EXTENSIONS]
-        extensions += ["model_repository"] if coordinator else []
+        extensions += ["model_repository", "model_repository(unload_dependents)"] if coordinator else []
         extensions += ["system_shared_memory"] if allow_client_shm else []
         self._about = pb.ServerMetadataResponse(
             name="dinfer", version=version("dinfer"), extensions=sorted(extensions)
@@ -106,18 +107,23 @@ class InferenceService:
         self, request: pb.RepositoryModelLoadRequest, _context: Any
     ) -> pb.RepositoryModelLoadResponse:
         coordinator = self._control()
-        if request.parameters:
+        if others := sorted(request.parameters.keys() - {"config"}):
             raise UnimplementedError(
-                f"A model is loaded only from the repository's own files, "
-                f"so not with {listing(request.parameters, 3)}."
+                f"A model is loaded only from the repository's own files, so not with {listing(others, 3)}."
             )
-        await coordinator.ask("load", request.model_name)
+        config = request.parameters["config"]
+        if config.WhichOneof("parameter_choice") not in (None, "string_param"):
+            raise InputError("The parameter 'config' must be a string.")
+        if len(config.string_param) > _LONGEST_CONFIG:
+            raise InputError(f"The parameter 'config' may have at most {_LONGEST_CONFIG} characters.")
+        await coordinator.ask("load", request.model_name, config=config.string_param)
         return pb.RepositoryModelLoadResponse()
 
     async def repository_model_unload(
         self, request: pb.RepositoryModelUnloadRequest, _context: Any
     ) -> pb.RepositoryModelUnloadResponse:
-        await self._control().ask("unload", request.model_name)
+        with_steps = request.parameters["unload_dependents"].bool_param
+        await self._control().ask("unload", request.model_name, with_steps=with_steps)
         return pb.RepositoryModelUnloadResponse()
 
     async def system_shared_memory_status(

@@ -4,20 +4,24 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from dinfer.compiler.network import ModelSource
 from dinfer.ir.graph import Graph, Shape
-from dinfer.serving.gateway.catalogue import Control
+from dinfer.runtime.wire.generated.inference_pb2 import ModelConfig
+from dinfer.serving.gateway.catalogue import Control, Step
 from dinfer.serving.gateway.contract import Sizes
 
 Stamp = frozenset[tuple[Path, int, int, int]]
 """It changes when one of some files does: each has its inode, its size and its time."""
 
 DEEPEST = 3
-"""How many folders below a model's own are looked into."""
+"""How many folders below a model's own are looked into, unless it has Python files."""
+
+Kind = Literal["file", "python", "ensemble"]
+KINDS = {"file": "an ONNX or TFLite model", "python": "a Python model", "ensemble": "an ensemble"}
 
 
 class Listed(NamedTuple):
@@ -77,6 +81,14 @@ class Configuration:
     notes: list[str] = field(default_factory=list)
     stamp: Stamp = frozenset()
     """Of the files that it names and that are read later."""
+    kind: Kind = "file"
+    folder: Path = field(default_factory=Path)
+    stated: ModelConfig = field(default_factory=ModelConfig)
+    """Its config.pbtxt as a whole, or the config that a client has given in its place."""
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return tuple(self.policy.get("steps", ()))
 
 
 class Version(NamedTuple):
@@ -97,10 +109,16 @@ class Repository(Protocol):
     def scan(self) -> Mapping[str, Stamp]:
         """Each model, by name. It reads no weights."""
 
-    def entry(self, name: str) -> Entry:
-        """Of a model that the latest scan found. Raises an Error if its configuration is wrong."""
+    def entry(self, name: str, override: str = "") -> Entry:
+        """Of a model that the latest scan found. Raises an Error if its configuration is wrong.
+
+        `override` is a client's config in JSON, which stands in for the config.pbtxt.
+        """
 
     def read(self, version: Version) -> Mapping[str, Graph]: ...
+
+    def reading(self, version: Version) -> contextlib.AbstractContextManager[None]:
+        """Around the reading of all a version's files. Raises an Error if one of them is being written."""
 
     def trust(self, stamp: Stamp) -> None:
         """Takes these files to belong together, even if only some have changed since they were read."""

@@ -3,18 +3,22 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dinfer.errors import ModelError, UnavailableError, listing
 from dinfer.ir.dialects.files import files_of
 from dinfer.ir.graph import Graph
-from dinfer.serving.repository.entries import DEEPEST, Configuration, Entry, Stamp, Version, stamp_of
+from dinfer.runtime.wire.generated.inference_pb2 import ModelConfig
+from dinfer.serving.repository.entries import DEEPEST, Configuration, Entry, Kind, Stamp, Version, stamp_of
+from dinfer.serving.repository.override import overriding
 from dinfer.serving.repository.own_config import OWN_CONFIG, read_own_config
+from dinfer.serving.repository.program import SCRIPT
 from dinfer.serving.repository.snapshot import Snapshots
-from dinfer.serving.repository.triton_config import TRITON_CONFIG, read_triton_config
+from dinfer.serving.repository.triton_config import TRITON_CONFIG, read_message, read_triton_config, stated_in
 
 _SUFFIXES = (".onnx", ".tflite")
+_DEEPEST_PACKAGE = 32
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
@@ -32,28 +36,35 @@ class Folder:
         except OSError as error:
             raise UnavailableError(f"Cannot read {self._path}: {error.strerror}.") from None
         found = [path for path in _children(self._path) if _is_model_file(path) or _is_model_folder(path)]
-        only_versions = bool(found) and all(_is_version(path) and _holds_model(path) for path in found)
+        only_versions = bool(found) and all(_is_version(path) and _holds_version(path) for path in found)
         places: dict[str, list[Path]] = {}
         for path in [self._path] if TRITON_CONFIG in names or only_versions else found:
             name = path.name if os.path.isdir(path) else path.stem
             places.setdefault(name.encode(errors="replace").decode(), []).append(path)
         self._places = places
-        return {
-            name: stamp_of(file for path in paths for file in _watched(path))
-            for name, paths in places.items()
-        }
+        return {name: frozenset().union(*map(_stamp_of_model, paths)) for name, paths in places.items()}
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str, override: str = "") -> Entry:
         path, *others = self._places[name]
         if others:
             raise ModelError(
                 f"{listing(each.name for each in (path, *others))} would share one name; rename one."
             )
-        configuration = Configuration()
         if not os.path.isdir(path):
+            configuration = Configuration()
+            if override:
+                configuration = read_message(
+                    overriding(ModelConfig(), override, "file"), path.with_suffix(""), "file"
+                )
+                if configuration.kind != "file":
+                    raise ModelError(f"An ensemble needs a folder, but {path} is a file.")
             read_own_config(_own_config_of(path), configuration)
             return Entry(name, [Version("1", path, stamp_of(files_of(path)))], configuration)
-        read_triton_config(path / TRITON_CONFIG, configuration)
+        unstated = _kind_of_files(path)
+        if override:
+            configuration = read_message(overriding(stated_in(path), override, unstated), path, unstated)
+        else:
+            configuration = read_triton_config(path, unstated)
         read_own_config(path / OWN_CONFIG, configuration)
         return Entry(name, _versions_in(path, configuration), configuration)
 
@@ -65,6 +76,9 @@ class Folder:
             )
         return self._snapshots.read(version)
 
+    def reading(self, version: Version) -> contextlib.AbstractContextManager[None]:
+        return self._snapshots.reading(version)
+
     def trust(self, stamp: Stamp) -> None:
         self._snapshots.trust(stamp)
 
@@ -73,17 +87,41 @@ class Folder:
         return all(Path(os.path.realpath(path)).is_relative_to(root) for path, *_ in stamp)
 
 
+def _kind_of_files(path: Path) -> Kind:
+    """By its newest version. A script beside a model's file is not run unless the config says so."""
+    newest = next(filter(_holds_version, _version_folders(path).values()), None)
+    return "python" if newest and not _holds_model(newest) else "file"
+
+
+def _version_folders(path: Path) -> dict[int, Path]:
+    """The newest first."""
+    return dict(sorted(((int(x.name), x) for x in _children(path) if _is_version(x)), reverse=True))
+
+
 def _versions_in(path: Path, configuration: Configuration) -> list[Version]:
     """One with files but no model is listed too, so that it is reported. An empty one is yet to be filled."""
-    only, file_name = configuration.only_versions, configuration.file_name
-    folders = {int(folder.name): folder for folder in _children(path) if _is_version(folder)}
-    if not folders and _model_in(path, file_name) != path:
+    only, file_name, folders = configuration.only_versions, configuration.file_name, _version_folders(path)
+    kind = configuration.kind
+    # An ensemble's version folders are empty, so git does not keep them.
+    if not folders and (kind == "ensemble" or (kind == "file" and _model_in(path, file_name) != path)):
         folders = {1: path}
-    versions = [
-        Version(str(number), _model_in(folder, file_name), stamp)
-        for number, folder in sorted(folders.items(), reverse=True)
-        if (only is None or number in only) and (stamp := stamp_of(_files_in(folder, int(folder != path))))
-    ]
+    chosen = {str(number): folder for number, folder in folders.items() if only is None or number in only}
+    if kind == "ensemble":
+        versions = [Version(number, folder, frozenset()) for number, folder in chosen.items()]
+    elif kind == "python":
+        file_name = file_name or SCRIPT
+        shared = stamp_of(_files_in(path, _DEEPEST_PACKAGE, but=folders.values()))
+        versions = [
+            Version(number, folder / file_name, stamp | shared)
+            for number, folder in chosen.items()
+            if (stamp := stamp_of(_files_in(folder, _DEEPEST_PACKAGE - 1)))
+        ]
+    else:
+        versions = [
+            Version(number, _model_in(folder, file_name), stamp)
+            for number, folder in chosen.items()
+            if (stamp := stamp_of(_files_in(folder, DEEPEST - (folder != path))))
+        ]
     if not versions:
         wanted = file_name or "model.onnx or model.tflite"
         which = "" if only is None else f" for the versions {list(only)}"
@@ -112,7 +150,7 @@ def _only_model_in(folder: Path, preferred: str = "") -> Path:
 def _names_in(folder: Path) -> list[str]:
     """Copying tools give what is not yet whole a hidden name."""
     with contextlib.suppress(OSError, ValueError):
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        return sorted(name for name in os.listdir(folder) if name[0] != "." and name != "__pycache__")
     return []
 
 
@@ -120,18 +158,31 @@ def _children(folder: Path) -> list[Path]:
     return [folder / name for name in _names_in(folder)]
 
 
-def _files_in(folder: Path, depth: int = 0) -> Iterator[Path]:
+def _files_in(
+    folder: Path, levels: int, but: Collection[Path] = (), above: Sequence[str] = ()
+) -> Iterator[Path]:
+    """Down to this many folders below it. Links may form a ring, so none is followed back up."""
+    above = (*above, os.path.realpath(folder))
     for path in _children(folder):
         if not os.path.isdir(path):
             yield from files_of(path) if _is_model_file(path) else [path]
-        elif depth < DEEPEST:  # links may form a ring
-            yield from _files_in(path, depth + 1)
+        elif levels and path not in but and not (os.path.islink(path) and _leads_up(path, above)):
+            yield from _files_in(path, levels - 1, (), above)
 
 
-def _watched(place: Path) -> list[Path]:
-    if os.path.isdir(place):
-        return list(_files_in(place))
-    return [*files_of(place), _own_config_of(place)]
+def _leads_up(link: Path, folders: Sequence[str]) -> bool:
+    target = os.path.realpath(link)
+    return any(Path(folder).is_relative_to(target) for folder in folders)
+
+
+def _stamp_of_model(place: Path) -> Stamp:
+    if not os.path.isdir(place):
+        return stamp_of([*files_of(place), _own_config_of(place)])
+    files = list(_files_in(place, DEEPEST))
+    if any(file.suffix == ".py" for file in files):
+        files = list(_files_in(place, _DEEPEST_PACKAGE))
+    empty = (folder for folder in _version_folders(place).values() if not _names_in(folder))
+    return stamp_of(files) | {(folder, 0, 0, 0) for folder in empty}  # which are an ensemble's versions
 
 
 def _own_config_of(model: Path) -> Path:
@@ -152,10 +203,15 @@ def _holds_model(folder: Path) -> bool:
     return os.path.isdir(folder / "model.onnx") or any(map(_is_model_file, _children(folder)))
 
 
+def _holds_version(folder: Path) -> bool:
+    return _holds_model(folder) or os.path.isfile(folder / SCRIPT)
+
+
 def _is_model_folder(path: Path) -> bool:
     """Or one that was meant to be, such as NAME/v1/model.onnx."""
     return (
         os.path.exists(path / TRITON_CONFIG)
         or _holds_model(path)
+        or (_is_version(path) and _holds_version(path))
         or any(_is_version(child) or _holds_model(child) for child in _children(path))
     )

@@ -12,7 +12,7 @@ from dinfer.options.declaring import declared
 from dinfer.options.kinds import Unsuited
 from dinfer.options.model import ModelOptions, SchedulingOptions
 from dinfer.runtime.load_settings import replica_range
-from dinfer.serving.repository.entries import Configuration, stamp_of
+from dinfer.serving.repository.entries import KINDS, Configuration, stamp_of
 from dinfer.serving.repository.text_files import read_text
 
 OWN_CONFIG = "dinfer.yaml"
@@ -21,6 +21,11 @@ FORMAT_VERSION = 1
 _FILE_NAME = re.compile(r"[^./\0][^/\0]*")  # hidden files are no part of a repository
 _KINDS = {name: option.kind for name, option in declared(ModelOptions).items() if option.kind.in_yaml}
 _KEYS = ("format_version", *_KINDS)
+_APPLICABLE = {
+    "file": tuple(key for key in _KINDS if key != "environment"),
+    "python": ("environment", "replicas", "resources", "threads", "sequence_timeout", "max_sequences"),
+    "ensemble": ("sequence_timeout", "max_sequences"),
+}
 
 
 def read_own_config(path: Path, into: Configuration) -> None:
@@ -30,6 +35,11 @@ def read_own_config(path: Path, into: Configuration) -> None:
         return
     values = {key: _value(path, key, value) for key, value in _parse(path).items()}
     values.pop("format_version", None)
+    if unfit := [key for key in values if key not in _APPLICABLE[into.kind]]:
+        keys = ", ".join(_APPLICABLE[into.kind])
+        raise ModelError(
+            f"In {path}, {unfit[0]} does not apply to {KINDS[into.kind]}, whose keys are {keys}."
+        )
     into.policy.update((key, values.pop(key)) for key in SchedulingOptions.among(values))
     into.load.update(values)
     if "replicas" in values:

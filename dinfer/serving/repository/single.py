@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from dinfer.compiler.network import ModelSource
+from dinfer.errors import UnimplementedError
 from dinfer.ir.dialects.files import files_of
 from dinfer.ir.graph import Graph
 from dinfer.serving.repository.entries import Configuration, Entry, Stamp, Version, stamp_of
@@ -21,13 +23,18 @@ class SingleModel:
     def scan(self) -> Mapping[str, Stamp]:
         return {self._name: self._version().stamp}
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str, override: str = "") -> Entry:
+        if override:
+            raise UnimplementedError("A load can bring a config only to a server of a folder of models.")
         return Entry(name, [self._version()], Configuration())
 
     def read(self, version: Version) -> Mapping[str, Graph]:
         if version != self._latest:
             self.graphs, self._latest = self._snapshots.read(version), version
         return self.graphs
+
+    def reading(self, version: Version) -> AbstractContextManager[None]:
+        return self._snapshots.reading(version)
 
     def trust(self, stamp: Stamp) -> None:
         self._snapshots.trust(stamp)

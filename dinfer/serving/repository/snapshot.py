@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from dinfer.compiler.network import read_graphs
@@ -26,9 +26,20 @@ class Snapshots:
             check_finished(files_of(Path(version.source)))
         with self._together.reading(Path(version.source)) if self._may_change else contextlib.nullcontext():
             graphs = read_graphs(version.source)
-            if stamp_of(file for file, *_ in version.stamp) != version.stamp:
-                raise changed(version.source)
+            _check_unchanged(version)
         return graphs
+
+    @contextlib.contextmanager
+    def reading(self, version: Version) -> Iterator[None]:
+        if self._may_change:
+            check_finished([file for file, *_ in version.stamp])
+        yield
+        _check_unchanged(version)
 
     def trust(self, stamp: Stamp) -> None:
         self._together.forget([file for file, *_ in stamp])
+
+
+def _check_unchanged(version: Version) -> None:
+    if stamp_of(file for file, *_ in version.stamp) != version.stamp:
+        raise changed(str(version.source))

@@ -2,22 +2,18 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 from dinfer.errors import ModelError, listing
+from dinfer.serving.repository.entries import KINDS, Kind
 from dinfer.serving.repository.fields import take_flag, take_messages
 from dinfer.serving.repository.text_format import Fields
-
-Kind = Literal["file", "python", "ensemble"]
-
-_KINDS = {"file": "an ONNX or TFLite model", "python": "a Python model", "ensemble": "an ensemble"}
 
 
 def refuse_unsupported(config: Fields, folder: Path, kind: Kind) -> None:
     """A flag that this kind of model lacks is taken out of `config`, since it may be there as false."""
     if used := list(dict.fromkeys(_unsupported(config, kind))):
         raise ModelError(
-            f"The config of {folder} uses {listing(used)}, which dinfer does not support for {_KINDS[kind]}."
+            f"The config of {folder} uses {listing(used)}, which dinfer does not support for {KINDS[kind]}."
         )
 
 

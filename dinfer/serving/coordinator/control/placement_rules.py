@@ -197,7 +197,8 @@ def remove_workers(desired: Desired, observed: Observed, now: float) -> Iterator
     """Those that are idle, and spare ones that others might wait behind for good."""
     for worker in (worker for worker in observed.workers if not worker.standalone):
         if not worker.replicas:
-            if worker.health is not Health.UP or (now >= worker.keep_until and not desired.is_planning):
+            is_kept = not worker.spec.is_dedicated and (now < worker.keep_until or desired.is_planning)
+            if worker.health is not Health.UP or not is_kept:
                 yield RemoveWorker(worker)
         elif worker.is_spare and _is_contested(worker.spec, observed):
             yield RemoveWorker(worker)

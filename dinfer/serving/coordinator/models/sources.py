@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeGuard
 
@@ -9,7 +10,8 @@ from dinfer.backend.registry import check_installed, installed, parse_choices
 from dinfer.compiler.network import ModelSource, default_name, label_of
 from dinfer.compiler.planner.lineup import AUTO
 from dinfer.compiler.planner.planning import check_shapes
-from dinfer.errors import ModelError, UsageError
+from dinfer.errors import ModelError, UsageError, listing
+from dinfer.ir.dialects.python import PYTHON
 from dinfer.loading import pick_graph
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wire.tls import File
@@ -28,11 +30,13 @@ def open_repository(
     load: LoadSettings,
     remotes: Remotes,
     changes: bool,
+    required: Collection[str],
 ) -> Repository:
-    """It finds what mistakes it can before Ray is started."""
+    """It finds what mistakes it can before Ray is started. It must have the `required` models."""
     if not _is_folder(source):
         logger.info("Reading %s", label_of(source))
         model = SingleModel(source, name or default_name(source), changes)
+        _check_present(required, model)
         graph, load = pick_graph(source, model.graphs, signature, load, plan)
         check_shapes(graph, load.shapes or {})
         remotes.check_all_used(load.backends)
@@ -45,14 +49,28 @@ def open_repository(
         )
     named = [choice for choice in parse_choices(load.backends or AUTO) if choice.name != AUTO]
     check_installed(choice.kind for choice in named if choice.name not in remotes.workers)
-    choices = parse_choices([f"{c.name}={c.kind}" for c in named] or list(installed()), load.options)
+    kinds = {choice.name: choice.kind for choice in named} or {kind: kind for kind in installed()}
+    choices = parse_choices([f"{n}={kind}" for n, kind in ({PYTHON: PYTHON} | kinds).items()], load.options)
     resources_by_backend(load.resources, choices, remotes.workers)
     folder = Folder(Path(source), changes)
     if not folder.scan() and not changes:
         raise ModelError(
-            f"{source} has no model: expected NAME/VERSION/model.onnx, or .onnx and .tflite files."
+            f"{source} has no model: expected NAME/VERSION/model.onnx or model.py, "
+            "or .onnx and .tflite files."
         )
+    _check_present(required, folder)
     return folder
+
+
+def named_models(load_model: str | Sequence[str] | None) -> set[str] | None:
+    """None is all."""
+    given = [load_model] if isinstance(load_model, str) else load_model
+    return None if given is None or "*" in given else set(given) - {""}
+
+
+def _check_present(required: Collection[str], repository: Repository) -> None:
+    if required and (absent := sorted(set(required) - (found := repository.scan()).keys())):
+        raise UsageError(f"There is no model {listing(absent)} to load; there are {listing(found)}.")
 
 
 def stem_of(source: ModelSource) -> str:

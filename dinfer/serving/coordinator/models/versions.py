@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.estimates.machine import available_cores
@@ -18,12 +18,14 @@ from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.install import install
+from dinfer.serving.coordinator.models.programs import load_ensemble, load_program
 from dinfer.serving.gateway.catalogue import LabelFile, Offer, Policy
 from dinfer.serving.gateway.contract import Contract
 from dinfer.serving.gateway.metadata import check_servable
 from dinfer.serving.gateway.monitoring.outline import outline_of
 from dinfer.serving.repository import Configuration, Entry, Repository, Stamp, Version
 from dinfer.serving.repository.contract import bind, typical_shapes, without_unlisted_outputs
+from dinfer.serving.repository.ensemble import Found, Interface, interface_of
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +43,20 @@ class Defaults:
     fill_cores: bool
 
 
-@dataclass(frozen=True)
-class LoadedVersion:
+class Basis(NamedTuple):
+    """All that the load of a version rests on. While it stays the same, so does the outcome."""
+
     stamp: Stamp
     configuration: Configuration
+    steps: Found
+
+
+@dataclass(frozen=True)
+class LoadedVersion:
+    basis: Basis
     plans: Mapping[str, Plan]
-    """By the name that each signature is served under."""
+    """By the name that each signature is served under, as is the next."""
+    interfaces: Mapping[str, Interface]
     offers: Sequence[Offer]
 
 
@@ -54,8 +64,22 @@ class VersionLoader:
     def __init__(self, repository: Repository, deployment: Deployment, defaults: Defaults) -> None:
         self._repository, self._deployment, self._defaults = repository, deployment, defaults
 
-    def load(self, entry: Entry, version: Version, warm: bool) -> LoadedVersion:
+    def load(self, entry: Entry, version: Version, steps: Found, warm: bool) -> LoadedVersion:
         """A failure leaves nothing of it, but for what was in service already."""
+        basis, usual = Basis(version.stamp, entry.configuration, steps), self._defaults
+        if entry.configuration.kind == "file":
+            return self._load_file(entry, version, basis, warm)
+        plan, wiring, offer, most = (
+            load_ensemble(self._deployment, entry, version, steps, usual.policy)
+            if steps
+            else load_program(self._repository, self._deployment, entry, version, usual.load, usual.policy)
+        )
+        _log_notes(entry.name, offer)
+        return LoadedVersion(
+            basis, {entry.name: plan}, {entry.name: _interface(wiring, offer, most)}, [offer]
+        )
+
+    def _load_file(self, entry: Entry, version: Version, basis: Basis, warm: bool) -> LoadedVersion:
         own = dict(entry.configuration.load)
         usual = self._defaults.load
         if "plan" in own:  # it overrides the server's planning flags, as the model's other keys do
@@ -69,6 +93,7 @@ class VersionLoader:
         policy, contract = self._defaults.policy, None
         if (listed := entry.configuration.listing) is not None:
             first, contract, max_batch, controls = bind(first, listed, policy.max_batch)
+            contract = replace(contract, config=entry.configuration.stated.SerializeToString())
             first = without_unlisted_outputs(
                 first, contract, bool(settings.saved or settings.constraints.pins)
             )
@@ -88,7 +113,7 @@ class VersionLoader:
             logger.info("%s: the columns of %r are the classes %s.", entry.name, output, listing(names))
             policy = replace(policy, labels={output: LabelFile("", names), **policy.labels})
         notes = entry.configuration.notes
-        plans, plan_ids, offers = {}, [], []
+        plans, interfaces, plan_ids, offers = {}, {}, [], []
         try:
             for name, graph in models.items():
                 plan, wiring = install(
@@ -101,8 +126,8 @@ class VersionLoader:
                 together = tuple(models) if graph.shared_variables else ()
                 offer = replace(offer, contract=terms)
                 offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
-                for note in offers[-1].notes:
-                    logger.warning("%s: %s", name, note)
+                interfaces[name] = _interface(wiring, offer, listed.max_batch_size if listed and terms else 0)
+                _log_notes(name, offer)
                 # These were for the first signature.
                 tuning = replace(settings.tuning, samples=())
                 constraints = replace(settings.constraints, pins={})
@@ -111,7 +136,7 @@ class VersionLoader:
             for plan_id in plan_ids:
                 self._deployment.remove(plan_id)
             raise
-        return LoadedVersion(version.stamp, entry.configuration, plans, offers)
+        return LoadedVersion(basis, plans, interfaces, offers)
 
     def _settings(self, graph: Graph, usual: LoadSettings, own: dict[str, Any]) -> LoadSettings:
         settings = usual.overridden(own)
@@ -156,6 +181,16 @@ class VersionLoader:
             if (other := self._deployment.any_gateway()) is gateway:
                 raise
             return other.call(method, *arguments)
+
+
+def _interface(wiring: Wiring, offer: Offer, max_batch_size: int) -> Interface:
+    signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
+    return interface_of(signature, offer.policy, max_batch_size, wiring.stateful)
+
+
+def _log_notes(name: str, offer: Offer) -> None:
+    for note in offer.notes:
+        logger.warning("%s: %s", name, note)
 
 
 def _as_served(graph: Graph, contract: Contract | None) -> Graph:

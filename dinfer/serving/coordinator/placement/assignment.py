@@ -129,6 +129,7 @@ class _Chooser(Generic[Worker]):
             worker
             for worker in self._open
             if (worker.spec.choice, worker.spec.needs) == (spec.choice, spec.needs)
+            and not spec.is_dedicated
             and (not usage.memory_bytes or fit_together([*worker.usages, usage]))
         ]
         # One with another version of this stage may have the weights.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import UsageError, listing
+from dinfer.ir.dialects.python import PYTHON
 
 Resources = Mapping[str, float]
 """Amounts by Ray's names for them."""
@@ -39,6 +40,11 @@ class WorkerSpec:
     @property
     def resources(self) -> Resources:
         return {**self.reserved, **self.needs}
+
+    @property
+    def is_dedicated(self) -> bool:
+        """Whether it ends with its one plan, since a process cannot forget what a script has imported."""
+        return self.choice.kind == PYTHON
 
 
 @dataclass(frozen=True)

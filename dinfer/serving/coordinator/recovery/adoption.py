@@ -93,6 +93,7 @@ def fingerprint(plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec]) -> s
     stages = [(stage.backend, stage.threads, stage.workers) for stage in plan.stages]
     stated = [info.normalization for info in wiring.signature.inputs]
     digest = hashlib.sha256(repr((plan.backends, stages, outside, stated)).encode())
+    digest.update(repr((wiring.name, wiring.version, wiring.stateful)).encode())
     digest.update(repr((wiring.signature.inputs, wiring.signature.outputs)).encode())
     for name, value in wiring.defaults.items():
         digest.update(name.encode())

@@ -24,6 +24,8 @@ class Statistics:
     """By batch size, as is the next."""
     run_ns: Mapping[int, int]
     last_request: float
+    steps: Sequence[tuple[int, int]] = ()
+    """Of an ensemble: the runs of each step, and their nanoseconds."""
 
     @property
     def run_count(self) -> int:

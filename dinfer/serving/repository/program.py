@@ -1,0 +1,85 @@
+"""A Python model in a repository: the config that its script is given, and the files that go with it."""
+
+import os
+from pathlib import Path
+
+from dinfer.errors import ModelError
+from dinfer.runtime.wire.generated.inference_pb2 import ModelConfig, ModelInstanceGroup
+from dinfer.serving.repository.entries import Configuration, Version
+
+SCRIPT = "model.py"
+PACKED_ENVIRONMENT = "EXECUTION_ENV_PATH"
+
+_MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
+_IDLE_MICROSECONDS = 1_000_000
+
+
+def normalized(stated: ModelConfig, name: str) -> ModelConfig:
+    """With what Triton fills in for a model of any kind."""
+    config = ModelConfig()
+    config.CopyFrom(stated)
+    config.name = name
+    if not config.version_policy.WhichOneof("policy_choice"):
+        config.version_policy.latest.num_versions = 1
+    sequences, most = config.sequence_batching, [config.max_batch_size] * bool(config.max_batch_size)
+    if config.HasField("dynamic_batching") and not config.dynamic_batching.preferred_batch_size:
+        config.dynamic_batching.preferred_batch_size.extend(most)
+    if sequences.HasField("oldest") and not sequences.oldest.preferred_batch_size:
+        sequences.oldest.preferred_batch_size.extend(most)
+    if config.HasField("sequence_batching") and not sequences.max_sequence_idle_microseconds:
+        sequences.max_sequence_idle_microseconds = _IDLE_MICROSECONDS
+    return config
+
+
+def wants_a_gpu(configuration: Configuration) -> bool:
+    return any(
+        group.kind == ModelInstanceGroup.KIND_GPU
+        or (group.kind == ModelInstanceGroup.KIND_AUTO and group.gpus)
+        for group in configuration.stated.instance_group
+    )
+
+
+def script_config(configuration: Configuration, name: str, instances: int, on_a_gpu: bool) -> ModelConfig:
+    """As Triton gives it to `auto_complete_config`, but true of the instances that dinfer starts."""
+    config = normalized(configuration.stated, name)
+    config.platform, config.backend = "", "python"
+    config.default_model_filename = configuration.file_name or SCRIPT
+    for buffer in ("input_pinned_memory", "output_pinned_memory"):
+        if not config.optimization.HasField(buffer):
+            getattr(config.optimization, buffer).enable = True
+    if config.HasField("sequence_batching") and (seconds := configuration.policy.get("sequence_timeout")):
+        config.sequence_batching.max_sequence_idle_microseconds = round(seconds * 1e6)
+    if sum(group.count or 1 for group in config.instance_group) != instances:
+        config.ClearField("instance_group")
+        config.instance_group.add(name=name, count=instances)
+    for index, group in enumerate(config.instance_group):
+        group.name, group.count = group.name or f"{name}_{index}", group.count or 1
+        if group.kind != ModelInstanceGroup.KIND_MODEL:
+            group.kind = ModelInstanceGroup.KIND_GPU if on_a_gpu else ModelInstanceGroup.KIND_CPU
+            group.gpus[:] = [0] * on_a_gpu  # Ray shows a worker only its own
+    return config
+
+
+def check_environment(configuration: Configuration, is_chosen: bool) -> list[str]:
+    """Gives notes. In the server's own Python, a script that names another could give other answers."""
+    if PACKED_ENVIRONMENT not in configuration.stated.parameters:
+        return []
+    if not is_chosen:
+        raise ModelError(
+            f"The config of {configuration.folder} has an {PACKED_ENVIRONMENT}, which dinfer does not "
+            "unpack. Install those packages in an environment and name it with `environment` in dinfer.yaml, "
+            "or remove the parameter to use the server's own packages."
+        )
+    return [f"It runs in the environment that is named for it, and not in its {PACKED_ENVIRONMENT}."]
+
+
+def shipped_files(configuration: Configuration, version: Version) -> dict[str, Path]:
+    """By their paths in the model's folder. A packed environment is left behind."""
+    folder, packed = configuration.folder, configuration.policy.get("parameters", {}).get(PACKED_ENVIRONMENT)
+    left = packed and Path(packed.replace(_MODEL_FOLDER, str(folder)))
+    paths = {Path(os.path.normpath(path)) for path, *_ in version.stamp}
+    return {
+        path.relative_to(folder).as_posix(): path
+        for path in sorted(paths)
+        if path.is_relative_to(folder) and os.path.isfile(path) and not (left and path.is_relative_to(left))
+    }
