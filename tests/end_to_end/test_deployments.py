@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import dinfer
+from dinfer import timers
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import UnavailableError, UsageError
 from dinfer.runtime.settings import WorkerSettings
@@ -200,7 +201,8 @@ def test_stop_frees_a_standalone_worker_when_the_coordinator_is_gone(tmp_path, r
         assert not client.describe().partitions
 
 
-def test_the_only_gateway_is_replaced_on_its_ports_if_it_dies_or_freezes(tmp_path, caplog):
+def test_the_only_gateway_is_replaced_on_its_ports_if_it_dies_or_freezes(tmp_path, caplog, shorten):
+    shorten(timers.GATEWAY_PROBE, 1)
     with (
         dinfer.serve(onnx_file(tmp_path, CHAIN), replicas=1) as server,
         dinfer.Client(server.address) as client,
@@ -217,8 +219,8 @@ def test_the_only_gateway_is_replaced_on_its_ports_if_it_dies_or_freezes(tmp_pat
             assert (server.gateways, client.status()["replacements"]) == ([server.address], 0)
 
 
-def test_a_server_with_no_name_ends_if_it_cannot_have_a_gateway(tmp_path, monkeypatch):
-    monkeypatch.setattr("dinfer.serving.coordinator.server.GATEWAY_SECONDS", 1)
+def test_a_server_with_no_name_ends_if_it_cannot_have_a_gateway(tmp_path, monkeypatch, shorten):
+    shorten(timers.NO_GATEWAY, 1)
     with (
         dinfer.serve(onnx_file(tmp_path, CHAIN), replicas=1) as server,
         dinfer.Client(server.address) as client,

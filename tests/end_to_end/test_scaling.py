@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 import dinfer
-from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer import timers
 from dinfer.errors import UnavailableError, UsageError
+from dinfer.machine import available_cores
 from dinfer.serving.coordinator.placement.resources import Cluster
 from dinfer.serving.coordinator.ray import actors
 from dinfer.serving.coordinator.scaling import autoscaler
@@ -164,10 +165,10 @@ def test_a_backend_whose_resource_no_node_has_is_absent(chain, caplog):
     assert "'cuda' needs 1 'GPU', but no node of this Ray has any 'GPU'" in caplog.text
 
 
-def test_where_a_node_may_come_it_is_waited_for(chain, monkeypatch, caplog):
+def test_where_a_node_may_come_it_is_waited_for(chain, monkeypatch, shorten, caplog):
     nodes = actors.cluster().nodes
     monkeypatch.setattr(actors, "cluster", lambda: Cluster(nodes, may_grow=True))
-    monkeypatch.setattr("dinfer.serving.coordinator.ray.launcher.NEW_NODE_SECONDS", 0.5)
+    shorten(timers.NEW_NODE, 0.5)
     with (
         caplog.at_level(logging.WARNING),
         pytest.raises(dinfer.Error, match=r"did not start .* with 1 'npu'"),

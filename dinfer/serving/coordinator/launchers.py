@@ -61,7 +61,8 @@ class Launcher(Protocol):
 
     def stop(self, handles: Sequence[Any], gently: bool) -> None: ...
 
-    def close(self) -> None: ...
+    def dismiss_probes(self) -> None:
+        """Ends the processes that it started ahead of need."""
 
 
 class ThreadLauncher:
@@ -90,5 +91,5 @@ class ThreadLauncher:
         for worker in handles:
             worker.close()
 
-    def close(self) -> None:
+    def dismiss_probes(self) -> None:
         pass

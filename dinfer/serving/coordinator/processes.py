@@ -59,7 +59,9 @@ class Processes:
             case calls.Load():
                 return _load(self._client(call.number), call)
             case calls.Unload():
-                return _unload(self._client(call.number), [each.plan.spec.id for each in call.replicas])
+                for replica in call.replicas:
+                    self._client(call.number).unload(replica.plan.spec.id)
+                return None
             case calls.Link():
                 return _link(self._client(call.number), self.clients.get(call.peer_number))
             case calls.Forget():
@@ -90,7 +92,7 @@ class Processes:
                 gateway.kill()
         for number, client in _taken(self.clients):
             client.close(unload=number not in spared)
-        self.launcher.close()
+        self.launcher.dismiss_probes()
         self.launcher.stop([handle for key, handle in _taken(self.handles) if key not in spared], gently=True)
 
     def _client(self, number: int) -> WorkerClient:
@@ -158,11 +160,6 @@ def _load(client: WorkerClient, call: calls.Load) -> list[Error | None]:
         if time.monotonic() > end:
             break
     return outcomes
-
-
-def _unload(client: WorkerClient, plan_ids: Sequence[str]) -> None:
-    for plan_id in plan_ids:
-        client.unload(plan_id)
 
 
 def _link(client: WorkerClient, peer: WorkerClient | None) -> bool:

@@ -9,14 +9,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
 
+from dinfer import timers
 from dinfer.compiler.network import ModelSource
 from dinfer.compiler.planner import Plan
+from dinfer.compiler.planner.place import size_for_one_machine
 from dinfer.errors import UnavailableError
+from dinfer.machine import available_cores
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.manager import ModelManager
 from dinfer.serving.coordinator.models.sources import named_models, open_repository, stem_of
 from dinfer.serving.coordinator.models.versions import Defaults
 from dinfer.serving.coordinator.processes import Processes
+from dinfer.serving.coordinator.ray.embedded import import_ray
 from dinfer.serving.coordinator.ray.session import EMBEDDED, is_running, ray_address, ray_session
 from dinfer.serving.coordinator.recovery.snapshot import left_running
 from dinfer.serving.coordinator.settings import ServerSettings
@@ -25,8 +29,6 @@ from dinfer.serving.coordinator.threads import in_background
 from dinfer.serving.repository import SingleModel
 
 logger = logging.getLogger(__name__)
-
-GATEWAY_SECONDS = 60.0  # for which a server that has no name may be without one
 
 
 class Server:
@@ -61,7 +63,8 @@ class Server:
         seen = time.monotonic()
         while not self._closed.wait(1):
             seen = time.monotonic() if self.deployment or self.gateways else seen
-            if (time.monotonic() - seen > GATEWAY_SECONDS or not is_running()) and not self._closed.is_set():
+            is_lost = time.monotonic() - seen > timers.NO_GATEWAY.seconds or not is_running()
+            if is_lost and not self._closed.is_set():
                 raise UnavailableError(f"The gateway at {self.address} has died, or its Ray has.")
 
     def close(self) -> None:
@@ -90,8 +93,9 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         repository = open_repository(
             model, settings.name, settings.signature, settings.plan, settings.load, remotes, changes, required
         )
-        embedded = cleanup.enter_context(ray_session(settings.ray))
-        # Left until now, Ray is imported while an embedded one starts.
+        # Left until now, Ray is imported after a wrong file is reported, and while an embedded one starts.
+        import_ray()
+        from dinfer.serving.coordinator.ray.actors import import_classes
         from dinfer.serving.coordinator.ray.directory import deployment_name
         from dinfer.serving.coordinator.ray.gateways import RayGateways
         from dinfer.serving.coordinator.ray.launcher import RayLauncher
@@ -99,6 +103,8 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         from dinfer.serving.coordinator.ray.node_probe import NodeProbe
         from dinfer.serving.coordinator.recovery.search import find_actors, take_snapshot
 
+        import_classes()
+        embedded = cleanup.enter_context(ray_session(settings.ray))
         is_named = joins or settings.deployment is not None or settings.gateways > 1
         name = deployment_name(settings.deployment, settings.name or stem_of(model)) if is_named else None
         namespace = Namespace(NodeProbe(embedded, "otel" if gateway.trace_variables else ""), name)
@@ -109,18 +115,23 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         snapshot = take_snapshot(name, found, gateways)
         gateways.check_room({node for _, _, node in snapshot.gateways})
 
-        processes = Processes(remotes, RayLauncher(namespace, settings.workers), gateways)
+        is_single = isinstance(repository, SingleModel)
+        launcher = RayLauncher(
+            namespace, settings.workers, _first_workers(settings) if embedded and is_single else 1
+        )
+        processes = Processes(remotes, launcher, gateways)
         deployment = Deployment(processes, snapshot if is_named else None, settings.gateways, not embedded)
         namespace.on_stop = cleanup.callback(deployment.close)
         defaults = Defaults(settings.load, settings.policy, settings.signature, settings.plan, embedded)
         manager = ModelManager(repository, deployment, defaults, named, settings.watch)
         try:
             namespace.check_wanted()
-            manager.load_all(need_one=isinstance(repository, SingleModel) or not changes)
+            manager.load_all(need_one=is_single or not changes)
         except BaseException:
             if deployment.is_left_running and not namespace.is_stopped:
                 logger.warning("%s", left_running(name))
             raise
+        launcher.dismiss_probes()
         if changes:
             in_background("models", lambda: manager.keep_up(gateways.commands))
             cleanup.callback(gateways.commands.put, None)
@@ -130,3 +141,12 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
             server.close()
             namespace.check_wanted()
         return server
+
+
+def _first_workers(settings: ServerSettings) -> int:
+    """Those that one model will get on this machine, as far as that is known before it is planned."""
+    load = settings.load
+    if load.backends or load.resources or settings.remote or settings.plan:
+        return 1
+    stages = load.stages or 1
+    return stages * size_for_one_machine(stages, available_cores(), load.replicas, load.threads).replicas

@@ -37,10 +37,7 @@ _NODE_GROUP_LABEL = "ray.io/node-group"
 
 _ROLES: Mapping[str, tuple[str, Mapping[str, int]]] = {
     WORKER: ("dinfer_workers.actor:WorkerActor", {}),
-    GATEWAY: (
-        "dinfer.serving.gateway.server:Gateway",
-        {"max_concurrency": 8},
-    ),
+    GATEWAY: ("dinfer.serving.gateway.server:Gateway", {"max_concurrency": 8}),
     COORDINATOR: ("dinfer.serving.detached:Coordinator", {"max_restarts": -1}),
 }
 
@@ -264,6 +261,12 @@ def stop(actors: Sequence[Any], seconds: float = STOP_SECONDS) -> None:
                 result(call, "an actor", deadline - time.monotonic())
     for actor in actors:
         kill(actor)
+
+
+def import_classes() -> None:
+    """It needs no running Ray, and would otherwise delay the first actors."""
+    for role in (WORKER, GATEWAY):
+        pkgutil.resolve_name(_ROLES[role][0])
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dinfer import timers
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import BackendError
 from dinfer.runtime.settings import WorkerSettings, seconds_to_finalize
@@ -13,9 +14,6 @@ from dinfer.serving.coordinator.placement.resources import Cluster, Traits, Work
 from dinfer.serving.coordinator.ray import actors
 from dinfer.serving.coordinator.ray.namespace import Namespace
 from dinfer.serving.coordinator.ray.records import Record
-
-# For an autoscaler to start a machine, and for that to fetch its image.
-NEW_NODE_SECONDS = 600.0
 
 _UNKNOWN = Traits({}, 1)  # its library may be only on nodes that are yet to come
 
@@ -30,10 +28,12 @@ class WorkerHandle:
 
 
 class RayLauncher:
-    def __init__(self, namespace: Namespace, settings: WorkerSettings) -> None:
+    def __init__(self, namespace: Namespace, settings: WorkerSettings, first_workers: int = 1) -> None:
+        """So many workers for the first backend start side by side, without waiting for a plan."""
         self._namespace, self._nodes, self._settings = namespace, namespace.nodes, settings
         self._traits: dict[str, Traits] = {}  # by kind, as are the probes
-        self._probes: dict[str, Any] = {}
+        self._probes: dict[str, list[Any]] = {}
+        self._first_workers = first_workers
 
     def traits(self, choice: BackendChoice) -> Traits:
         """Another process reads them, so that no engine is imported here."""
@@ -48,10 +48,11 @@ class RayLauncher:
         return self._nodes.cluster(choices, patient)
 
     def launch(self, spec: WorkerSpec, token: str) -> WorkerHandle:
-        if spec.resources or spec.node:
+        if spec.resources or (spec.node and not self._nodes.is_needless()):
             self._dismiss(spec.choice.kind)
-        actor = self._probes.pop(spec.choice.kind, None)
-        if actor is None:
+        try:
+            actor = self._probes[spec.choice.kind].pop(0)
+        except LookupError:
             actor = self._namespace.launch(actors.WORKER, spec.choice, spec.resources, spec.node)
         kept = Record(self._settings, token, spec).packed() if self._namespace.name else None
         return WorkerHandle(
@@ -62,7 +63,7 @@ class RayLauncher:
         what, seconds = f"a worker for {handle.spec.choice.name!r}", actors.START_SECONDS
         if resources := handle.spec.resources:
             what += f" with {in_words(resources)}"
-            seconds = NEW_NODE_SECONDS if actors.cluster().may_grow else seconds
+            seconds = timers.NEW_NODE.seconds if actors.cluster().may_grow else seconds
         check = self._nodes.watch(handle.spec.node)
         address, handle.node = actors.result(handle.starting, what, seconds, cancelled, check)
         return address, handle.node
@@ -79,17 +80,18 @@ class RayLauncher:
             [handle.actor for handle in handles if gently and handle.node], actors.STOP_SECONDS + more
         )
 
-    def close(self) -> None:
+    def dismiss_probes(self) -> None:
         for kind in list(self._probes):
             self._dismiss(kind)
 
     def _probe(self, choice: BackendChoice) -> Traits:
-        """Most go on as the first worker."""
-        probe = self._probes[choice.kind] = self._namespace.launch(actors.WORKER, choice, None)
+        """Most go on as the first workers."""
+        count, self._first_workers = self._first_workers, 1
+        probes = [self._namespace.launch(actors.WORKER, choice, None) for _ in range(count)]
+        self._probes[choice.kind] = probes
         try:
-            found = Traits(
-                *actors.result(actors.submit(probe, "traits", choice.kind), f"a worker for {choice.kind!r}")
-            )
+            first, *_ = [actors.submit(probe, "traits", choice.kind) for probe in probes]
+            found = Traits(*actors.result(first, f"a worker for {choice.kind!r}"))
         except BackendError:
             found = _UNKNOWN
         except BaseException:
@@ -100,5 +102,5 @@ class RayLauncher:
         return found
 
     def _dismiss(self, kind: str) -> None:
-        if (probe := self._probes.pop(kind, None)) is not None:
+        for probe in self._probes.pop(kind, ()):
             actors.kill(probe)
