@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dinfer.errors import UsageError
 from dinfer.formatting import format_bytes, parse_size
 
 
@@ -85,7 +86,14 @@ def _dict_of(admits: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 # Single values
 
-SWITCH = Kind(expected="true or false", convert=bool, flag_type=bool, in_yaml=_exactly(bool))
+
+def _switch(value: Any) -> bool:
+    if isinstance(value, str | bytes):  # "false", as from a variable, would turn it on
+        raise TypeError
+    return bool(value)
+
+
+SWITCH = Kind(expected="true or false", convert=_switch, flag_type=bool, in_yaml=_exactly(bool))
 OBJECT = Kind(expected="an object", convert=_same, flag_type=None)
 
 
@@ -131,20 +139,28 @@ def count(most: float = math.inf) -> Kind:
 COUNT = count(2**63 - 1)
 SMALL_COUNT = count(2**31 - 1)  # for what is sent in 32 bits
 
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except UsageError:
+        raise Unsuited("a size such as 64MiB or 1GiB", text) from None
+
+
 SIZE = Kind(
     expected="a size of 1 byte or more",
-    convert=count().convert,
+    convert=COUNT.convert,
     metavar="SIZE",
-    from_flag=parse_size,
+    from_flag=_size,
     to_flag=lambda size: format_bytes(size).replace(" ", ""),
     in_yaml=_exactly(int, str),
-    from_yaml=lambda value: parse_size(value) if isinstance(value, str) else value,
+    from_yaml=lambda value: _size(value) if isinstance(value, str) else value,
 )
 PORT = Kind(
     expected="a number from 0 to 65535",
     # An int's subclass may say that the port is only the usual one.
     convert=_only(
-        lambda port: 0 <= port <= 65535, lambda port: port if isinstance(port, int) else int(+port)
+        lambda port: 0 <= port <= 65535, lambda port: port if isinstance(port, int) else operator.index(port)
     ),
     flag_type=int,
     metavar="PORT",

@@ -107,6 +107,8 @@ def test_a_value_is_the_same_however_it_is_given(tmp_path, name, value, flags, y
         ("batch_delay", 1e6, "1e6", "1000000"),
         ("sequence_timeout", 1e13, "1e13", "10000000000000"),
         ("worker_memory", 0, "0", "0"),
+        ("worker_memory", 2**64, "16777216TiB", "16777216TiB"),
+        ("worker_memory", "lots", "lots", "lots"),
     ],
 )
 def test_a_limit_is_the_same_however_it_is_given(tmp_path, name, value, flag, yaml):
@@ -139,6 +141,12 @@ def test_a_limit_is_the_same_however_it_is_given(tmp_path, name, value, flag, ya
 def test_python_may_give_a_value_of_a_like_type(name, given, used):
     found = getattr(ServeOptions(**{name: given}), name)
     assert (found, type(found)) == (used, type(used))
+
+
+@pytest.mark.parametrize(("name", "given"), [("insecure", "false"), ("fp16", "0"), ("grpc_port", 8001.5)])
+def test_python_may_not_give_a_value_that_would_be_misread(name, given):
+    with pytest.raises(UsageError, match=f"^{name} must be "):
+        ServeOptions(**{name: given})
 
 
 @pytest.mark.parametrize("text", ["fp16: 'no'", "stages: true", "stages: null", "plan: ../p", "samples: []"])
