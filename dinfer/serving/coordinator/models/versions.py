@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dinfer.compiler.planner import Plan
-from dinfer.compiler.planner.estimates.machine import available_cores
 from dinfer.compiler.planner.lineup import line_up
 from dinfer.errors import Error, UnavailableError, listing
 from dinfer.ir.dialects import get_dialect
 from dinfer.ir.graph import Graph
 from dinfer.loading import pick_graph
+from dinfer.machine import available_cores
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.runtime.wiring import Wiring
