@@ -11,20 +11,19 @@ from dinfer.ir.dialects.files import files_of
 from dinfer.ir.graph import Graph
 from dinfer.serving.repository.entries import Stamp, Version, stamp_of
 from dinfer.serving.repository.together import ReadTogether
-from dinfer.serving.repository.writing import check_finished
+from dinfer.serving.repository.writing import check_finished, check_no_copy_is_seen
 
 
 class Snapshots:
     def __init__(self, may_change: bool) -> None:
-        """Where files are not expected to change, whoever started the server has said that they are whole."""
+        """Where files are not expected to change, only a clear sign of a copy keeps one from being read."""
         self._may_change, self._together = may_change, ReadTogether()
 
     def read(self, version: Version) -> Mapping[str, Graph]:
         if not isinstance(version.source, str | os.PathLike):
             return read_graphs(version.source)
-        if self._may_change:
-            check_finished(files_of(Path(version.source)))
-        with self._together.reading(Path(version.source)) if self._may_change else contextlib.nullcontext():
+        (check_finished if self._may_change else check_no_copy_is_seen)(files_of(Path(version.source)))
+        with self._together.reading(Path(version.source)):
             graphs = read_graphs(version.source)
             _check_unchanged(version)
         return graphs

@@ -2,20 +2,29 @@
 
 Nothing in the files need tell one export from the next: after more training, even the lengths are the same.
 So files that were read together are read again only when all of them have been written, or none.
+A first read has only their ages to go by.
 """
 
 import contextlib
 import hashlib
+import logging
 import os
+import time
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from dinfer import timers
 from dinfer.errors import ModelError, listing
 from dinfer.ir.dialects.files import data_files_of
+from dinfer.serving.repository.writing import check_no_drafts
+
+logger = logging.getLogger(__name__)
 
 # Files that were written further apart than this are not of one copy.
 ONE_COPY_SECONDS = 600.0
+# And those that were written closer than this are of one export.
+_ONE_EXPORT_SECONDS = 1.0
 
 
 class _State(NamedTuple):
@@ -36,13 +45,15 @@ class ReadTogether:
 
     def forget(self, files: Collection[Path]) -> None:
         for path in files:
-            self._last_read.pop(path, None)
+            self._last_read[path] = "", {}
 
     @contextlib.contextmanager
     def reading(self, model: Path) -> Iterator[None]:
         """Raises a ModelError if only some of its files are new. A read that fails is not remembered."""
         checksums, folder = data_files_of(model), os.path.realpath(model.parent)
         now = dict(_states_of([model, *checksums]))
+        if model not in self._last_read and len(now) > 1:
+            _check_first(model, checksums, now)
         earlier_folder, earlier = self._last_read.get(model, ("", {}))
         # A link that is pointed at another folder changes all its files at once.
         if folder == earlier_folder and model in now:
@@ -59,11 +70,35 @@ def _check(
     if not new or not old or _ends_a_copy(new, old, earlier, now):
         return
     if not all(_has_checksum(path, checksums[path]) for path in (old if model in new else new)):
-        changed, unchanged = (listing((os.path.relpath(x, model.parent) for x in xs), 3) for xs in (new, old))
         raise ModelError(
-            f"Only some of the files of {model} are new: {changed}, but not {unchanged}. It will be loaded "
-            "when the rest have been copied; if they are to stay as they are, `touch` them."
+            f"{_partly_new(model, new, old)} It will be loaded when the rest have been copied; "
+            "if they are to stay as they are, `touch` them."
         )
+
+
+def _check_first(model: Path, checksums: Mapping[Path, str], now: Mapping[Path, _State]) -> None:
+    """Files of different ages may also be a slow download or an edited graph, so age alone refuses none."""
+    latest = max(state.changed for state in now.values())
+    old = [path for path, state in now.items() if latest - state.changed > _ONE_EXPORT_SECONDS]
+    new, age = [path for path in now if path not in old], abs(time.time() - latest)
+    check_no_drafts(old, latest - _ONE_EXPORT_SECONDS)
+    if not old or age > ONE_COPY_SECONDS:
+        return
+    doubtful = old if model in new else new
+    for path in doubtful:
+        if checksums.get(path) and not _has_checksum(path, checksums[path]):
+            raise ModelError(
+                f"{_partly_new(model, new, old)} The graph states another checksum for {path.name!r}."
+            )
+    if (pause := timers.COPY_PAUSE.seconds - age) > 0 and not all(map(checksums.get, doubtful)):
+        logger.info("%s Waiting in case the rest are being copied.", _partly_new(model, new, old))
+        time.sleep(pause)  # if any come, the read finds that its files have changed
+        check_no_drafts(old, latest - _ONE_EXPORT_SECONDS)
+
+
+def _partly_new(model: Path, new: Collection[Path], old: Collection[Path]) -> str:
+    changed, unchanged = (listing((os.path.relpath(x, model.parent) for x in xs), 3) for xs in (new, old))
+    return f"Only some of the files of {model} are new: {changed}, but not {unchanged}."
 
 
 def _ends_a_copy(

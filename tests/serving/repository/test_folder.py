@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import dinfer
+from dinfer import timers
 from dinfer.errors import UnavailableError
 from dinfer.ir.graph import TensorInfo
-from dinfer.serving.repository import Folder, SingleModel, writing
+from dinfer.serving.repository import Folder, SingleModel
 from tests.support.models import tflite_file, tflite_graph, tflite_layer
 from tests.support.repositories import WIDTH, put, scaler, scaler_with_external_data
 
@@ -148,7 +149,7 @@ def test_a_file_that_was_given_its_size_first_is_read_only_once_it_is_filled(tmp
     with pytest.raises(UnavailableError, match="weights has parts that are not yet written"):
         read_watched(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "HOLES_SETTLE_SECONDS", 0)
+        patch.setenv(timers.HOLES_SETTLE.variable, "0")
         assert read_watched(tmp_path)[-1] == 0  # by now, a sparse file
     (tmp_path / "weights").write_bytes(content)
     assert read_watched(tmp_path)[-1] == 3

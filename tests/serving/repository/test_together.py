@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
-from dinfer.errors import ModelError
+from dinfer import timers
+from dinfer.errors import ModelError, UnavailableError
 from dinfer.serving.repository import Folder, SingleModel, together
 from tests.support.models import onnx_model
 from tests.support.repositories import WIDTH, put, scaler
@@ -37,11 +38,13 @@ class Served:
     def __init__(self, root, alone):
         self.folder = export(root / "models/m/1", 1)
         self._exports = (root / str(n) for n in itertools.count())
-        self.open = lambda: (
-            SingleModel(self.folder / "model.onnx", "m", True) if alone else Folder(root / "models", True)
-        )
-        self.repository = self.open()
-        assert self.read() == {1}
+        self._alone = alone
+        assert self.start() == {1}
+
+    def start(self, watch=True):
+        model, models = self.folder / "model.onnx", self.folder.parent.parent
+        self.repository = SingleModel(model, "m", watch) if self._alone else Folder(models, watch)
+        return self.read()
 
     def copy(self, number, *names, **options):
         source = export(next(self._exports), number, **options)
@@ -130,20 +133,80 @@ def test_a_link_to_another_folder_changes_all_files_at_once(served, tmp_path):
     assert served.read() == {1, 2}
 
 
-def test_a_server_that_starts_within_a_copy_takes_the_rest(served, monkeypatch):
-    """The old files are made to seem a day old, since no call sets the time of a change."""
+@pytest.fixture
+def aged(served, monkeypatch, shorten):
+    """The files are made to seem a day old, since no call sets the time of a change."""
     states_of, split = together._states_of, max((served.folder / x).stat().st_ctime for x in FILES)
 
-    def aged(files):
+    def older(files):
         for path, state in states_of(files):
             yield path, state._replace(changed=state.changed - 86400 * (state.changed <= split))
 
-    monkeypatch.setattr(together, "_states_of", aged)
+    monkeypatch.setattr(together, "_states_of", older)
+    shorten(timers.COPY_PAUSE, 0)
     time.sleep(0.02)  # a tick of the file system's clock
+    return served
+
+
+def test_a_server_that_starts_within_a_copy_takes_the_rest(aged):
+    aged.copy(2, "model.onnx")
+    assert aged.start() == {1, 2}
+    aged.copy(2, "a")
+    aged.waits()
+    aged.copy(2, "b")
+    assert aged.read() == {2}
+
+
+@pytest.mark.parametrize("watch", [False, True])
+@pytest.mark.parametrize("first", [["model.onnx"], ["a"], ["a", "b"], ["model.onnx", "a"]])
+def test_a_start_reads_nothing_if_the_rest_of_a_copy_comes_soon(aged, monkeypatch, shorten, first, watch):
+    shorten(timers.COPY_PAUSE, 60)
+    aged.copy(2, *first)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", lambda _: aged.copy(2, *set(FILES).difference(first)))
+        with pytest.raises(UnavailableError, match="changed while it was read"):
+            aged.start(watch)
+    assert aged.start(watch) == {2}
+
+
+@pytest.mark.parametrize("draft", [".b.x7Qz1a", "b.part", "b.3fA09c1E", "b_.gstmp"])
+def test_a_start_sees_a_file_that_is_being_copied_under_another_name(aged, draft):
+    aged.copy(2, "model.onnx", "a")
+    (aged.folder / draft).write_bytes(np.full(WIDTH, 2, np.float32))
+    with pytest.raises(UnavailableError, match=f"b is about to be replaced by {draft}"):
+        aged.start(watch=False)
+    (aged.folder / draft).rename(aged.folder / "b")
+    assert aged.start(watch=False) == {2}
+
+
+def test_a_graph_that_was_edited_alone_is_served_whatever_else_is_new_beside_it(aged):
+    aged.copy(2, "model.onnx")
+    put(aged.folder, {"a.sha256": "", "b.log": "", "other.part": ""})
+    assert aged.start(watch=False) == {1, 2}
+
+
+def test_a_start_goes_by_checksums_where_there_are_some(aged, monkeypatch, shorten):
+    shorten(timers.COPY_PAUSE, 60)
+    monkeypatch.setattr(time, "sleep", pytest.fail)
+    aged.copy(2, "model.onnx", checksums=True)
+    with pytest.raises(ModelError, match="states another checksum for 'a'"):
+        aged.start(watch=False)
+    aged.copy(1, "model.onnx", checksums=True)
+    assert aged.start(watch=False) == {1}
+
+
+def test_a_start_sees_a_file_that_is_being_overwritten_in_place(served):
+    with (served.folder / "a").open("r+b"), pytest.raises(UnavailableError, match="open for writing"):
+        served.start(watch=False)
+
+
+def test_an_ordinary_start_does_not_wait(served, monkeypatch):
+    monkeypatch.setattr(time, "sleep", pytest.fail)
+    served.copy(2, *FILES)
+    assert served.start(watch=False) == {2}
+
+
+def test_files_that_change_while_a_server_starts_are_taken_together_or_not_at_all(served):
+    served.start(watch=False)
     served.copy(2, "model.onnx")
-    served.repository = served.open()
-    assert served.read() == {1, 2}
-    served.copy(2, "a")
     served.waits()
-    served.copy(2, "b")
-    assert served.read() == {2}
