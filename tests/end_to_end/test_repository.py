@@ -16,7 +16,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 import dinfer
-from dinfer.serving.coordinator.models import manager
+from dinfer import timers
 from dinfer.testing import RemoteFaults
 from tests.support.command import command
 from tests.support.engines import own_engine
@@ -44,7 +44,7 @@ def serving(folder, **settings):
         pytest.MonkeyPatch.context() as patch,
         contextlib.ExitStack() as stack,
     ):
-        patch.setattr(manager, "WATCH_SECONDS", 0.2)
+        patch.setenv(timers.WATCH.variable, "0.2")
         server = stack.enter_context(dinfer.serve(folder, allow_model_control=True, **settings))
         yield SimpleNamespace(
             folder=folder,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from queue import Empty
 
+from dinfer import timers
 from dinfer.client.messages import UNLOADED
 from dinfer.compiler.planner import Plan
 from dinfer.errors import (
@@ -29,8 +30,6 @@ from dinfer.serving.repository import Entry, Repository, Stamp, Version
 from dinfer.serving.repository.dependencies import owner_of, with_steps
 
 logger = logging.getLogger(__name__)
-
-WATCH_SECONDS = 1.0
 
 
 class ModelManager:
@@ -59,18 +58,21 @@ class ModelManager:
         newest = (next(iter(model.versions.values()), None) for model in list(self._models.values()))
         return {name: plan for version in newest if version for name, plan in version.plans.items()}
 
-    def load_all(self, need_one: bool) -> None:
+    def load_all(self, need_one: bool, requested: Mapping[str, str]) -> None:
+        """`requested` is what clients had an earlier coordinator load."""
         found = self._last_scan = self._repository.scan()
         self._enrol(found)
         for name, stamp in found.items():
             self._models[name].vouched = stamp
+            if name in requested:
+                self._models[name].demand = Demand.REQUESTED
         wanted = [name for name, model in self._models.items() if model.is_wanted]
         self._held_back = [] if need_one and len(wanted) == 1 else None
         while due := [
             name for name, model in self._models.items() if model.is_wanted and model.stamp is None
         ]:
             for name in due:
-                self._update(name, found[name])
+                self._update(name, found[name], config=requested.get(name, ""))
             self._want_steps()
         self._check_ensembles()
         errors, self._held_back = self._held_back or [], None
@@ -83,7 +85,7 @@ class ModelManager:
 
     def keep_up(self, commands: Commands) -> None:
         """Obeys clients and follows the repository, until it is given None."""
-        reported, due = "", time.monotonic() + WATCH_SECONDS
+        reported, due = "", time.monotonic() + timers.WATCH.seconds
         while True:
             with contextlib.suppress(Empty):
                 if (asked := commands.get(timeout=max(due - time.monotonic(), 0))) is None:
@@ -96,7 +98,7 @@ class ModelManager:
                 except Exception as error:
                     if commands.empty() and brief(error) != reported:  # or the server may be stopping
                         logger.warning("%s", reported := brief(error))
-                due = time.monotonic() + WATCH_SECONDS
+                due = time.monotonic() + timers.WATCH.seconds
 
     def _obey(self, command: Command, answer: Callable[[Error | None], None]) -> None:
         failure = None
@@ -162,7 +164,7 @@ class ModelManager:
         earlier = self._override_for(name, found[name])
         for each in with_steps([name], steps_of):
             own = self._models[each]
-            own.demand = Demand.NAMED if each == name or own.demand is Demand.NAMED else Demand.STEP
+            own.demand = Demand.REQUESTED if each == name else own.demand if own.is_wanted else Demand.STEP
             own.failures = {}
             self._repository.trust(found[each])
             self._update(each, found[each], config=config if each == name else "")
@@ -181,7 +183,7 @@ class ModelManager:
         models.setdefault(name, Record(Demand.NONE))
         steps = with_steps([name], models.steps_of) if with_its_steps else []
         models[name].unload(Demand.UNLOADED)
-        others = (key for key, model in models.items() if model.demand is Demand.NAMED or key not in steps)
+        others = (key for key, model in models.items() if model.demand is not Demand.STEP or key not in steps)
         for step in set(steps) - set(with_steps(others, models.steps_of)):
             if models[step].demand is Demand.STEP:
                 models[step].unload(Demand.NONE)
@@ -301,7 +303,8 @@ class ModelManager:
             offers += [offer for version in model.versions.values() for offer in version.offers]
             absences += [Absence(name, version, failure.text) for version, failure in model.failures.items()]
             absences += [Absence(name, "", UNLOADED)] if not model.is_wanted else []
-        self._deployment.offer(Catalogue(offers, absences))
+        requested = {name: x.override for name, x in self._models.items() if x.demand is Demand.REQUESTED}
+        self._deployment.offer(Catalogue(offers, absences, requested))
         self._is_stale = False
 
 
