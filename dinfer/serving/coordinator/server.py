@@ -126,7 +126,8 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         manager = ModelManager(repository, deployment, defaults, named, settings.watch)
         try:
             namespace.check_wanted()
-            manager.load_all(need_one=is_single or not changes)
+            earlier = snapshot.catalogue if gateway.allow_model_control else None
+            manager.load_all(is_single or not changes, earlier.requested if earlier else {})
         except BaseException:
             if deployment.is_left_running and not namespace.is_stopped:
                 logger.warning("%s", left_running(name))

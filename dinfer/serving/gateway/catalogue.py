@@ -110,3 +110,5 @@ class Catalogue:
     offers: Sequence[Offer] = ()
     absences: Sequence[Absence] = ()
     """What the repository has, but is not served."""
+    requested: Mapping[str, str] = field(default_factory=dict)
+    """For the next coordinator: the models that clients have loaded, each with its config, if it got one."""

@@ -17,6 +17,9 @@ class Demand(Enum):
     STEP = auto()
     """It is wanted only because an ensemble is."""
     NAMED = auto()
+    """By the operator."""
+    REQUESTED = auto()
+    """By a client."""
     UNLOADED = auto()
     """It stays so until a client loads it, or one of its ensembles."""
 
@@ -50,7 +53,7 @@ class Record:
 
     @property
     def is_wanted(self) -> bool:
-        return self.demand in (Demand.STEP, Demand.NAMED)
+        return self.demand not in (Demand.NONE, Demand.UNLOADED)
 
     def steps(self, as_served: bool) -> list[Step]:
         """Of its loaded versions, and of its entry unless `as_served` and one is loaded."""
