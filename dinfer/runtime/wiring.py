@@ -113,7 +113,7 @@ def wire(
             n: _own_copy(constant_value(graph, n)) for n in graph.outputs if n in graph.constants
         },
         stage_backends=tuple(stage.backend for stage in plan.stages),
-        stateful=dialect.keeps_state(graph) or bool(graph.shared_variables),
+        stateful=dialect.keeps_state(graph) or bool(graph.shared_variables or graph.controls),
         shared_variables=variables,
         defaults=graph.left_out | {each.before: each.initial for each in variables},
     )

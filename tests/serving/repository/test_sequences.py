@@ -1,5 +1,7 @@
 """`sequence_batching` against a model. The judge is a loop on onnxruntime that carries the state itself."""
 
+import os
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +16,7 @@ from dinfer.loading import load_graph
 from dinfer.options.model import LoadOptions
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wire.graphs import GraphDecoder, GraphEncoder
+from dinfer.runtime.wiring import wire
 from dinfer.serving.repository import Folder
 from dinfer.serving.repository.contract import bind
 from dinfer_workers.backends.onnxruntime.backend import _Session
@@ -24,8 +27,10 @@ from tests.support.sequence_models import (
     CASES,
     CONTROLLED,
     FROM_FILE,
+    RAMP,
     ROW,
     SUM,
+    ZEROS,
     Case,
     control,
     decoder,
@@ -100,6 +105,39 @@ def test_a_fallback_keeps_the_state(tmp_path, monkeypatch, name):
         monkeypatch.setattr(_Session, "_compute", lambda *_: 1 / 0)
         assert_follows(model, CASES[name], path)
         assert len(model.degraded) == len(model.plan.partitions)
+
+
+def random_case(draw):
+    """Any layer may read any state, and any value may be the next of one."""
+    states = ["g", "h", "i"][: draw.randint(1, 3)]
+    names, layers = ["x", "w", *states], []
+    for index in range(draw.randint(4, 12)):
+        op = draw.choice(["Add", "Add", "Sub", "Sin", "Tanh", "Identity", "Neg"])
+        operands = [draw.choice(names[-3:]), *draw.sample(names, op in ("Add", "Sub"))]
+        layers.append(f"t{index} = {op}({', '.join(operands)})")
+        names.append(f"t{index}")
+    following = {name: draw.choice(names[2:]) for name in states}
+    shown = dict.fromkeys([names[-1], draw.choice(names[2:])])
+    sides = ["x", *states], dict.fromkeys([*shown, *following.values()])
+    inputs, outputs = (", ".join(f"float[1, 4] {name}" for name in side) for side in sides)
+    return Case(
+        f"({inputs}) => ({outputs}) {{ {' '.join(layers)} }}",
+        "".join(listed("output", name, [1, 4]) for name in shown)
+        + sequences(*(state(name, [1, 4], output=following[name]) for name in states)),
+        dict.fromkeys(states, ZEROS),
+        following=following,
+        constants={"w": RAMP},
+    )
+
+
+@pytest.mark.parametrize("seed", range(20 * int(os.environ.get("DINFER_EFFORT", "1"))))
+def test_random_models_in_random_plans(tmp_path, seed):
+    case = random_case(draw := random.Random(seed))
+    path = case.add_to(tmp_path, "m")
+    backends = draw.choice(["onnxruntime", "mock,onnxruntime", "mock,reference"])
+    options = {"stages": draw.randint(1, 6), "optimize": draw.random() < 0.7, "keep_slivers": True}
+    with loaded(bound(tmp_path).graph, backends=backends, fallback=False, **options) as model:
+        assert_follows(model, case, path)
 
 
 def test_each_stage_holds_its_own_blocks_cache(tmp_path):
@@ -196,6 +234,8 @@ def test_controls_take_the_models_shapes_and_are_hidden(tmp_path):
     add_model(tmp_path, "m", text, sequences(*fields, control("id", "CORRID", "data_type: TYPE_STRING")))
     found = bound(tmp_path)
     assert list(found.contract.inputs) == ["x"]
+    with loaded(found.graph) as model:
+        assert wire(model.plan, "m")[0].stateful
     assert found.controls == (
         ("start", "start", "INT32", (), (b"\5\0\0\0", b"\xff" * 4)),
         ("end", "end", "FP32", (1, 1), (bytes(4), np.float32(1).tobytes())),

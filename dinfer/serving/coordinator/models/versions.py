@@ -129,6 +129,7 @@ class VersionLoader:
                 interfaces[name] = _interface(wiring, offer, listed.max_batch_size if listed and terms else 0)
                 _log_notes(name, offer)
                 # These were for the first signature.
+                policy = replace(policy, controls=(), needs_sequence=False)
                 tuning = replace(settings.tuning, samples=())
                 constraints = replace(settings.constraints, pins={})
                 settings, notes = replace(settings, shapes=None, tuning=tuning, constraints=constraints), []
