@@ -20,10 +20,16 @@ _COMMAND = Path(sys.executable).with_name("dinfer")
 _TUNING_SAMPLES = 16
 
 
-@contextlib.contextmanager
-def start(models: Sequence[Model], *flags: object, cache: Path | None = None) -> Iterator[Server]:
+def start(
+    models: Sequence[Model], *flags: object, cache: Path | None = None
+) -> contextlib.AbstractContextManager[Server]:
     [model] = models
-    command = [_COMMAND, "serve", model.path, "--name", model.name, "--grpc-port", 0, "--json", *flags]
+    return serving(model.path, "--name", model.name, *flags, cache=cache)
+
+
+@contextlib.contextmanager
+def serving(source: Path, *flags: object, cache: Path | None = None) -> Iterator[Server]:
+    command = [_COMMAND, "serve", source, "--grpc-port", 0, "--json", *flags]
     with running(command, {"DINFER_CACHE": str(cache)} if cache else {}) as program:
         yield Server(program, json.loads(program.read_line())["address"])
 
