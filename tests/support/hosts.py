@@ -67,8 +67,9 @@ class Host:
         self.prefix = f"nsenter --target={self.pid} --net --mount --uts --pid env --chdir={folder}".split()
 
     def put(self, file):
-        """Copies a file to its folder, and gives its path there."""
-        shutil.copyfile(file, f"/proc/{self.pid}/root{self.folder}/{Path(file).name}")
+        """Copies a file or a folder to its folder, and gives its path there."""
+        copy = shutil.copytree if Path(file).is_dir() else shutil.copyfile
+        copy(file, f"/proc/{self.pid}/root{self.folder}/{Path(file).name}")
         return self.folder / Path(file).name
 
     def run(self, *command, check=True, env=None):
