@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -131,6 +131,29 @@ class Client(_Connection):
         with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
             return self._outputs(request, self._inference.ModelInfer(request, **call))
 
+    def stream(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        version: int | str | None = None,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        sequence: int | str | None = None,
+        sequence_start: bool | None = None,
+        sequence_end: bool = False,
+    ) -> Iterator[dict[str, Array]]:
+        """Gives each answer of a decoupled model as it comes. Closing the iterator cancels the request."""
+        request = messages.infer_request(model, inputs, version, outputs, priority)
+        with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
+            replies = self._inference.ModelStreamInfer(iter([request]), **call)
+            try:
+                for reply in replies:
+                    yield self._outputs(request, messages.streamed(reply))
+            finally:
+                replies.cancel()
+
     def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
@@ -176,6 +199,28 @@ class AsyncClient(_Connection):
         request = messages.infer_request(model, inputs, version, outputs, priority)
         with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
             return self._outputs(request, await self._inference.ModelInfer(request, **call))
+
+    async def stream(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        version: int | str | None = None,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        sequence: int | str | None = None,
+        sequence_start: bool | None = None,
+        sequence_end: bool = False,
+    ) -> AsyncIterator[dict[str, Array]]:
+        request = messages.infer_request(model, inputs, version, outputs, priority)
+        with self._stepping(request, sequence, sequence_start, sequence_end), self._calling(timeout) as call:
+            replies = self._inference.ModelStreamInfer(iter([request]), **call)
+            try:
+                async for reply in replies:
+                    yield self._outputs(request, messages.streamed(reply))
+            finally:
+                replies.cancel()
 
     async def metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None

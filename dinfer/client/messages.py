@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dinfer.errors import InputError, LimitError, UsageError
+from dinfer.errors import Error, InputError, LimitError, UsageError
 from dinfer.ir.graph import STRING, Array
 from dinfer.ir.graph.strings import string_array
 from dinfer.runtime.wire.arrays import from_buffer, to_buffer
@@ -87,6 +87,13 @@ def sequence_models(response: inference_pb2.ModelInferResponse) -> list[str]:
     return json.loads(listed.string_param) if listed else []
 
 
+def streamed(reply: inference_pb2.ModelStreamInferResponse) -> inference_pb2.ModelInferResponse:
+    """On a stream, an error comes with no code."""
+    if reply.error_message:
+        raise Error(reply.error_message)
+    return reply.infer_response
+
+
 def output_arrays(response: inference_pb2.ModelInferResponse) -> dict[str, Array]:
     arrays = {}
     for index, tensor in enumerate(response.outputs):
@@ -135,6 +142,7 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
                 "stages": [
                     {"backend": stage.backend, "workers": list(stage.workers)} for stage in model.stages
                 ],
+                "steps": list(map(_step_dict, model.steps)),
             }
             for model in reply.models
         ],
@@ -147,6 +155,17 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
             "refused": reply.gateway.refused,
         },
         "replacements": reply.replacements,
+    }
+
+
+def _step_dict(step: control_pb2.StatusReply.Step) -> dict[str, Any]:
+    return {
+        "model": step.model,
+        "version": step.version,
+        "inputs": list(step.inputs),
+        "outputs": list(step.outputs),
+        "runs": step.runs,
+        "mean_ms": 1000 * step.mean_seconds if step.runs else None,
     }
 
 

@@ -48,6 +48,7 @@ def serving(folder, **settings):
         server = stack.enter_context(dinfer.serve(folder, allow_model_control=True, **settings))
         yield SimpleNamespace(
             folder=folder,
+            server=server,
             address=server.address,
             triton=stack.enter_context(triton.InferenceServerClient(server.address)),
             client=stack.enter_context(dinfer.Client(server.address)),

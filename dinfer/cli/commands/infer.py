@@ -1,11 +1,16 @@
-from typing import Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dinfer.cli.flags import outputs as tensor_outputs
 from dinfer.cli.flags import shared as flags
 from dinfer.cli.flags import tensors as tensor_flags
-from dinfer.errors import UsageError
+from dinfer.errors import Error, UsageError, listing
+
+if TYPE_CHECKING:
+    from dinfer.ir.graph import Array
+    from dinfer.tools.tensors.outputs import Tops
 
 
 def infer(
@@ -39,15 +44,10 @@ def infer(
     as_json: flags.AsJson = False,
 ) -> None:
     """Send one request to a server."""
-    import numpy as np
-
-    from dinfer.cli import console
-    from dinfer.cli.views.outputs import print_top
-    from dinfer.ir.graph import format_shape
     from dinfer.ir.tensorfiles import check_writable, write_tensors
-    from dinfer.ir.tensorfiles.json_files import as_json as tensor_as_json
     from dinfer.ir.tensorfiles.labels import read_labels
-    from dinfer.tools.tensors.outputs import DEFAULT_TOP, OutputFileList, Tops, top_classes
+    from dinfer.runtime.wire.properties import gives_many_answers
+    from dinfer.tools.tensors.outputs import DEFAULT_TOP, OutputFileList, top_classes
     from dinfer.tools.tensors.selection import pick_tensors, served_tensors
 
     if sequence is None and (sequence_start or sequence_end):
@@ -64,20 +64,38 @@ def infer(
         sets = tensor_flags.input_sets(inputs, data, input_name, input_shape, quantize, scale, mean, std)
         if len(sets) > 1 or len(files.paths) > len(outputs):
             raise UsageError("There is one request, so -d takes one set of inputs and -w one of outputs.")
-        results = client.infer(
-            name,
-            sets[0],
-            version=version,
-            outputs=[info.name for info in outputs],
-            timeout=timeout,
-            sequence=int(sequence) if sequence and sequence.isascii() and sequence.isdigit() else sequence,
-            sequence_start=sequence_start,
-            sequence_end=sequence_end,
-        )
-    tops: Tops = {}
-    if top or labels:
-        tops = top_classes(results, top or DEFAULT_TOP, labels, bool(labels))
-    write_tensors(files.filled(0, results))
+        step = int(sequence) if sequence and sequence.isascii() and sequence.isdigit() else sequence
+        options: dict[str, Any] = {
+            "version": version,
+            "outputs": [info.name for info in outputs],
+            "timeout": timeout,
+            "sequence": step,
+            "sequence_start": sequence_start,
+            "sequence_end": sequence_end,
+        }
+        is_decoupled = gives_many_answers(metadata)
+        if is_decoupled and files.paths:
+            raise UsageError(f"-w writes one answer, but {name!r} gives any number; use --json.")
+        for results in (
+            client.stream(name, sets[0], **options)
+            if is_decoupled
+            else [client.infer(name, sets[0], **options)]
+        ):
+            if files.paths and (absent := [info.name for info in outputs if info.name not in results]):
+                raise Error(f"The answer lacks {listing(absent)}, so -w has nothing to write for it.")
+            tops = top_classes(results, top or DEFAULT_TOP, labels, bool(labels)) if top or labels else {}
+            write_tensors(files.filled(0, results))
+            _print(results, tops, as_json)
+
+
+def _print(results: "Mapping[str, Array]", tops: "Tops", as_json: bool) -> None:
+    import numpy as np
+
+    from dinfer.cli import console
+    from dinfer.cli.views.outputs import print_top
+    from dinfer.ir.graph import format_shape
+    from dinfer.ir.tensorfiles.json_files import as_json as tensor_as_json
+
     if as_json:
         described = [
             tensor_as_json(output, array) | ({"top": tops[output]} if output in tops else {})
@@ -90,4 +108,4 @@ def infer(
             print_top(output, tops[output])
         else:
             console.print_line(f"{output}: {array.dtype} {format_shape(array.shape)}")
-            print(np.array2string(array, max_line_width=110))
+            print(np.array2string(array, max_line_width=110), flush=True)

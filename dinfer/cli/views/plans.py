@@ -1,11 +1,11 @@
 """Plans and statuses as people read them, from the same data as `--json` prints."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dinfer.cli.console import print_line, print_table
-from dinfer.formatting import format_bytes
+from dinfer.formatting import counted, format_bytes
 
 _MEM_COPY = "dinfer.MemCopy"
 _MOST_SHOWN = 5
@@ -81,11 +81,15 @@ def _print_refusals(layers: list[Mapping[str, Any]]) -> None:
 
 
 def print_status(status: Mapping[str, Any]) -> None:
+    models = sorted(status["models"], key=lambda model: model["name"])
     print_table(
         ("Model", "Version", "State", "Stages (replicas)", "Batching", "Answered", "Failed", "Sequences"),
-        map(_model_row, sorted(status["models"], key=lambda model: model["name"])),
+        map(_model_row, models),
     )
     print_line()
+    if steps := [row for model in models for row in _step_rows(model)]:
+        print_table(("Ensemble", "Step", "Model", "Reads", "Writes", "Runs", "Mean time"), steps)
+        print_line()
     print_table(
         ("Worker", "Backend", "Host", "PID", "State", "Partitions", "Queued", "Live handles"),
         (
@@ -125,7 +129,22 @@ def _model_row(model: Mapping[str, Any]) -> tuple[object, ...]:
         return row
     stages = ", ".join(f"{stage['backend']} ({len(stage['workers'])})" for stage in model["stages"])
     batching = f"up to {model['max_batch']}" if model["max_batch"] else "off"
+    if model["steps"]:
+        stages, batching = f"ensemble of {counted(len(model['steps']), 'step')}", "by its steps"
     return *row, stages, batching, model["succeeded"], model["failed"], model["sequences"]
+
+
+def _step_rows(model: Mapping[str, Any]) -> Iterator[tuple[object, ...]]:
+    for place, step in enumerate(model["steps"], 1):
+        yield (
+            f"{model['name']} {model['version']}" if place == 1 else "",
+            place,
+            f"{step['model']} {step['version']}".rstrip(),
+            ", ".join(step["inputs"]),
+            ", ".join(step["outputs"]),
+            step["runs"],
+            "" if step["mean_ms"] is None else f"{step['mean_ms']:,.2f} ms",
+        )
 
 
 def _worker_state(worker: Mapping[str, Any]) -> str:

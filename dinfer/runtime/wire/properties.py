@@ -1,13 +1,14 @@
-"""How a client is to prepare a model's inputs. The protocol has only a map of strings for that."""
+"""How a client is to prepare a model's requests. The protocol has only a map of strings for that."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from dinfer.ir.graph import Normalization, Quantization, TensorInfo
 
 _NORMALIZATION, _QUANTIZATION = "dinfer.normalization", "dinfer.quantization"
-_OPTIONAL = "dinfer.optional"
+_OPTIONAL, _DECOUPLED = "dinfer.optional", "dinfer.decoupled"
 
 
 def input_properties(inputs: Sequence[TensorInfo]) -> dict[str, str]:
@@ -22,6 +23,14 @@ def input_properties(inputs: Sequence[TensorInfo]) -> dict[str, str]:
         _OPTIONAL: {info.name: True for info in inputs if info.optional},
     }
     return {key: json.dumps(by_input) for key, by_input in properties.items() if by_input}
+
+
+def answer_properties(decoupled: bool) -> dict[str, str]:
+    return {_DECOUPLED: "true"} if decoupled else {}
+
+
+def gives_many_answers(metadata: Mapping[str, Any]) -> bool:
+    return _DECOUPLED in metadata.get("properties", {})
 
 
 def with_properties(info: TensorInfo, properties: Mapping[str, str]) -> TensorInfo:

@@ -10,7 +10,7 @@ from dinfer.ir.graph import Dim, TensorInfo
 from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.runtime.wire.datatypes import CONFIG_TYPES, DATATYPES
 from dinfer.runtime.wire.generated import inference_pb2 as pb
-from dinfer.runtime.wire.properties import input_properties
+from dinfer.runtime.wire.properties import answer_properties, input_properties
 from dinfer.serving.gateway.contract import TensorSpec
 from dinfer.serving.gateway.models import Served
 
@@ -42,7 +42,7 @@ def model_metadata(served: Served, versions: Iterable[str]) -> pb.ModelMetadataR
         platform=(served.offer.contract or served.wiring).platform,
         inputs=inputs,
         outputs=outputs,
-        properties=input_properties(signature.inputs),
+        properties=input_properties(signature.inputs) | answer_properties(served.offer.policy.decoupled),
     )
 
 

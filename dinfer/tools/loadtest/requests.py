@@ -9,6 +9,7 @@ from dinfer.client.messages import infer_request
 from dinfer.errors import UsageError, listing
 from dinfer.ir.graph import Array, Shape, TensorInfo, format_shape
 from dinfer.runtime.wire.datatypes import DATATYPES
+from dinfer.runtime.wire.properties import gives_many_answers
 from dinfer.tools.loadtest.answers import ExpectedAnswer, read_expected
 from dinfer.tools.tensors.inputs import InputFiles
 from dinfer.tools.tensors.selection import pick_tensors, served_tensors
@@ -35,6 +36,11 @@ def prepare_requests(
     tolerance: float | None,
 ) -> tuple[list[PreparedRequest], tuple[str, ...]]:
     """Also gives a description of their inputs, for the report."""
+    if gives_many_answers(metadata):
+        raise UsageError(
+            f"{model!r} is decoupled, but a load test times one answer to each request. "
+            "`perf_analyzer --streaming` can time it."
+        )
     inputs, outputs = served_tensors(metadata)
     _check_shapes(inputs, typical)
     sets = files.read(inputs, typical)

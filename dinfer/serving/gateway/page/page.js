@@ -157,24 +157,52 @@ function tensorBox(tensors) {
   return make("div.box", ...(tensors.length ? tensors.map(line) : ["none"]));
 }
 
+function stageBox(model, stage, index) {
+  const { script, files } = model.plan;
+  const { backend, workers } = model.stages[index];
+  const lines = script
+    ? [make("div", script), make("div.quiet", `${plural(files, "file")}, ${bytes(stage.weight_bytes)}`)]
+    : [
+        make("div", ...meter(stage.cost_share), " of the cost"),
+        make(
+          "div",
+          `${plural(stage.layers, "layer")} in ${plural(stage.partitions, "partition")}, ${bytes(stage.weight_bytes)}`,
+        ),
+        make("div.quiet", stage.operators.map(([name, times]) => `${times}\u00a0${name}`).join(", ")),
+      ];
+  return make("div.box.stage", make("b", backend), make("span.quiet", ` on ${plural(workers.length, "worker")}`), ...lines);
+}
+
+// Those that can run at once share a column.
+function ensembleColumns(model) {
+  const total = sum(model.steps.map((each) => each.mean_ms ?? 0));
+  const box = (each) =>
+    make(
+      "div.box.stage",
+      make("b", each.model),
+      make("span.quiet", each.version ? ` version ${each.version}` : ""),
+      make("div", meter(each.mean_ms / total)[0], duration((each.mean_ms ?? NaN) * 1e6)),
+      make("div.quiet", `${each.inputs.join(", ")} \u2192 ${each.outputs.join(", ")}`),
+    );
+  const columns = [];
+  for (let left = model.steps; left.length; ) {
+    const pending = new Set(left.flatMap((each) => each.outputs));
+    const waiting = left.filter((each) => each.inputs.some((tensor) => pending.has(tensor)));
+    columns.push(make("div.arrow"), make("div.column", ...left.filter((each) => !waiting.includes(each)).map(box)));
+    left = waiting;
+  }
+  return columns;
+}
+
 function planRow(model) {
   const stages = (model.plan.stages ?? []).flatMap((stage, index) => [
     make("div.arrow", stage.boundary_bytes ? bytes(stage.boundary_bytes) : null),
-    make(
-      "div.box.stage",
-      make("b", model.stages[index].backend),
-      make("span.quiet", ` on ${plural(model.stages[index].workers.length, "worker")}`),
-      make("div", ...meter(stage.cost_share), " of the cost"),
-      make(
-        "div",
-        `${plural(stage.layers, "layer")} in ${plural(stage.partitions, "partition")}, ${bytes(stage.weight_bytes)}`,
-      ),
-      make("div.quiet", stage.operators.map(([name, times]) => `${times}\u00a0${name}`).join(", ")),
-    ),
+    stageBox(model, stage, index),
   ]);
+  const parts = [...stages, ...ensembleColumns(model)];
   const cell = make(
     "td",
-    make("div.flow", tensorBox(model.inputs), ...stages, make("div.arrow"), tensorBox(model.outputs)),
+    make("div.flow", tensorBox(model.inputs), ...parts, make("div.arrow"), tensorBox(model.outputs)),
     ...model.notes.map((note) => make("p.warn", note)),
     ...(model.plan.notes ?? []).map((note) => make("p.quiet", note)),
     model.sequences ? make("p.quiet", `${plural(model.sequences, "sequence")} open`) : null,
@@ -195,12 +223,13 @@ function modelRows(model, openAtFirst) {
   button.ariaExpanded = String(open);
   button.dataset.key = keyOf(model);
   const total = (key) => ofModel(model, key);
+  const isEnsemble = model.steps.length > 0;
   const numbers = [
     figure(ratio(total("succeeded"), seconds)),
     figure(ratio(total("failed"), seconds)),
     duration(ratio(total("success_ns"), total("succeeded"))),
     duration(ratio(total("queue_ns"), total("succeeded"))),
-    model.max_batch ? `${figure(ratio(total("rows"), total("runs")))} of ${model.max_batch}` : "off",
+    model.max_batch ? `${figure(ratio(total("rows"), total("runs")))} of ${model.max_batch}` : isEnsemble ? NONE : "off",
     count(model.succeeded),
   ];
   const row = make(
@@ -208,7 +237,7 @@ function modelRows(model, openAtFirst) {
     make("td.name", button),
     version,
     make("td.state", pill(model.state), model.notes.length ? pill(plural(model.notes.length, "note"), "warn") : null),
-    make("td", [...new Set(model.stages.map((stage) => stage.backend))].join(", ")),
+    make("td", isEnsemble ? "ensemble" : [...new Set(model.stages.map((stage) => stage.backend))].join(", ")),
     make("td", sparkline(series(total("succeeded"), seconds))),
     ...numbers.map((text) => make("td.number", text)),
   );
