@@ -1,0 +1,240 @@
+"""Python models and ensembles in a folder that changes, and Triton's model control."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from playwright.sync_api import expect
+
+import dinfer
+from tests.end_to_end.test_repository import index, kill_worker, serving, until_index, workers
+from tests.support.browser import browser, page  # noqa: F401
+from tests.support.command import command
+from tests.support.load import steady_load
+from tests.support.models import onnx_model
+from tests.support.pipelines import ensemble, step
+from tests.support.processes import wait_until
+from tests.support.repositories import put
+from tests.support.triton import listed, refusal
+
+ROWS = "max_batch_size: 4" + listed("input", "x", [2]) + listed("output", "y", [2])
+SCRIPT = """
+import triton_python_backend_utils as pb_utils
+from a.b.c.d.settings import FACTOR
+
+class TritonPythonModel:
+    def execute(self, requests):
+        arrays = [pb_utils.get_input_tensor_by_name(each, "x").as_numpy() for each in requests]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x * FACTOR)]) for x in arrays]
+"""
+COUNTDOWN = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_input({"name": "x", "data_type": "TYPE_FP32", "dims": [2]})
+        config.add_output({"name": "y", "data_type": "TYPE_FP32", "dims": [2]})
+        config.set_max_batch_size(4)
+        config.set_dynamic_batching()
+        config.set_model_transaction_policy({"decoupled": True})
+        return config
+
+    def execute(self, requests):
+        for request in requests:
+            x = pb_utils.get_input_tensor_by_name(request, "x").as_numpy()
+            sender = request.get_response_sender()
+            for factor in (3, 2, 1):
+                sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", x * factor)]))
+            sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+ONES = {"x": np.ones((1, 2), np.float32)}
+
+
+def script(name, factor, version=1, config=ROWS):
+    return {
+        f"{name}/{version}/a/b/c/d/settings.py": f"FACTOR = {factor}",
+        f"{name}/{version}/model.py": SCRIPT,
+        f"{name}/config.pbtxt": config,
+    }
+
+
+def network(name, factor, version=1, width=2):
+    text = f"(float[n, {width}] x) => (float[n, {width}] y) {{ y = Mul(x, w) }}"
+    return {f"{name}/{version}/model.onnx": onnx_model(text, w=np.float32(factor)).SerializeToString()}
+
+
+def chain(name, first, second, version=-1):
+    steps = step(first, "x", "y=t"), step(second, "x=t", "y", version)
+    return {f"{name}/config.pbtxt": ensemble(ROWS, *steps)}
+
+
+def factor_of(served, name):
+    return served.client.infer(name, ONES, timeout=60)["y"].item(0)
+
+
+def pids(served, name):
+    return {w["pid"] for w in workers(served) if any(each["model"] == name for each in w["partitions"])}
+
+
+def loaded(served):
+    return {name for (name, _), state in index(served).items() if state == "READY"}
+
+
+@pytest.fixture(scope="module")
+def server(ray_address, tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("pipelines"), watch=True, replicas=1, max_batch=2) as served:
+        yield served
+
+
+@pytest.fixture
+def watched(server):
+    yield server
+    for path in server.folder.iterdir():
+        shutil.rmtree(path)
+    wait_until(lambda: not index(server) and not any(w["backend"] == "python" for w in workers(server)))
+
+
+def test_a_change_to_any_file_is_a_new_load_in_new_processes(watched):
+    put(watched.folder, script("m", 2, config=ROWS + "instance_group { count: 2 kind: KIND_GPU }"))
+    until_index(watched, "m", "1")
+    first, seen = pids(watched, "m"), set()
+    assert len(first) == 2
+    with steady_load(lambda _: seen.add(factor_of(watched, "m"))):
+        put(watched.folder, {"m/1/a/b/c/d/settings.py": "FACTOR = 3"})
+        wait_until(lambda: 3 in seen)
+        wait_until(lambda: not any(map(psutil.pid_exists, first)))
+        second = pids(watched, "m")
+        put(
+            watched.folder,
+            script("m", "absent", version=2, config=(watched.folder / "m/config.pbtxt").read_text()),
+        )
+        assert "absent" in until_index(watched, "m", "1", failed="2")["2"]
+        kill_worker(watched, "m")
+    assert (seen, len(second), first & second) == ({2, 3}, 2, set())
+    wait_until(lambda: {w["pid"] for w in workers(watched) if w["backend"] == "python"} == pids(watched, "m"))
+
+
+def test_ensembles_follow_their_steps_and_come_back_by_themselves(watched):
+    put(watched.folder, chain("a_outer", "inner", "net", version=1) | chain("inner", "net", "net"))
+    assert "step 1 ('net')" in until_index(watched, "a_outer", failed="1")["1"]
+    put(watched.folder, network("net", 2) | {"net/config.pbtxt": "version_policy { all {} }"})
+    until_index(watched, "a_outer", "1")
+    assert factor_of(watched, "a_outer") == 8
+
+    with steady_load(lambda _: factor_of(watched, "a_outer")):
+        put(watched.folder, network("net", 3, version=2))
+        wait_until(lambda: factor_of(watched, "a_outer") == 18)
+        put(watched.folder, chain("inner", "net", "a_outer"))
+        wait_until(
+            lambda: any("form a cycle" in each["problem"] for each in watched.client.status()["models"])
+        )
+        assert factor_of(watched, "a_outer") == 18
+    put(watched.folder, chain("inner", "net", "net") | network("net", 5, version=3, width=7))
+    assert "FP32 [?, 7]" in until_index(watched, "a_outer", failed="1")["1"]
+    with pytest.raises(dinfer.Error, match="step 1"):
+        factor_of(watched, "inner")
+    shutil.rmtree(watched.folder / "net/3")
+    until_index(watched, "a_outer", "1")
+    shutil.rmtree(watched.folder / "net/1")
+    assert "its version 1 is not loaded" in until_index(watched, "a_outer", failed="1")["1"]
+    assert factor_of(watched, "inner") == 9
+
+
+@pytest.fixture(scope="module")
+def explicit(ray_address, tmp_path_factory):
+    files = (
+        script("double", 2) | network("net", 3) | network("spare", 5) | {"countdown/1/model.py": COUNTDOWN}
+    )
+    files |= (
+        chain("pipeline", "double", "net")
+        | chain("other", "spare", "net")
+        | chain("nested", "other", "spare")
+    )
+    files |= chain("streaming", "countdown", "net") | chain("hen", "net", "egg") | chain("egg", "net", "hen")
+    with serving(put(tmp_path_factory.mktemp("explicit"), files), load_model=["pipeline"]) as served:
+        yield served
+
+
+@pytest.fixture
+def triton(explicit, api):
+    address = explicit.address if api is tritonclient.grpc else explicit.server.http_address
+    with api.InferenceServerClient(address) as client:
+        yield client
+
+
+def test_only_what_is_asked_for_is_loaded_with_its_steps(explicit, triton):
+    at_start = {"pipeline", "double", "net"}
+    assert (loaded(explicit), explicit.server.plans.keys()) == (at_start, at_start)
+    assert (factor_of(explicit, "pipeline"), len(pids(explicit, "double"))) == (6, 1)
+    triton.load_model("nested")
+    assert (factor_of(explicit, "nested"), loaded(explicit) - at_start) == (75, {"nested", "other", "spare"})
+    triton.unload_model("spare")
+    assert "step 1 ('spare')" in index(explicit, "other")["1"]
+    triton.load_model("nested")
+    triton.load_model("spare")
+    triton.unload_model("nested", unload_dependents=True)
+    assert loaded(explicit) - at_start == {"spare"}
+    assert "form a cycle" in refusal(triton.load_model, "hen")[1]
+    for name in ("spare", "hen"):
+        triton.unload_model(name, unload_dependents=True)
+
+
+@pytest.mark.parametrize("name", ["net", "pipeline"])
+def test_a_load_s_config_lasts_until_an_unload(explicit, triton, name):
+    def config():
+        return explicit.triton.get_model_config(name, as_json=True)["config"]
+
+    own = config()
+    changed = own | {"parameters": {"mode": {"string_value": "fast"}}}
+    triton.load_model(name, config=json.dumps(changed))
+    assert config()["parameters"] == changed["parameters"]
+    wrong = changed | {"input": [{"name": "z", "data_type": "TYPE_FP32", "dims": [2]}]}
+    assert re.search("'[xz]'", refusal(triton.load_model, name, config=json.dumps(wrong))[1])
+    assert "own files" in refusal(triton.load_model, name, config="{}", files={"file:1/model.py": b"1"})[1]
+    triton.load_model(name)
+    assert (config()["parameters"], factor_of(explicit, "pipeline")) == (changed["parameters"], 6)
+    triton.unload_model(name)
+    triton.load_model(name)
+    assert config() == own
+
+
+def test_what_clients_are_told_of_a_completed_config(explicit, tmp_path):
+    explicit.triton.load_model("streaming")
+    own, whole = (explicit.triton.get_model_config(name).config for name in ("countdown", "streaming"))
+    assert (own.backend, own.max_batch_size, own.dynamic_batching.preferred_batch_size) == ("python", 4, [4])
+    assert [each.model_name for each in whole.ensemble_scheduling.step] == ["countdown", "net"]
+    assert own.model_transaction_policy.decoupled is whole.model_transaction_policy.decoupled is True
+    platforms = [explicit.client.metadata(name)["platform"] for name in ("countdown", "streaming")]
+    assert platforms == ["python", "ensemble"]
+
+    assert [each["y"].item(0) for each in explicit.client.stream("streaming", ONES)] == [9, 6, 3]
+    np.save(tmp_path / "x.npy", ONES["x"])
+    printed = command(f"infer streaming -u {explicit.address} -d {tmp_path}/x.npy --json").out
+    assert [json.loads(line)["outputs"][0]["data"][0] for line in printed.splitlines()] == [9, 6, 3]
+    explicit.triton.unload_model("streaming", unload_dependents=True)
+
+
+def test_status_and_its_page_show_each_step_s_time(explicit, page):  # noqa: F811
+    factor_of(explicit, "pipeline")
+    (model,) = (each for each in explicit.client.status()["models"] if each["name"] == "pipeline")
+    assert [(each["model"], each["inputs"], each["outputs"]) for each in model["steps"]] == [
+        ("double", ["x"], ["t"]),
+        ("net", ["t"], ["y"]),
+    ]
+    assert all(each["runs"] and 0 < each["mean_ms"] < 60_000 for each in model["steps"])
+    printed = command(f"status -u {explicit.address}").out
+    assert re.search(r"pipeline 1 +1 +double +x +t +\d+ +[\d.,]+ ms\n +2 +net +t +y", printed)
+    page.goto(f"http://{explicit.server.http_address}/")
+    expect(page.locator(".column .stage")).to_have_text([re.compile(r"double.* ms"), re.compile(r"net.* ms")])
+    expect(page.locator(".stage", has_text="1/model.py")).to_contain_text("python on 1 worker")
+
+
+def test_a_model_to_start_with_must_be_there(tmp_path):
+    with pytest.raises(dinfer.Error, match="no model 'typo' to load; there are 'net'"):
+        dinfer.serve(put(tmp_path, network("net", 1)), load_model=["net", "typo"])
