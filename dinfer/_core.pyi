@@ -64,6 +64,7 @@ class Exchange:
     is_cancelled: bool
     """Also once its deadline has passed."""
     has_ended: bool
+    def is_model_ready(self, model: str, version: str) -> bool: ...
     def take_inputs(self) -> dict[str, Array]:
         """Once. They are read-only views, and may hold shared memory."""
     def send(self, outputs: dict[str, Array]) -> None:
@@ -72,6 +73,13 @@ class Exchange:
         """With None the answer has had its last part. The arrays are copied or sent before it returns."""
     def fail(self, error: Error) -> None:
         """Like `finish`, it does nothing to one that has ended."""
+
+class ProgramThread:
+    """The thread that makes it, for a program to run on."""
+
+    def serve(self) -> None:
+        """On that thread, until it is stopped."""
+    def stop(self) -> None: ...
 
 class ModelCall:
     """A request from a program to another model. Dropping it cancels it."""
@@ -121,8 +129,6 @@ class Executor:
     def route(self, plan: Plan, replicas: Sequence[Sequence[str]] | None, problem: str = "") -> None:
         """With None, the plan is unloaded."""
     def locate(self, machines: Mapping[str, str], has_rivals: bool) -> None: ...
-    def readiness(self, plan: Plan) -> tuple[bool, str]:
-        """Whether every stage has a worker, and why it takes no requests if there is another reason."""
     def hosts_in_use(self, plan: Plan) -> list[str]: ...
     def run(
         self,
@@ -159,6 +165,8 @@ class Gateway:
         """Of each name, the newest version comes first."""
     def find(self, name: str, version: str) -> str:
         """The id of its plan."""
+    def readiness(self, model: Model) -> tuple[bool, str]:
+        """Whether every stage has a worker, and why it takes no requests if there is another reason."""
     def sequence_hosts(self) -> list[str]: ...
     def admission(self) -> tuple[int, int]:
         """The requests in flight, and those refused so far."""

@@ -9,9 +9,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Code {
     Cancelled = 1,
+    Unknown = 2,
     InvalidArgument = 3,
     DeadlineExceeded = 4,
     NotFound = 5,
+    AlreadyExists = 6,
     PermissionDenied = 7,
     ResourceExhausted = 8,
     FailedPrecondition = 9,
@@ -21,11 +23,13 @@ pub enum Code {
     Unauthenticated = 16,
 }
 
-const CODES: [(Code, &str); 11] = [
+const CODES: [(Code, &str); 13] = [
     (Code::Cancelled, "CANCELLED"),
+    (Code::Unknown, "UNKNOWN"),
     (Code::InvalidArgument, "INVALID_ARGUMENT"),
     (Code::DeadlineExceeded, "DEADLINE_EXCEEDED"),
     (Code::NotFound, "NOT_FOUND"),
+    (Code::AlreadyExists, "ALREADY_EXISTS"),
     (Code::PermissionDenied, "PERMISSION_DENIED"),
     (Code::ResourceExhausted, "RESOURCE_EXHAUSTED"),
     (Code::FailedPrecondition, "FAILED_PRECONDITION"),
@@ -59,7 +63,14 @@ pub enum Kind {
     Busy,
     /// It is over a limit, and so would be again.
     TooLarge,
+    /// It is a program's own answer, and so is final whatever its code.
+    Answered,
+    /// A worker could not fetch a tensor that another had kept.
+    Unfetched,
 }
+
+pub const KINDS: [Kind; 6] =
+    [Kind::Plain, Kind::Transient, Kind::Busy, Kind::TooLarge, Kind::Answered, Kind::Unfetched];
 
 #[derive(Clone, Debug)]
 pub struct Error {
@@ -95,6 +106,10 @@ impl Error {
         Self::new(Code::DeadlineExceeded, text)
     }
 
+    pub fn cancelled(text: impl Into<String>) -> Self {
+        Self::new(Code::Cancelled, text)
+    }
+
     pub fn limit(text: impl Into<String>) -> Self {
         Self::new(Code::ResourceExhausted, text)
     }
@@ -105,6 +120,11 @@ impl Error {
 
     pub fn of_kind(self, kind: Kind) -> Self {
         Self { kind, ..self }
+    }
+
+    /// As a program's own answer, unless the program asks to be tried again.
+    pub fn answered(self) -> Self {
+        if self.kind == Kind::Transient { self } else { self.of_kind(Kind::Answered) }
     }
 
     /// A bug fails the request that met it, and no other.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::proto::link::KeptTensor;
 use crate::wording::format_shape;
 
 pub type Name = Arc<str>;
@@ -233,10 +234,21 @@ pub fn push_string(data: &mut Vec<u8>, text: &[u8]) {
     data.extend(text);
 }
 
+/// A tensor whose bytes stay on the worker that computed it.
+#[derive(Clone, Debug)]
+pub struct Kept {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub place: KeptTensor,
+    /// The worker is told to free the bytes when the last of these is dropped.
+    pub claim: Option<Arc<dyn Any + Send + Sync>>,
+}
+
 /// What one partition hands to another.
 #[derive(Clone, Debug)]
 pub enum Value {
     Tensor(Tensor),
+    Kept(Box<Kept>),
     /// An optional input that was left out.
     Absent,
     /// Anything at all, with its size. It passes as it is between the workloads of one process.
@@ -248,9 +260,27 @@ impl Value {
         if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
     }
 
+    /// Of a tensor, wherever its bytes are.
+    pub fn form(&self) -> Option<(DType, &[usize])> {
+        match self {
+            Self::Tensor(tensor) => Some((tensor.dtype, &tensor.shape)),
+            Self::Kept(kept) => Some((kept.dtype, &kept.shape)),
+            Self::Absent | Self::Object(..) => None,
+        }
+    }
+
+    pub fn reshaped(self, shape: Vec<usize>) -> Self {
+        match self {
+            Self::Tensor(tensor) => Self::Tensor(tensor.reshaped(shape)),
+            Self::Kept(kept) => Self::Kept(Box::new(Kept { shape, ..*kept })),
+            other => other,
+        }
+    }
+
     pub fn size(&self) -> usize {
         match self {
             Self::Tensor(tensor) => tensor.data.len(),
+            Self::Kept(kept) => kept.place.length as usize,
             Self::Absent => 0,
             Self::Object(_, size) => *size,
         }
@@ -272,9 +302,20 @@ pub fn total_size(values: &Values) -> usize {
     values.iter().map(|(_, value)| value.size()).sum()
 }
 
+/// Whether they have the same names, and differ at most in their first dimension. Those in `ragged` may in any.
+pub fn have_like_rows(one: &Values, other: &Values, ragged: &[Name]) -> bool {
+    fn row(value: &Value) -> Option<&[usize]> {
+        value.form()?.1.get(1..)
+    }
+    let has_twin = |(name, value): &(Name, Value)| {
+        find(other, name).is_some_and(|twin| row(twin) == row(value) || ragged.contains(name))
+    };
+    one.len() == other.len() && one.iter().all(has_twin)
+}
+
 /// 0 unless every one has the same first dimension.
 pub fn rows_of(values: &Values) -> usize {
-    let mut rows = values.iter().map(|(_, value)| value.tensor().and_then(|t| t.shape.first().copied()));
+    let mut rows = values.iter().map(|(_, value)| value.form()?.1.first().copied());
     let first = rows.next().flatten();
     first.filter(|_| rows.all(|other| other == first)).unwrap_or(0)
 }

@@ -29,6 +29,8 @@ class Program(Workload):
     """It is given a list of requests. It may answer each later, or in parts, and call other models."""
 
     schedule: Schedule
+    thread: _core.ProgramThread | None = None
+    """Where `execute` is called, unless that is waiting in it already."""
     config: str
     """Its model's configuration in JSON, as its own code has completed it."""
 

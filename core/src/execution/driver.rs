@@ -116,13 +116,23 @@ impl Driver {
         for feed in &wiring.feeds {
             let lacks = |name: &Name| Error::input(format!("The request lacks the input {}.", quoted(name)));
             let values = feed.tensors.iter().map(|name| order.value(name).ok_or_else(|| lacks(name)));
-            feeds.push((feed, values.collect::<Result<Values>>()?));
+            feeds.push((
+                feed,
+                if wiring.is_program { order.inputs.clone() } else { values.collect::<Result<_>>()? },
+            ));
         }
-        let uncomputed = order.outputs.iter().filter_map(|name| order.value(name)).collect();
+        // A program's output may well have the name of an input.
+        let uncomputed = order
+            .outputs
+            .iter()
+            .filter(|_| !wiring.is_program)
+            .filter_map(|name| order.value(name))
+            .collect();
 
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        request.route = state.router.open_route(&replicas, |host| self.links.contains(host), shunned)?;
+        request.route =
+            state.router.open_route(&replicas, |host| self.links.contains(host), shunned, options.fills)?;
         if may_move {
             let can_leave = |host: &&Name| self.can_leave(&state.router, &replicas, &request.route, host);
             request.replaceable = request.route.iter().filter(can_leave).cloned().collect();
@@ -172,8 +182,8 @@ impl Driver {
             }
             return;
         }
-        if let Message::Part(id, producer, values) = message {
-            return self.keep_part(id, producer, values);
+        if let Message::Part(id, producer, payload) = message {
+            return self.keep_part(id, producer, payload.values);
         }
         let state = &mut *self.state.lock();
         match &mut message {

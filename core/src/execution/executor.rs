@@ -15,12 +15,12 @@ use super::caller::Caller;
 pub use super::driver::Order;
 use super::driver::{Attempt, Driver, PATIENCE, Progress};
 use super::host::Turn;
-use super::message::{Link, Links, Message, Request, RequestId, SequenceStep, Times};
+use super::message::{Envelope, Link, Links, Message, Request, RequestId, SequenceStep, Times};
 use super::plan::{Plan, Replicas};
 use super::quarantine::WATCH;
 use super::retry::{Budget, Failures, Retry};
 use super::span::Span;
-use crate::error::{Code, Error, Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::tasks;
 use crate::tensor::{Name, Values};
 
@@ -48,6 +48,15 @@ pub struct Options {
     pub caller: Option<Arc<Caller>>,
     /// Where the parts go, if the answer comes in several. Once one has gone, the job is not run again.
     pub parts: Option<mpsc::Sender<Values>>,
+    /// Whether it may take a turn that a waiting program has lent.
+    pub nested: bool,
+    pub envelope: Option<Arc<Envelope>>,
+    /// How many requests a program waits for, to run them together.
+    pub fills: usize,
+    /// The outputs that may stay on their hosts.
+    pub kept: Vec<Name>,
+    /// Whether its inputs came from other hosts, and so must not be held once it has ended.
+    pub has_leased_inputs: bool,
 }
 
 /// What a job has taken. Of its attempts, the times are the latest's, and the spans are everyone's.
@@ -75,7 +84,7 @@ impl Job {
             Arc::new(Order { plan, inputs, outputs, number: OnceLock::new(), crashes: Mutex::default() });
         let (report, last_route) = Default::default();
         // An attempt that has given parts cannot be begun again elsewhere, so it never leaves its hosts.
-        let (has_moved, is_nested) = (options.parts.is_some(), Turn::is_held());
+        let (has_moved, is_nested) = (options.parts.is_some(), options.nested || Turn::is_held());
         Self { order, options, report, last_route, has_moved, has_given_parts: false, is_nested }
     }
 
@@ -99,6 +108,8 @@ pub struct Executor {
     /// Whether a coordinator replaces its lost hosts. Only then are they waited for, and their losses blamed.
     is_served: bool,
     pub retries: AtomicU64,
+    /// Whoever answers programs' calls. It hears of lost peers too.
+    pub calls: OnceLock<Weak<dyn Link>>,
 }
 
 impl Executor {
@@ -112,6 +123,7 @@ impl Executor {
             watching_until: Mutex::default(),
             is_served,
             retries: 0.into(),
+            calls: OnceLock::new(),
         });
         links.insert(id, executor.clone());
         executor
@@ -134,6 +146,14 @@ impl Executor {
         let replicas = plan.replicas()?;
         plan.quarantine.lock().check_model(&plan.wiring.model, Instant::now())?;
         Ok(replicas.iter().all(|hosts| hosts.iter().any(|host| self.driver.links.contains(host))))
+    }
+
+    pub fn id(&self) -> &Name {
+        &self.driver.id
+    }
+
+    pub fn links(&self) -> &Links {
+        &self.driver.links
     }
 
     pub fn is_healthy(&self, host: &str) -> bool {
@@ -215,7 +235,7 @@ impl Executor {
                 Progress::Part(values) => {
                     job.has_given_parts = true;
                     let reader = job.options.parts.as_ref().expect("only a job with a reader is given parts");
-                    let gone = |_| Error::new(Code::Cancelled, "The reader of the answer has gone.");
+                    let gone = |_| Error::cancelled("The reader of the answer has gone.");
                     reader.send(values).await.map_err(gone)?;
                 }
                 Progress::Stalled if !job.has_moved => {
@@ -230,7 +250,10 @@ impl Executor {
                     job.report.spans.append(&mut outcome.spans);
                     if outcome.result.is_ok() && self.is_served {
                         self.budget.succeeded();
-                        job.order.plan.quarantine.lock().succeeded(&job.order.inputs, &job.order.outputs);
+                        let (Order { plan, inputs, outputs, .. }, options) = (&*job.order, &job.options);
+                        // A program may do more than compute, so it is never run unasked.
+                        let may_repeat = !(plan.wiring.is_program || options.has_leased_inputs);
+                        plan.quarantine.lock().succeeded(inputs, may_repeat.then_some(outputs));
                     }
                     if outcome.result.is_ok() || attempts.is_empty() {
                         return outcome.result;
@@ -262,8 +285,9 @@ impl Executor {
             watched: self.watching_until.lock().is_some_and(|until| Instant::now() < until),
             layers: options.layers,
             nested: job.is_nested,
-            // A thread that is stopped in a run could not read that run's parts.
-            caller: options.caller.clone().filter(|_| options.parts.is_none()),
+            envelope: options.envelope.clone(),
+            kept: options.kept.clone(),
+            caller: options.caller.clone(),
             ..Request::default()
         };
         let attempt = self.driver.start(order, request, replicas, &job.hosts_to_shun(), may_move, options)?;
@@ -291,7 +315,14 @@ impl Executor {
 
 impl Link for Executor {
     fn send(&self, message: Message) {
-        self.driver.receive(message);
+        match message {
+            Message::Call(..) | Message::Dependency(_) | Message::Cancel(_) | Message::Proceed(..) => {
+                if let Some(calls) = self.calls.get().and_then(Weak::upgrade) {
+                    calls.send(message);
+                }
+            }
+            _ => self.driver.receive(message),
+        }
     }
 
     fn peer_found(&self) {
@@ -303,5 +334,6 @@ impl Link for Executor {
             *self.watching_until.lock() = Some(Instant::now() + WATCH);
         }
         self.driver.peer_lost(peer, |order, is_shared| self.blame(order, is_shared));
+        self.calls.get().and_then(Weak::upgrade).inspect(|calls| calls.peer_lost(peer));
     }
 }

@@ -74,6 +74,11 @@ impl<T> Lane<T> {
         self.give_back();
     }
 
+    /// For a lender that goes on at once, beside any borrower.
+    pub fn recall(&mut self) {
+        self.lent -= 1;
+    }
+
     /// The lender is told when it has its turn again.
     pub fn reclaim(&mut self) -> oneshot::Receiver<()> {
         let (sender, receiver) = oneshot::channel();
@@ -110,11 +115,11 @@ impl<T> Lane<T> {
         due.iter().filter_map(|key| self.queue.remove(key)).collect()
     }
 
-    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &T> {
-        self.queue.values()
+    pub fn waiting(&self) -> impl ExactSizeIterator<Item = (&Place, &T)> {
+        self.queue.iter()
     }
 
     pub fn is_unused(&self) -> bool {
-        self.taken.is_empty() && self.queue.is_empty()
+        self.taken.is_empty() && self.queue.is_empty() && self.lent == 0
     }
 }

@@ -10,6 +10,7 @@ use super::caller::Caller;
 use super::span::{Span, Trace};
 use crate::error::Error;
 pub use crate::proto::link::notice::Event;
+pub use crate::proto::link::{Call, Dependency, Envelope};
 use crate::tensor::{Name, Values};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -48,6 +49,10 @@ pub struct Request {
     pub layers: bool,
     /// Whether a workload is waiting for it.
     pub nested: bool,
+    /// Only for a program.
+    pub envelope: Option<Arc<Envelope>>,
+    /// The outputs that only other hosts need, and that may so stay where they are.
+    pub kept: Vec<Name>,
     /// The thread that waits for the answer, if that is in this process.
     pub caller: Option<Arc<Caller>>,
 }
@@ -57,12 +62,14 @@ pub struct Request {
 pub struct Times {
     pub queue_ns: u64,
     pub compute_ns: u64,
+    /// From a program: the rows of its batch for the first request of that, and 0 for the others.
+    pub batch_rows: Option<u64>,
 }
 
 impl Times {
     pub fn longer(self, other: Self) -> Self {
         let total = |times: Self| times.queue_ns.saturating_add(times.compute_ns);
-        if total(other) > total(self) { other } else { self }
+        if total(other) >= total(self) { other } else { self }
     }
 }
 
@@ -71,6 +78,10 @@ pub struct Payload {
     pub values: Values,
     pub times: Times,
     pub trace: Option<Box<Trace>>,
+    /// Those that need not travel with it.
+    pub kept: Vec<Name>,
+    /// Whether their bytes may change once it has been sent.
+    pub is_borrowed: bool,
 }
 
 /// Some or all of one partition's inputs.
@@ -91,7 +102,7 @@ pub enum Message {
     /// One partition's share of the outputs.
     Result(RequestId, Payload),
     /// One of the answers that a workload gives before its last. The run then sends nothing until `Proceed`.
-    Part(RequestId, Producer, Values),
+    Part(RequestId, Producer, Payload),
     /// The driver has the latest part from this partition, and room for another.
     Proceed(RequestId, u32),
     Failure {
@@ -101,6 +112,11 @@ pub enum Message {
         spans: Vec<Span>,
     },
     Cancel(RequestId),
+    /// From a program to a gateway, which answers it as a host answers `Execute`.
+    Call(RequestId, Box<Call>, Payload),
+    Dependency(Dependency),
+    /// The kept tensor with this number is no longer needed.
+    Release(u64),
     EndSequence {
         driver: Name,
         number: u64,

@@ -12,6 +12,7 @@ pub mod lane;
 pub mod message;
 mod parts;
 pub mod plan;
+pub mod program;
 pub mod quarantine;
 pub mod retry;
 pub mod router;

@@ -33,6 +33,8 @@ pub struct Wiring {
     pub constants: Values,
     /// For each variable that travels with the steps of a sequence: its input, and its output if it changes.
     pub shared_variables: Vec<(Name, Option<Name>)>,
+    /// If so, its one partition gets whatever inputs a job has.
+    pub is_program: bool,
 }
 
 /// A plan on its hosts. All that is known of it ends with it.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ring::digest::{Context, SHA256};
 
 use crate::error::{Error, Result};
-use crate::tensor::{Name, Values, total_size};
+use crate::tensor::{Name, Value, Values, total_size};
 use crate::wording::quoted;
 
 pub const WATCH: Duration = Duration::from_secs(60);
@@ -118,9 +118,10 @@ impl Record {
         self.good.clone()
     }
 
-    pub fn succeeded(&mut self, inputs: &Values, outputs: &[Name]) {
+    /// With `outputs`, the request may be kept and run again.
+    pub fn succeeded(&mut self, inputs: &Values, outputs: Option<&[Name]>) {
         self.inputs_barred = 0;
-        if total_size(inputs) <= LARGEST_GOOD_BYTES {
+        if let Some(outputs) = outputs.filter(|_| total_size(inputs) <= LARGEST_GOOD_BYTES) {
             self.good = Some((inputs.clone(), outputs.to_vec()));
         }
         if !self.suspects.is_empty() {
@@ -151,13 +152,16 @@ fn barred(model: &str) -> Error {
 }
 
 fn fingerprint(inputs: &Values) -> Fingerprint {
-    let mut sorted: Vec<_> =
-        inputs.iter().filter_map(|(name, value)| Some((name, value.tensor()?))).collect();
-    sorted.sort_by_key(|(name, _)| *name);
+    let mut sorted: Vec<_> = inputs.iter().collect();
+    sorted.sort_by_key(|(name, _)| name);
     let mut digest = Context::new(&SHA256);
-    for (name, tensor) in sorted {
-        digest.update(format!("{name:?}{:?}", tensor.shape()).as_bytes());
-        digest.update(tensor.data());
+    for (name, value) in sorted {
+        digest.update(format!("{name:?}{:?}", value.form()).as_bytes());
+        match value {
+            Value::Tensor(tensor) => digest.update(tensor.data()),
+            Value::Kept(kept) => digest.update(format!("{:?}", kept.place).as_bytes()),
+            Value::Absent | Value::Object(..) => {}
+        }
     }
     digest.finish().as_ref().to_vec()
 }

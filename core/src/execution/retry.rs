@@ -38,6 +38,7 @@ impl Failures {
     pub fn pause_after(&mut self, error: &Error, budget: &Budget) -> Option<Duration> {
         let again = match (error.code, error.kind) {
             (Code::Unavailable, Kind::Busy) => return Some(Duration::ZERO),
+            (_, Kind::Answered | Kind::Unfetched) => false,
             _ if self.policy == Retry::Never => false,
             (Code::Unavailable, Kind::Transient) => {
                 self.transient += 1;

@@ -33,11 +33,13 @@ impl Router {
             && self.avoided_until.get(host).is_none_or(|until| Instant::now() >= *until)
     }
 
+    /// Hosts that wait for `batch` requests get that many each, one host after another.
     pub fn open_route(
         &mut self,
         replicas: &[Vec<Name>],
         is_reachable: impl Fn(&str) -> bool,
         shunned: &[Name],
+        batch: usize,
     ) -> Result<Vec<Name>> {
         let mut route: Vec<Name> = Vec::with_capacity(replicas.len());
         for (stage, hosts) in replicas.iter().enumerate() {
@@ -45,7 +47,8 @@ impl Router {
             let first = if self.has_rivals { fastrand::usize(..hosts.len().max(1)) } else { 0 };
             let candidates = hosts[first..].iter().chain(&hosts[..first]).filter(|host| is_reachable(host));
             let rank = |host: &&Name| {
-                let load = self.load.get(*host).copied().unwrap_or(0) as f64;
+                let (load, batch) = (self.load.get(*host).copied().unwrap_or(0), batch.max(1));
+                let load = (load / batch * batch + batch - 1 - load % batch) as f64;
                 let is_far =
                     route.last().is_some_and(|last| self.machines.get(last) != self.machines.get(*host));
                 let load = if is_far { FAR_FACTOR * load + FAR_REQUESTS } else { load };

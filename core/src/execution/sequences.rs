@@ -13,7 +13,7 @@ use super::executor::{Executor, Job, Placement};
 use super::message::SequenceStep;
 use super::plan::{Plan, Replicas};
 use super::retry::Retry;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::tensor::{Name, Values, find};
 use crate::wording::{quoted, seconds};
 
@@ -294,9 +294,7 @@ impl<T> State<T> {
 impl<T> Turn<T> {
     /// It has one attempt, since a second might find the state already moved on.
     pub async fn run(mut self, job: &mut Job) -> Result<Values> {
-        if let Some(previous) = self.previous.take() {
-            let _ = previous.await;
-        }
+        self.await_previous().await;
         let (sequences, plan) = (self.sequences.clone(), job.order.plan.clone());
         let route = self.with(|sequence| match sequence.loss {
             Some(_) => Err(self.lost(sequence)),
@@ -312,8 +310,11 @@ impl<T> Turn<T> {
             }
         });
         self.add_variables(job);
-        let outputs = sequences.executor.run(job).await.map_err(|error| {
-            if error.code != Code::Unavailable || self.start == Start::IfNew {
+        let outcome = sequences.executor.run(job).await;
+        // A program's state is its own affair, so its errors end nothing.
+        self.has_succeeded = outcome.as_ref().is_err_and(|error| error.kind == Kind::Answered);
+        let outputs = outcome.map_err(|error| {
+            if error.code != Code::Unavailable || self.start == Start::IfNew || self.has_succeeded {
                 return error;
             }
             self.with(|sequence| {
@@ -332,6 +333,19 @@ impl<T> Turn<T> {
         }
         self.has_succeeded = true;
         Ok(outputs)
+    }
+
+    /// For an ensemble. It only keeps the order, since its models have the state and know if that is lost.
+    pub async fn run_in_order<R>(mut self, work: impl Future<Output = R>) -> R {
+        self.await_previous().await;
+        self.has_succeeded = true;
+        work.await
+    }
+
+    async fn await_previous(&mut self) {
+        if let Some(previous) = self.previous.take() {
+            let _ = previous.await;
+        }
     }
 
     /// For each stage, the healthy host that has the fewest sequences.

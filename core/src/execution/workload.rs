@@ -22,9 +22,6 @@ pub struct Run<'a> {
     pub memory: Option<&'a mut Option<Memory>>,
     /// If there is one, the workload is to time its layers.
     pub timing: Option<Timing>,
-    /// Sends the driver a part of the answer, ahead of the outputs that the run returns. It blocks while the
-    /// reader is too far behind, and fails once the request is cancelled or its deadline has passed.
-    pub send_part: &'a mut dyn FnMut(Values) -> Result<()>,
 }
 
 pub struct Timing {

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::execution::executor::{Executor, Job, Options, Order, Report};
 use crate::execution::retry::Retry;
 use crate::tasks::{self, Task, in_proportion};
-use crate::tensor::{Name, Tensor, Value, Values, find, rows_of, total_size};
+use crate::tensor::{Name, Tensor, Value, Values, find, have_like_rows, rows_of, total_size};
 use crate::wording::seconds;
 
 #[derive(Clone, Debug, Default)]
@@ -23,6 +23,8 @@ pub struct Rules {
     pub most_rows: Option<usize>,
     /// A request with more rows than that runs whole, since nobody has set them as a limit.
     pub keeps_whole: bool,
+    /// How many more requests than one each worker may have, where it makes its batches itself.
+    pub extra_per_worker: usize,
     pub delay: Duration,
     /// Sizes that end the delay.
     pub preferred: Vec<usize>,
@@ -37,7 +39,13 @@ struct Waiting {
     rows: usize,
     since: Instant,
     /// It is dropped if the batch fails, and the request then runs alone.
-    answer: oneshot::Sender<(Values, Report)>,
+    answer: oneshot::Sender<Outcome>,
+}
+
+enum Outcome {
+    Answered(Values, Report),
+    /// It is to run by itself now. It is then run only as often as its own retries allow.
+    Turn(Slot),
 }
 
 #[derive(Default)]
@@ -129,6 +137,7 @@ impl Batcher {
             Ok(waiting) => waiting,
             Err(_slot) => return self.run_alone(job, rows).await,
         };
+        let since = Instant::now();
         // The queue's timeout is on the wait alone, since a run may well take longer.
         let answer = tokio::select! {
             biased;
@@ -141,9 +150,17 @@ impl Batcher {
                 answer.await
             }
         };
-        let Ok((outputs, report)) = answer else { return self.run_alone(job, rows).await };
-        job.report = report;
-        Ok(outputs)
+        match answer {
+            Ok(Outcome::Answered(outputs, report)) => {
+                job.report = report;
+                Ok(outputs)
+            }
+            Ok(Outcome::Turn(_slot)) => {
+                let waited = since.elapsed().as_nanos() as u64;
+                self.run_alone(job, rows).await.inspect(|_| job.report.times.queue_ns += waited)
+            }
+            Err(_) => self.run_alone(job, rows).await,
+        }
     }
 
     /// Gives a slot instead, if the request need not wait.
@@ -152,10 +169,11 @@ impl Batcher {
         job: &Job,
         rows: usize,
         is_joinable: bool,
-    ) -> std::result::Result<(Place<'_>, oneshot::Receiver<(Values, Report)>), Slot> {
+    ) -> std::result::Result<(Place<'_>, oneshot::Receiver<Outcome>), Slot> {
         let state = &mut *self.state.lock();
-        state.slots = job.order.plan.workers().max(1);
+        state.slots = job.order.plan.workers().max(1) * (1 + self.rules.extra_per_worker);
         if !is_joinable
+            || job.options.nested
             || (state.waiting.is_empty() && state.under_way < state.slots && self.rules.delay.is_zero())
         {
             return Err(Slot::take(self, state, rows));
@@ -172,7 +190,7 @@ impl Batcher {
 
     async fn run_alone(&self, job: &mut Job, rows: usize) -> Result<Values> {
         let outputs = self.executor.run(job).await?;
-        self.statistics.lock().ran(rows, job.report.times.compute_ns);
+        self.statistics.lock().ran(rows, job.report.times);
         Ok(outputs)
     }
 
@@ -193,7 +211,12 @@ impl Batcher {
             let mut members: Vec<_> = places.iter().rev().map(|place| state.waiting.remove(*place)).collect();
             members.reverse();
             let slot = Slot::take(self, state, members.iter().map(|member| member.rows).sum());
-            tasks::detach(async move { slot.0.run_joined(members).await });
+            tasks::detach(async move {
+                match slot.0.rules.most_rows {
+                    Some(_) => slot.0.run_joined(members).await,
+                    None => drop(members.remove(0).answer.send(Outcome::Turn(slot))),
+                }
+            });
         }
     }
 
@@ -213,7 +236,7 @@ impl Batcher {
         let (waiting, most) = (&state.waiting, self.even_share(state, most));
         let (first, mut places, mut rows) = (&waiting[0].order.inputs, Vec::new(), 0);
         for (place, entry) in
-            waiting.iter().enumerate().filter(|(_, entry)| have_like_rows(first, &entry.order.inputs))
+            waiting.iter().enumerate().filter(|(_, entry)| have_like_rows(first, &entry.order.inputs, &[]))
         {
             if rows + entry.rows > most {
                 return (places, true);
@@ -240,20 +263,17 @@ impl Batcher {
         }) else {
             return;
         };
-        let shares = match self.rules.most_rows {
-            None => vec![outputs],
-            Some(_) if rows_of(&outputs) == rows.iter().sum::<usize>() => {
-                rows.iter().map(|rows| take_rows(&mut outputs, *rows)).collect()
-            }
-            Some(_) => return,
-        };
-        self.statistics.lock().ran(rows.iter().sum(), batch.report.times.compute_ns);
+        if rows_of(&outputs) != rows.iter().sum::<usize>() {
+            return;
+        }
+        let shares: Vec<_> = rows.iter().map(|rows| take_rows(&mut outputs, *rows)).collect();
+        self.statistics.lock().ran(rows.iter().sum(), batch.report.times);
         for (member, mut share) in members.into_iter().zip(shares) {
             share.retain(|(name, _)| member.order.outputs.contains(name));
             let spans = if member.options.traced { batch.report.spans.clone() } else { Vec::new() };
             let mut report = Report { attempts: 1, times: batch.report.times, spans };
             report.times.queue_ns += (start - member.since).as_nanos() as u64;
-            let _ = member.answer.send((share, report));
+            let _ = member.answer.send(Outcome::Answered(share, report));
         }
     }
 
@@ -295,14 +315,6 @@ impl Batcher {
     }
 }
 
-fn have_like_rows(one: &Values, other: &Values) -> bool {
-    fn row(value: &Value) -> Option<&[usize]> {
-        value.tensor()?.shape().get(1..)
-    }
-    one.len() == other.len()
-        && one.iter().all(|(name, value)| find(other, name).is_some_and(|own| row(own) == row(value)))
-}
-
 fn joined(members: &[Waiting]) -> Option<Job> {
     let first = &members[0];
     let inputs = match members {
@@ -315,7 +327,9 @@ fn joined(members: &[Waiting]) -> Option<Job> {
     let deadlines: Option<Vec<_>> = members.iter().map(|member| member.options.deadline).collect();
     let deadline = deadlines.and_then(|deadlines| deadlines.into_iter().max());
     let traced = members.iter().any(|member| member.options.traced);
-    let options = Options { deadline, traced, retry: Retry::Never, ..first.options.clone() };
+    let has_leased_inputs = members.iter().any(|member| member.options.has_leased_inputs);
+    let options =
+        Options { deadline, traced, has_leased_inputs, retry: Retry::Never, ..first.options.clone() };
     Some(Job::new(first.order.plan.clone(), inputs, outputs, options))
 }
 

@@ -1,10 +1,13 @@
 //! ModelInfer and ModelStreamInfer.
 
 use std::future::pending;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, stream};
 use http::HeaderMap;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::inference::{Gateway, Inference};
 use super::models::{Model, Port};
 use super::protobuf::{parse_request, write_reply, write_stream_failure};
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::server::budget::{Budget, Charge, Room};
 use crate::server::grpc::{Call, Incoming, Outgoing, Received};
 use crate::tasks::{self, Task, in_proportion};
@@ -39,27 +42,32 @@ pub async fn infer(gateway: &Arc<Gateway>, call: &mut Call) -> Result<()> {
     outgoing.send(parts, charge).await
 }
 
-/// Its requests run at once, and are answered in order. When the server stops, it answers those that it has read.
+/// Its requests run at once, and are answered in order, but for those to decoupled models. When the server stops,
+/// it answers those that it has read.
 pub async fn stream_infer(
     gateway: &Arc<Gateway>,
     call: &mut Call,
     stopping: &CancellationToken,
 ) -> Result<()> {
     let Call { head, deadline, budget, incoming, outgoing } = call;
-    let (answers, mut in_order) = mpsc::channel(MOST_UNANSWERED - 1);
+    let ((answers, mut in_order), (parts, mut as_they_come)) =
+        (mpsc::channel(MOST_UNANSWERED - 1), mpsc::channel(1));
     let mut reading = Ok(());
     let read = async {
         let begin = |message| begin(gateway, message, *deadline, &head.headers, budget, true);
-        reading = start_requests(incoming, begin, answers, budget, stopping).await;
+        reading = start_requests(incoming, begin, answers, parts, budget, stopping).await;
         incoming.discard().await;
         pending().await
     };
     let write = async {
-        while let Some(answer) = unless_reset(outgoing, in_order.recv()).await? {
-            let (parts, charge) = unless_reset(outgoing, answer).await?.unwrap_or_else(|failed| {
-                let error = failed.try_into_panic().map_or_else(|_| cancelled(), Error::from_panic);
-                nameless_failure(&error)
-            });
+        let ordered = stream::poll_fn(|context| in_order.poll_recv(context)).then(async |answer| {
+            answer.await.unwrap_or_else(|failed| {
+                nameless_failure(&failed.try_into_panic().map_or_else(|_| cancelled(), Error::from_panic))
+            })
+        });
+        let mut all =
+            pin!(stream::select(ordered, stream::poll_fn(|context| as_they_come.poll_recv(context))));
+        while let Some((parts, charge)) = unless_reset(outgoing, all.next()).await? {
             outgoing.send(parts, charge).await?;
         }
         Ok(())
@@ -76,6 +84,7 @@ async fn start_requests<F: Future<Output = Begun>>(
     incoming: &mut Incoming,
     begin: impl Fn(Received) -> F,
     answers: mpsc::Sender<Task<Answer>>,
+    parts: mpsc::Sender<Answer>,
     budget: &Arc<Budget>,
     stopping: &CancellationToken,
 ) -> Result<()> {
@@ -84,20 +93,36 @@ async fn start_requests<F: Future<Output = Begun>>(
         let message = stopping.run_until_cancelled(incoming.message()).await.ok_or_else(stopped)??;
         let Some(message) = message else { break };
         let (begun, budget) = (incoming.reading_ahead(begin(message)).await?, budget.clone());
-        place.send(tasks::spawn(async move {
-            let (model, id) = begun.as_ref().map(|(inference, _)| inference.names()).unwrap_or_default();
-            let answer =
-                async { begun.map(|(inference, room)| finish(inference, room, &budget, true))?.await };
-            answer.await.unwrap_or_else(|error| {
-                let parts = write_stream_failure(&error, model, id);
-                match budget.for_answer(parts[0].len()) {
-                    Ok(charge) => (parts, Some(charge)),
-                    Err(error) => nameless_failure(&error),
-                }
-            })
-        }));
+        match begun {
+            Ok((inference, _)) if inference.is_decoupled() => {
+                tasks::detach(answer_in_parts(inference, parts.clone(), budget))
+            }
+            begun => place.send(tasks::spawn(async move {
+                let names = begun.as_ref().map(|(inference, _)| inference.names()).unwrap_or_default();
+                let answer =
+                    async { begun.map(|(inference, room)| finish(inference, room, &budget, true))?.await };
+                answer.await.unwrap_or_else(|error| failure(&error, names, &budget))
+            })),
+        }
     }
     Ok(())
+}
+
+/// It ends with the stream.
+async fn answer_in_parts(inference: Inference, parts: mpsc::Sender<Answer>, budget: Arc<Budget>) {
+    let (names, mut is_wanted) = (inference.names(), inference.wants_empty_final());
+    let last = inference.stream(&parts, |reply| {
+        is_wanted |= reply.is_last && !reply.outputs.is_empty();
+        charged(write_reply(reply, true), &budget)
+    });
+    let last = tokio::select! {
+        biased;
+        () = parts.closed() => return,
+        last = AssertUnwindSafe(last).catch_unwind() => last.unwrap_or_else(|panic| Err(Error::from_panic(panic))),
+    };
+    if is_wanted || last.is_err() {
+        let _ = parts.send(last.unwrap_or_else(|error| failure(&error, names, &budget))).await;
+    }
 }
 
 async fn begin(
@@ -115,11 +140,16 @@ async fn begin(
     // It is admitted first, so that what waits for room is in the queue, and an overload is refused at once.
     let inference = in_proportion(size, || gateway.begin(request, deadline, headers));
     drop(charge);
-    let Some((model, input_bytes)) = inference.demand() else {
+    // A decoupled model needs no room, since it sends no faster than its client reads.
+    let Some((model, input_bytes)) = inference.demand().filter(|_| !inference.is_decoupled()) else {
         budget.caught_up().await;
         return Ok((inference, None));
     };
-    let least = if on_stream && may_surprise(&model) { budget.share_of(enough_running(&model)) } else { 0 };
+    let least = if on_stream && may_surprise(&model) {
+        budget.share_of(enough_running(&model, inference.at_once()))
+    } else {
+        0
+    };
     let expected = || model.sizes.answer_to(input_bytes).max(least);
     Ok((inference, budget.room_for(&model.plan.wiring.model, expected).await))
 }
@@ -131,9 +161,9 @@ fn may_surprise(model: &Model) -> bool {
 }
 
 /// So many requests keep all of a model's workers busy, with full batches.
-fn enough_running(model: &Model) -> usize {
-    let rows = model.batcher.as_ref().map_or(1, |batcher| batcher.rules.most_rows.unwrap_or(MOST_UNANSWERED));
-    (4 * model.plan.workers()).saturating_mul(rows).max(LEAST_RUNNING)
+fn enough_running(model: &Model, at_once: usize) -> usize {
+    let only_queues = model.batcher.as_ref().is_some_and(|batcher| batcher.rules.most_rows.is_none());
+    at_once.saturating_mul(if only_queues { 4 * MOST_UNANSWERED } else { 4 }).max(LEAST_RUNNING)
 }
 
 async fn finish(
@@ -142,12 +172,16 @@ async fn finish(
     budget: &Arc<Budget>,
     on_stream: bool,
 ) -> Result<Answer> {
-    let written = inference.run(|reply| {
-        let parts = write_reply(reply, on_stream);
-        let charge = budget.for_answer(parts.iter().map(Bytes::len).sum())?;
-        Ok((parts, Some(charge)))
-    });
-    written.await
+    inference.run(|reply| charged(write_reply(reply, on_stream), budget)).await
+}
+
+fn charged(parts: Vec<Bytes>, budget: &Arc<Budget>) -> Result<Answer> {
+    let charge = budget.for_answer(parts.iter().map(Bytes::len).sum())?;
+    Ok((parts, Some(charge)))
+}
+
+fn failure(error: &Error, (model, id): (String, String), budget: &Arc<Budget>) -> Answer {
+    charged(write_stream_failure(error, model, id), budget).unwrap_or_else(|error| nameless_failure(&error))
 }
 
 async fn unless_reset<T>(outgoing: &mut Outgoing, work: impl Future<Output = T>) -> Result<T> {
@@ -163,5 +197,5 @@ fn nameless_failure(error: &Error) -> Answer {
 }
 
 fn cancelled() -> Error {
-    Error::new(Code::Cancelled, "The call was cancelled.")
+    Error::cancelled("The call was cancelled.")
 }

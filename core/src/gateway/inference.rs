@@ -5,25 +5,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::mpsc;
 
-use super::admission::{Admission, Ticket};
-use super::inputs::check_inputs;
-use super::models::{Catalogue, Model, TimeoutLimits};
-use super::outputs::{Wanted, answer, tensors_of, wanted_outputs};
+use super::admission::Admission;
+use super::admitting::Admitted;
+use super::calls::Calls;
+use super::models::{Catalogue, Model};
+use super::outputs::{Wanted, answer, values_of};
 use super::regions::Regions;
 use super::request::{Reply, Request};
 use super::sampling::Sampling;
 use crate::error::{Code, Error, Result};
-use crate::execution::executor::{Executor, Job, Options, Report};
+use crate::execution::executor::{Executor, Report};
 use crate::execution::plan::Hold;
-use crate::execution::retry::Retry;
-use crate::execution::sequences::{Sequences, Start, Turn};
+use crate::execution::sequences::Sequences;
 use crate::execution::span::now_ns;
 use crate::tasks;
-use crate::tensor::{Name, Values, rows_of, total_size};
-use crate::wording::seconds;
+use crate::tensor::{Name, Values, total_size};
+use crate::wording::{quoted, seconds};
 
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(10_000_000);
 /// Twice what W3C's Trace Context asks a server to pass on.
 const LONGEST_TRACE_HEADER: usize = 1024;
 /// Of the requests that have ended and that the log has not yet taken.
@@ -65,35 +65,56 @@ pub struct Gateway {
     pub admission: Mutex<Admission>,
     /// The requests that failed before they had a model.
     pub unserved: Mutex<HashMap<Code, u64>>,
-    catalogue: RwLock<Catalogue>,
+    pub(super) catalogue: RwLock<Catalogue>,
+    pub(super) calls: Arc<Calls>,
     ended: Mutex<(Vec<Ended>, u64)>,
+}
+
+/// What a request inherits from the ensemble or the program that makes it.
+#[derive(Clone, Default)]
+pub(super) struct Parent {
+    /// The nearest program that waits for it, and how many do.
+    pub caller: Option<Name>,
+    pub depth: u32,
+    /// How many ensembles it lies within.
+    pub ensembles: usize,
+    pub deadline: Option<Instant>,
+    pub priority: u64,
+    pub traced: bool,
+    /// The version that an ensemble has chosen.
+    pub model: Option<Arc<Model>>,
+    /// The outputs that may stay on their workers, as the request names them.
+    pub kept: Vec<Name>,
 }
 
 /// A request that has been checked and admitted. However it ends, it is counted when it is dropped.
 pub struct Inference {
-    gateway: Arc<Gateway>,
-    request: Request,
+    pub(super) gateway: Arc<Gateway>,
+    pub(super) request: Request,
+    /// None for a client's.
+    pub(super) parent: Option<Box<Parent>>,
     trace_context: [String; 2],
-    traced: bool,
-    start: Instant,
-    deadline: Option<Instant>,
-    model: Option<(Arc<Model>, Hold)>,
-    admitted: Option<Admitted>,
+    pub(super) traced: bool,
+    pub(super) start: Instant,
+    pub(super) deadline: Option<Instant>,
+    pub(super) model: Option<(Arc<Model>, Hold)>,
+    pub(super) admitted: Option<Admitted>,
     outcome: Option<Result<()>>,
 }
 
-struct Admitted {
-    job: Job,
-    wanted: Vec<Wanted>,
-    ticket: Ticket,
-    turn: Option<Turn<Arc<Model>>>,
-    /// The request's own limits on all of it, and on its wait in the queue.
-    timeouts: [Option<Duration>; 2],
+/// One of a request's answers, as its model gave it.
+struct Answer<'a> {
+    model: &'a Model,
+    id: &'a str,
+    wanted: &'a [Wanted],
+    results: &'a Values,
+    is_last: bool,
 }
 
 impl Gateway {
     pub fn new(executor: Arc<Executor>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new_cyclic(|this| Self {
+            calls: Calls::new(this.clone(), &executor),
             settings,
             sequences: Sequences::new(executor.clone()),
             executor,
@@ -107,6 +128,7 @@ impl Gateway {
 
     pub fn offer(&self, catalogue: Catalogue) {
         self.admission.lock().share_among(&catalogue.names().cloned().collect::<Vec<_>>());
+        self.calls.follow(&catalogue);
         let _replaced = std::mem::replace(&mut *self.catalogue.write(), catalogue);
         self.expire_sequences();
     }
@@ -139,26 +161,42 @@ impl Gateway {
         let trace_context: [String; 2] =
             sampling.map(|_| ["traceparent", "tracestate"].map(header)).unwrap_or_default();
         let traced = sampling.is_some_and(|sampling| sampling.picks(&trace_context[0]));
-        let (gateway, start) = (self.clone(), Instant::now());
-        let mut inference = Inference {
-            gateway,
-            request,
-            trace_context,
-            traced,
-            start,
-            deadline,
-            model: None,
-            admitted: None,
-            outcome: None,
-        };
-        if let Err(error) = inference.admit() {
-            inference.outcome = Some(Err(error));
-        }
-        inference
+        Inference::new(self.clone(), request, deadline, None, trace_context, traced)
+    }
+
+    /// For a step of an ensemble, or a program's call.
+    pub(super) fn begin_for(self: &Arc<Self>, parent: Parent, request: Request) -> Inference {
+        let (deadline, traced) = (parent.deadline, parent.traced);
+        Inference::new(self.clone(), request, deadline, Some(Box::new(parent)), Default::default(), traced)
     }
 }
 
 impl Inference {
+    fn new(
+        gateway: Arc<Gateway>,
+        request: Request,
+        deadline: Option<Instant>,
+        parent: Option<Box<Parent>>,
+        trace_context: [String; 2],
+        traced: bool,
+    ) -> Self {
+        let (start, model, admitted, outcome) = (Instant::now(), None, None, None);
+        let mut inference = Self {
+            gateway,
+            request,
+            parent,
+            trace_context,
+            traced,
+            start,
+            deadline,
+            model,
+            admitted,
+            outcome,
+        };
+        inference.outcome = inference.admit().err().map(Err);
+        inference
+    }
+
     /// The names by which its client knows it.
     pub fn names(&self) -> (String, String) {
         (self.request.model.clone(), self.request.id.clone())
@@ -170,24 +208,88 @@ impl Inference {
         Some((self.model.as_ref()?.0.clone(), total_size(&admitted.job.order.inputs)))
     }
 
-    /// `write` turns the reply into what is sent.
-    pub async fn run<T>(mut self, write: impl FnOnce(Reply<'_>) -> Result<T>) -> Result<T> {
+    pub fn is_decoupled(&self) -> bool {
+        self.outcome.is_none() && self.model.as_ref().is_some_and(|(model, _)| model.policy.is_decoupled)
+    }
+
+    /// For a caller that takes one answer. `write` turns the reply into what is sent.
+    pub async fn run<T>(mut self, mut write: impl FnMut(Reply<'_>) -> Result<T>) -> Result<T> {
+        self.answer(None, |answer| write(answer.reply()?)).await
+    }
+
+    /// Gives the last answer, after it has sent any others to `parts`.
+    pub async fn stream<T>(
+        mut self,
+        parts: &mpsc::Sender<T>,
+        mut write: impl FnMut(Reply<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.answer(Some(parts), |answer| write(answer.reply()?)).await
+    }
+
+    /// The same for another model, with what the request has taken.
+    pub(super) async fn run_for_parent(
+        mut self,
+        parts: Option<&mpsc::Sender<Values>>,
+    ) -> (Result<Values>, Report) {
+        let outcome = self
+            .answer(parts, |Answer { wanted, results, model, .. }| values_of(wanted, results, model))
+            .await;
+        (
+            outcome,
+            self.admitted
+                .as_mut()
+                .map(|admitted| std::mem::take(&mut admitted.job.report))
+                .unwrap_or_default(),
+        )
+    }
+
+    async fn answer<T>(
+        &mut self,
+        parts: Option<&mpsc::Sender<T>>,
+        mut write: impl FnMut(Answer<'_>) -> Result<T>,
+    ) -> Result<T> {
+        if self.is_decoupled() && parts.is_none() {
+            let text = format!(
+                "{} has a decoupled transaction policy, and may give any number of answers; ask on a stream.",
+                quoted(&self.request.model),
+            );
+            self.outcome = Some(Err(Error::new(Code::Unimplemented, text)));
+        }
         if let Some(Err(refusal)) = &self.outcome {
             return Err(refusal.clone());
         }
         let (Some((model, _)), Some(admitted)) = (&self.model, &mut self.admitted) else {
             unreachable!("it was admitted")
         };
-        let (decoded, [timeout, _]) = (Instant::now(), admitted.timeouts);
-        let rows = model
-            .policy
-            .max_batch
-            .filter(|most| *most > 0)
-            .map_or(1, |_| rows_of(&admitted.job.order.inputs).max(1));
+        let (decoded, [timeout, _], wanted) =
+            (Instant::now(), admitted.timeouts, std::mem::take(&mut admitted.wanted));
+        let mut write = |results: &Values, is_last| {
+            write(Answer { model, id: &self.request.id, wanted: &wanted, results, is_last })
+        };
         let end = timeout.map(|timeout| self.start + timeout);
+        let work = async {
+            match parts.filter(|_| model.policy.is_decoupled) {
+                Some(parts) => {
+                    let (sender, receiver) = mpsc::channel(1);
+                    admitted.job.options.parts = Some(sender);
+                    let (run, write) = (admitted.run(&self.gateway, model), &mut write);
+                    Box::pin(with_parts(run, receiver, |part| {
+                        let written = write(&part, false);
+                        async {
+                            parts
+                                .send(written?)
+                                .await
+                                .map_err(|_| Error::cancelled("The reader of the answer has gone."))
+                        }
+                    }))
+                    .await
+                }
+                None => admitted.run(&self.gateway, model).await,
+            }
+        };
         let results = tokio::select! {
             biased;
-            results = admitted.run(&self.gateway.executor, model, rows) => results,
+            results = work => results,
             () = tasks::sleep_until(end) => Err(Error::deadline("")),
         };
         let answered = Instant::now();
@@ -200,12 +302,12 @@ impl Inference {
         });
         let written = results.and_then(|results| {
             model.sizes.note(total_size(&admitted.job.order.inputs), total_size(&results));
-            write(Reply { model, id: &self.request.id, outputs: answer(&admitted.wanted, &results, model)? })
+            write(&results, true)
         });
         if written.is_ok() {
             let (times, end) = (admitted.job.report.times, Instant::now());
             model.statistics.lock().succeeded(
-                rows,
+                admitted.rows,
                 times,
                 end - self.start,
                 decoded - self.start,
@@ -215,76 +317,33 @@ impl Inference {
         self.outcome = Some(written.as_ref().map(drop).map_err(Error::clone));
         written
     }
+}
 
-    fn admit(&mut self) -> Result<()> {
-        let (gateway, request) = (&*self.gateway, &mut self.request);
-        let step = request.parameters.step()?;
-        let continued = step.as_ref().filter(|step| step.start == Start::No);
-        let held = |model: &Arc<Model>| (model.clone(), model.plan.hold());
-        let (model, _) = self.model.insert(
-            match continued
-                .and_then(|step| gateway.sequences.member(&request.model, &request.version, &step.id))
-            {
-                Some(model) => held(&model),
-                None => held(gateway.catalogue.read().find(&request.model, &request.version)?),
-            },
-        );
-        let inputs = check_inputs(request, model, &gateway.regions, gateway.settings.max_request_bytes)?;
-        let (wanted, policy) = (wanted_outputs(&request.outputs, model, &gateway.regions)?, &model.policy);
-        let priority = Some(request.parameters.whole_number("priority")?).filter(|priority| *priority > 0);
-        let asked = Duration::from_micros(request.parameters.whole_number("timeout")?);
-        let asked = |limits| {
-            Some(asked).filter(|asked| {
-                !asked.is_zero() && *asked < LONGEST_TIMEOUT && policy.timeout_limits == limits
-            })
-        };
-        let timeouts = [
-            asked(TimeoutLimits::Request),
-            asked(TimeoutLimits::Queue).into_iter().chain(policy.default_timeout).min(),
-        ];
-        let options = Options {
-            deadline: timeouts[0].map(|timeout| self.start + timeout).into_iter().chain(self.deadline).min(),
-            priority: priority.unwrap_or(policy.default_priority),
-            retry: Retry::Served,
-            traced: self.traced,
-            ..Options::default()
-        };
-
-        // Whatever it keeps while it waits counts in the queue, or padding would be held outside every limit.
-        (request.parameters, request.outputs) = Default::default();
-        let (plan, size) = (&model.plan, (total_size(&inputs) + request.id.len()).max(request.buffer_bytes));
-        let at_once =
-            plan.workers() * model.batcher.as_ref().and_then(|batcher| batcher.rules.most_rows).unwrap_or(1);
-        // The wait that admission expects is that of the whole queue, which a priority of its own may pass.
-        let deadline = options.deadline.filter(|_| options.priority == policy.default_priority);
-        let ticket =
-            gateway.admission.lock().enter(&plan.wiring.model, size, at_once, deadline, self.start)?;
-        let job = Job::new(plan.clone(), inputs, tensors_of(&wanted, model), options);
-        let admitted = self.admitted.insert(Admitted { job, wanted, ticket, turn: None, timeouts });
-        if let Some((step, limits)) = step.zip(policy.sequences) {
-            let siblings = model.sequence_models.iter().map(|name| gateway.find(name, &plan.wiring.version));
-            let members = match &model.sequence_models[..] {
-                _ if step.start == Start::No => Vec::new(),
-                [] => vec![model.clone()],
-                _ => siblings.collect::<Result<_>>()?,
-            };
-            let members = members.into_iter().map(|member| (member.plan.clone(), member)).collect();
-            admitted.turn = Some(gateway.sequences.enter(plan, &step, limits, members)?);
-        }
-        Ok(())
+impl<'a> Answer<'a> {
+    fn reply(self) -> Result<Reply<'a>> {
+        let Self { model, id, wanted, results, is_last } = self;
+        Ok(Reply { model, id, outputs: answer(wanted, results, model)?, is_last })
     }
 }
 
-impl Admitted {
-    async fn run(&mut self, executor: &Executor, model: &Model, rows: usize) -> Result<Values> {
-        let results = match (&model.batcher, self.turn.take()) {
-            (Some(batcher), _) => return Box::pin(batcher.run(&mut self.job, self.timeouts[1])).await,
-            (None, Some(turn)) => Box::pin(turn.run(&mut self.job)).await?,
-            (None, None) => executor.run(&mut self.job).await?,
-        };
-        model.statistics.lock().ran(rows, self.job.report.times.compute_ns);
-        Ok(results)
+/// Gives what `work` does, once each part that it has sent has been taken. An error of `take` ends it.
+pub(super) async fn with_parts<T, P, F: Future<Output = Result<()>>>(
+    work: impl Future<Output = Result<T>>,
+    mut parts: mpsc::Receiver<P>,
+    mut take: impl FnMut(P) -> F,
+) -> Result<T> {
+    let mut work = std::pin::pin!(work);
+    let outcome = loop {
+        tokio::select! {
+            biased;
+            Some(part) = parts.recv() => take(part).await?,
+            outcome = &mut work => break outcome,
+        }
+    };
+    while let Ok(part) = parts.try_recv() {
+        take(part).await?;
     }
+    outcome
 }
 
 impl Drop for Inference {
@@ -294,17 +353,14 @@ impl Drop for Inference {
             // The client's clock runs out a moment before this one.
             || match self.deadline {
                 Some(deadline) if now + Duration::from_millis(10) > deadline => Some(Error::deadline("")),
-                _ => Some(Error::new(Code::Cancelled, "")),
+                _ => Some(Error::cancelled("")),
             },
             Result::err,
         );
         let report = self.admitted.take().map(|Admitted { job, ticket, .. }| {
             let is_typical = error.is_none() && job.report.attempts <= 1;
-            gateway.admission.lock().leave(
-                &ticket,
-                is_typical.then(|| Duration::from_nanos(job.report.times.compute_ns)),
-                now,
-            );
+            let compute = is_typical.then(|| Duration::from_nanos(job.report.times.compute_ns));
+            ticket.inspect(|ticket| gateway.admission.lock().leave(ticket, compute, now));
             job.report
         });
         match (&error, &self.model) {
@@ -312,6 +368,9 @@ impl Drop for Inference {
             (Some(error), None) => *gateway.unserved.lock().entry(error.code).or_default() += 1,
             (None, _) if !gateway.settings.reports_successes && !self.traced => return,
             (None, _) => {}
+        }
+        if self.parent.is_some() {
+            return; // its client's request has the line in the log, and the trace
         }
         let (ended, left_out) = &mut *gateway.ended.lock();
         if ended.len() == MOST_ENDED {

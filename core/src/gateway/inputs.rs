@@ -23,10 +23,13 @@ pub fn check_inputs(request: &mut Request, model: &Model, regions: &Regions, lim
         return Err(Error::input(text));
     }
     let (mut values, mut blobs) = (Values::new(), std::mem::take(&mut request.raw).into_iter());
-    let (mut total, mut strings) = (0usize, 0usize);
-    for input in std::mem::take(&mut request.inputs) {
+    let (mut total, mut strings, mut rows) = (0usize, 0usize, None);
+    for mut input in std::mem::take(&mut request.inputs) {
         let (port, name) = (model.input(&input.name)?, || quoted(&input.name));
         let shape = check_shape(&input, port, limit)?;
+        if let Some(most) = model.strict_batch() {
+            check_rows(&input.name, shape.first().copied().unwrap_or_default(), &mut rows, most)?;
+        }
         let window = regions.window(&input.name, &input.parameters)?;
         let elements = element_count(&shape);
         strings = strings.saturating_add(if port.dtype == DType::String { elements } else { 0 });
@@ -49,15 +52,17 @@ pub fn check_inputs(request: &mut Request, model: &Model, regions: &Regions, lim
                 format!("The input {} is raw or in shared memory, so it takes no typed contents.", name());
             return Err(Error::input(text));
         }
-        let data = match window {
-            Some(window) => Ok(window.read()?),
-            None => {
-                blobs.next().map_or_else(|| parse_contents(input.contents.clone(), port.dtype, &shape), Ok)
-            }
+        let tensor_of = |data| parse_tensor(port, shape.clone(), data);
+        let value = match (input.value.take(), window) {
+            (Some(value), _) => Ok(value),
+            (None, Some(window)) => tensor_of(window.read()?),
+            (None, None) => blobs
+                .next()
+                .map_or_else(|| parse_contents(input.contents.clone(), port.dtype, &shape), Ok)
+                .and_then(tensor_of),
         };
-        let tensor = data.and_then(|data| for_model(port, shape, data));
         let wrong = |reason| Error::input(format!("The input {} has the wrong data: {reason}.", name()));
-        values.push((port.tensor.clone(), Value::Tensor(tensor.map_err(wrong)?)));
+        values.push((port.tensor.clone(), for_model(port, &shape, value.map_err(wrong)?)));
     }
     let missing = model.inputs.iter().filter(|port| !port.optional && find(&values, &port.tensor).is_none());
     let describe =
@@ -66,6 +71,16 @@ pub fn check_inputs(request: &mut Request, model: &Model, regions: &Regions, lim
         lacking if lacking.is_empty() => Ok(values),
         lacking => Err(Error::input(format!("The request lacks {}.", lacking.join("; ")))),
     }
+}
+
+/// `earlier` are the rows of the inputs before it.
+fn check_rows(name: &str, rows: usize, earlier: &mut Option<usize>, most: usize) -> Result<()> {
+    let problem = match *earlier.get_or_insert(rows) {
+        others if others != rows => format!("the others have {others}"),
+        _ if rows > most => format!("the model's batch size must be at most {most}"),
+        _ => return Ok(()),
+    };
+    Err(Error::input(format!("The input {} has a batch size of {rows}, but {problem}.", quoted(name))))
 }
 
 fn check_shape(input: &Input, port: &Port, limit: usize) -> Result<Vec<usize>> {
@@ -108,16 +123,21 @@ fn check_shape(input: &Input, port: &Port, limit: usize) -> Result<Vec<usize>> {
     Ok(shape)
 }
 
-fn for_model(port: &Port, shape: Vec<usize>, mut data: bytes::Bytes) -> std::result::Result<Tensor, String> {
+fn parse_tensor(
+    port: &Port,
+    shape: Vec<usize>,
+    mut data: bytes::Bytes,
+) -> std::result::Result<Value, String> {
     // Any byte but 0 is true, while engines count on 0 and 1.
     if port.dtype == DType::Bool && data.iter().any(|byte| *byte > 1) {
         data = data.iter().map(|byte| u8::from(*byte != 0)).collect();
     }
-    let own_shape =
-        port.reshape.as_ref().zip(port.shape.as_ref()).map(|(own, seen)| filled(own, &shape, seen));
-    let tensor = Tensor::new(port.dtype, shape, data)?;
-    Ok(match own_shape {
-        Some(shape) => tensor.reshaped(shape),
-        None => tensor,
-    })
+    Tensor::new(port.dtype, shape, data).map(Value::Tensor)
+}
+
+fn for_model(port: &Port, shape: &[usize], value: Value) -> Value {
+    match port.reshape.as_ref().zip(port.shape.as_ref()) {
+        Some((own, seen)) => value.reshaped(filled(own, shape, seen)),
+        None => value,
+    }
 }

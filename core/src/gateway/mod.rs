@@ -3,8 +3,13 @@
 //! gRPC, its stream and REST each parse into the same [`request::Request`], so all meet the same checks.
 
 pub mod admission;
+mod admitting;
 pub mod batching;
+mod calls;
 mod classification;
+pub mod controls;
+pub mod ensemble;
+pub mod generate;
 pub mod grpc;
 pub mod inference;
 mod inputs;

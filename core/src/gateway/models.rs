@@ -8,6 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::batching::Batcher;
+use super::controls::Control;
+use super::ensemble::Ensemble;
 use super::statistics::Statistics;
 use crate::error::{Code, Error, Result};
 use crate::execution::plan::Plan;
@@ -51,14 +53,15 @@ pub fn filled(target: &Sizes, shape: &[usize], source: &Sizes) -> Vec<usize> {
 }
 
 /// What a request's own `timeout` applies to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TimeoutLimits {
+    #[default]
     Request,
     Queue,
     Nothing,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Policy {
     /// 0 says that the first dimension is no batch's, where None says nothing.
     pub max_batch: Option<usize>,
@@ -70,6 +73,13 @@ pub struct Policy {
     pub sequences: Option<Limits>,
     /// With a config.pbtxt, outputs come in the order of their names and JSON may be nested in any way.
     pub has_contract: bool,
+    /// Whether a request with no sequence_id is refused.
+    pub needs_sequence: bool,
+    pub controls: Vec<Control>,
+    /// Whether it gives any number of answers to a request.
+    pub is_decoupled: bool,
+    /// The most rows that a program runs together, and whether it waits for them.
+    pub program_batch: Option<(usize, bool)>,
 }
 
 /// One version of one model.
@@ -83,6 +93,7 @@ pub struct Model {
     pub statistics: Arc<Mutex<Statistics>>,
     pub batcher: Option<Arc<Batcher>>,
     pub sizes: RecentSizes,
+    pub ensemble: Option<Ensemble>,
 }
 
 /// About the bytes of a model's largest request and answer of late.
@@ -121,6 +132,23 @@ impl RecentSizes {
 }
 
 impl Model {
+    /// Whether it is neither a program nor an ensemble.
+    pub fn is_graph(&self) -> bool {
+        !self.plan.wiring.is_program && self.ensemble.is_none()
+    }
+
+    /// The most rows that a request may have, for a model that cannot be given it in pieces.
+    pub fn strict_batch(&self) -> Option<usize> {
+        let most = self.policy.max_batch.filter(|most| *most > 0)?;
+        if self.policy.needs_sequence { Some(1) } else { (!self.is_graph()).then_some(most) }
+    }
+
+    /// How many of its requests can make progress together.
+    pub fn at_once(&self) -> usize {
+        let joined = self.batcher.as_ref().and_then(|batcher| batcher.rules.most_rows);
+        self.plan.workers() * joined.or(self.policy.program_batch.map(|(rows, _)| rows)).unwrap_or(1)
+    }
+
     pub fn input(&self, name: &str) -> Result<&Port> {
         find_port(&self.inputs, name, "input", "takes")
     }
@@ -158,6 +186,10 @@ impl Catalogue {
 
     pub fn names(&self) -> impl Iterator<Item = &Name> {
         self.versions.iter().flat_map(HashMap::keys)
+    }
+
+    pub fn models(&self) -> impl Iterator<Item = &Arc<Model>> {
+        self.versions.iter().flat_map(HashMap::values).flatten()
     }
 
     pub fn contains(&self, name: &str) -> bool {

@@ -6,7 +6,7 @@ use super::regions::{Regions, Window};
 use super::request::{Answered, Output};
 use crate::error::{Error, Result};
 use crate::tasks::in_proportion;
-use crate::tensor::{Name, Tensor, Values, find};
+use crate::tensor::{Name, Value, Values, find};
 use crate::wording::{format_shape, quoted};
 
 /// Protobuf stops at 2 GiB.
@@ -53,9 +53,11 @@ pub fn tensors_of(wanted: &[Wanted], model: &Model) -> Vec<Name> {
 
 pub fn answer(wanted: &[Wanted], results: &Values, model: &Model) -> Result<Vec<Answered>> {
     let (mut answered, mut total) = (Vec::with_capacity(wanted.len()), 0);
-    for Wanted { name, port, classes, window } in wanted {
+    for Wanted { name, port, classes, window } in given(wanted, results, model) {
         let port = &model.outputs[*port];
-        let mut tensor = for_clients(port, results)?;
+        let Value::Tensor(mut tensor) = for_clients(port, results)? else {
+            unreachable!("only a step's outputs are kept")
+        };
         if *classes > 0 {
             let size = 16 * tensor.data().len();
             tensor = in_proportion(size, || classify(name, &tensor, *classes, port, model.policy.max_batch))?;
@@ -75,20 +77,38 @@ pub fn answer(wanted: &[Wanted], results: &Values, model: &Model) -> Result<Vec<
     Ok(answered)
 }
 
-fn for_clients(port: &Port, results: &Values) -> Result<Tensor> {
+/// For another model, which takes them wherever they are.
+pub fn values_of(wanted: &[Wanted], results: &Values, model: &Model) -> Result<Values> {
+    let value =
+        |output: &Wanted| Ok((output.name.clone(), for_clients(&model.outputs[output.port], results)?));
+    given(wanted, results, model).into_iter().map(value).collect()
+}
+
+/// A program may leave any out, and so may an ensemble. As from Triton, a program's come in its own order.
+fn given<'a>(wanted: &'a [Wanted], results: &Values, model: &Model) -> Vec<&'a Wanted> {
+    let place =
+        |output: &Wanted| results.iter().position(|(name, _)| *name == model.outputs[output.port].tensor);
+    let mut given: Vec<_> =
+        wanted.iter().filter(|output| model.is_graph() || place(output).is_some()).collect();
+    if model.plan.wiring.is_program {
+        given.sort_by_key(|output| place(output));
+    }
+    given
+}
+
+fn for_clients(port: &Port, results: &Values) -> Result<Value> {
     let name = || quoted(&port.name);
-    let tensor = find(results, &port.tensor).and_then(|value| value.tensor());
-    let tensor = tensor.filter(|tensor| !tensor.dtype().datatype().is_empty()).cloned();
-    let tensor =
-        tensor.ok_or_else(|| Error::internal(format!("The model gave no tensor for {}.", name())))?;
-    let Some((own, seen)) = port.reshape.as_ref().zip(port.shape.as_ref()) else { return Ok(tensor) };
-    if !admits(own, tensor.shape()) {
+    let found = find(results, &port.tensor).and_then(|value| Some((value, value.form()?)));
+    let found = found.filter(|(_, (dtype, _))| !dtype.datatype().is_empty());
+    let (value, (_, shape)) =
+        found.ok_or_else(|| Error::internal(format!("The model gave no tensor for {}.", name())))?;
+    let Some((own, seen)) = port.reshape.as_ref().zip(port.shape.as_ref()) else { return Ok(value.clone()) };
+    if !admits(own, shape) {
         let sizes: Vec<_> = own.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
-        let (given, expected) = (format_shape(tensor.shape()), format_shape(&sizes));
+        let (given, expected) = (format_shape(shape), format_shape(&sizes));
         let text =
             format!("The output {} has the shape {given}; its configuration expects {expected}.", name());
         return Err(Error::internal(text));
     }
-    let shape = filled(seen, tensor.shape(), own);
-    Ok(tensor.reshaped(shape))
+    Ok(value.clone().reshaped(filled(seen, shape, own)))
 }

@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes};
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 
-use super::request::{Input, MAX_RANK, MAX_TENSORS, Output, Parameter, Parameters, REGION, Reply, Request};
+use super::request::{Input, MAX_RANK, MAX_TENSORS, Output, Parameter, REGION, Reply, Request};
 use crate::error::{Error, Result};
 use crate::proto::inference::infer_parameter::ParameterChoice;
 use crate::proto::inference::model_infer_response::InferOutputTensor;
@@ -75,7 +75,7 @@ pub fn parse_request(message: Bytes) -> Result<Request> {
             1 => request.model = field.text()?,
             2 => request.version = field.text()?,
             3 => request.id = field.text()?,
-            4 => parse_parameter(field, &mut request.parameters)?,
+            4 => parse_parameter(field, |key, value| request.parameters.set_any(key, value))?,
             5..=7 if most > MAX_TENSORS => {}
             5 => request.inputs.push(parse_input(field)?),
             6 => request.outputs.push(parse_output(field)?),
@@ -97,7 +97,7 @@ fn parse_input(field: Field) -> Option<Input> {
             3 => field.each_varint(|size| {
                 input.shape.extend((input.shape.len() <= MAX_RANK).then_some(size as i64))
             })?,
-            4 => parse_parameter(field, &mut input.parameters)?,
+            4 => parse_parameter(field, |key, value| input.parameters.set(key, value))?,
             5 if input.contents.is_empty() => input.contents = field.bytes()?,
             5 => return None, // no encoder writes a message in two parts
             _ => {}
@@ -112,7 +112,7 @@ fn parse_output(field: Field) -> Option<Output> {
     each_field(field.bytes()?, |number, field| {
         match number {
             1 => output.name = field.text()?,
-            2 => parse_parameter(field, &mut output.parameters)?,
+            2 => parse_parameter(field, |key, value| output.parameters.set(key, value))?,
             _ => {}
         }
         Some(())
@@ -120,7 +120,7 @@ fn parse_output(field: Field) -> Option<Output> {
     Some(output)
 }
 
-fn parse_parameter(entry: Field, parameters: &mut Parameters) -> Option<()> {
+fn parse_parameter(entry: Field, set: impl FnOnce(&str, Parameter)) -> Option<()> {
     let (mut key, mut choice) = (String::new(), None);
     each_field(entry.bytes()?, |number, field| {
         match number {
@@ -135,9 +135,10 @@ fn parse_parameter(entry: Field, parameters: &mut Parameters) -> Option<()> {
         Some(ParameterChoice::Int64Param(number)) => Parameter::Whole(number.into()),
         Some(ParameterChoice::Uint64Param(number)) => Parameter::Whole(number.into()),
         Some(ParameterChoice::StringParam(text)) => Parameter::Text(text),
-        Some(ParameterChoice::DoubleParam(_)) | None => Parameter::Other,
+        Some(ParameterChoice::DoubleParam(number)) => Parameter::Real(number),
+        None => Parameter::Other,
     };
-    parameters.set(&key, value);
+    set(&key, value);
     Some(())
 }
 
@@ -199,7 +200,7 @@ pub fn parse_contents(contents: Bytes, dtype: DType, shape: &[usize]) -> std::re
 /// As parts, among which are its tensors' own bytes. Those are always raw, as Triton's are.
 pub fn write_reply(reply: Reply<'_>, on_stream: bool) -> Vec<Bytes> {
     let (wiring, mut blobs) = (&reply.model.plan.wiring, Vec::new());
-    let mut response = if on_stream { last_on_stream() } else { ModelInferResponse::default() };
+    let mut response = if on_stream { on_a_stream(reply.is_last) } else { ModelInferResponse::default() };
     (response.model_name, response.model_version) = (wiring.model.to_string(), wiring.version.to_string());
     response.id = reply.id.into();
     if !reply.model.sequence_models.is_empty() {
@@ -233,14 +234,14 @@ pub fn write_reply(reply: Reply<'_>, on_stream: bool) -> Vec<Bytes> {
 
 /// An error does not end a stream.
 pub fn write_stream_failure(error: &Error, model_name: String, id: String) -> Vec<Bytes> {
-    let infer_response = Some(ModelInferResponse { model_name, id, ..last_on_stream() });
+    let infer_response = Some(ModelInferResponse { model_name, id, ..on_a_stream(true) });
     vec![
         ModelStreamInferResponse { error_message: brief(&error.text), infer_response }.encode_to_vec().into(),
     ]
 }
 
-fn last_on_stream() -> ModelInferResponse {
-    let parameters = [parameter("triton_final_response", ParameterChoice::BoolParam(true))].into();
+fn on_a_stream(is_last: bool) -> ModelInferResponse {
+    let parameters = [parameter("triton_final_response", ParameterChoice::BoolParam(is_last))].into();
     ModelInferResponse { parameters, ..ModelInferResponse::default() }
 }
 

@@ -1,11 +1,12 @@
 //! An inference request and its reply, apart from how they travel.
 
 use bytes::Bytes;
+use serde_json::json;
 
 use super::models::Model;
 use crate::error::{Error, Result};
 use crate::execution::sequences::{SequenceId, Start, Step};
-use crate::tensor::{Name, Tensor};
+use crate::tensor::{Name, Tensor, Value};
 use crate::wording::quoted;
 
 /// NumPy's.
@@ -14,10 +15,14 @@ pub const MAX_TENSORS: usize = 4096;
 /// Each becomes an object of its own in a backend.
 pub const MAX_STRINGS: usize = 1 << 20;
 pub const REGION: &str = "shared_memory_region";
+pub const EMPTY_FINAL: &str = "triton_enable_empty_final_response";
 const LONGEST_SEQUENCE_ID: usize = 256;
 
-/// Others change no answer, and clients send some unasked.
-const KNOWN: [&str; 12] = [
+/// Of a request's own parameters, which only a program can use.
+const MOST_CUSTOM: usize = 256;
+
+/// Others are for programs, and clients send some unasked.
+const KNOWN: [&str; 13] = [
     "priority",
     "timeout",
     "sequence_id",
@@ -30,29 +35,69 @@ const KNOWN: [&str; 12] = [
     "binary_data",
     "binary_data_size",
     "binary_data_output",
+    EMPTY_FINAL,
 ];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Parameter {
     Bool(bool),
     Whole(i128),
+    Real(f64),
     Text(String),
     Other,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Parameters(Vec<(&'static str, Parameter)>);
+pub struct Parameters {
+    known: Vec<(&'static str, Parameter)>,
+    /// With at most one more than a program may be given.
+    custom: Vec<(String, Parameter)>,
+}
 
 impl Parameters {
     pub fn set(&mut self, key: &str, value: Parameter) {
         if let Some(key) = KNOWN.into_iter().find(|known| *known == key) {
-            self.0.retain(|(other, _)| *other != key);
-            self.0.push((key, value));
+            self.known.retain(|(other, _)| *other != key);
+            self.known.push((key, value));
         }
     }
 
+    /// For a request as a whole, whose other parameters are kept too.
+    pub fn set_any(&mut self, key: &str, value: Parameter) {
+        if KNOWN.contains(&key) {
+            self.set(key, value);
+        } else if self.custom.len() <= MOST_CUSTOM && !key.starts_with("triton_") {
+            self.custom.push((key.into(), value));
+        }
+    }
+
+    /// Those that the protocol gives no meaning, as a JSON object.
+    pub fn custom_json(&self) -> Result<String> {
+        if self.custom.len() > MOST_CUSTOM {
+            return Err(Error::input(format!("A request may have at most {MOST_CUSTOM} parameters.")));
+        }
+        let json = |value: &Parameter| match value {
+            Parameter::Bool(flag) => json!(flag),
+            Parameter::Whole(number) => json!(number),
+            Parameter::Real(number) => json!(number),
+            Parameter::Text(text) => json!(text),
+            Parameter::Other => json!(null),
+        };
+        Ok(serde_json::Value::Object(
+            self.custom.iter().map(|(key, value)| (key.clone(), json(value))).collect(),
+        )
+        .to_string())
+    }
+
+    /// About the bytes that they hold.
+    pub fn size(&self) -> usize {
+        let text = |value: &Parameter| if let Parameter::Text(text) = value { text.len() } else { 0 };
+        let known = self.known.iter().map(|(_, value)| text(value));
+        known.chain(self.custom.iter().map(|(key, value)| key.len() + text(value))).sum()
+    }
+
     pub fn get(&self, key: &str) -> Option<&Parameter> {
-        self.0.iter().find(|(own, _)| *own == key).map(|(_, value)| value)
+        self.known.iter().find(|(own, _)| *own == key).map(|(_, value)| value)
     }
 
     /// 0 if it is absent.
@@ -104,6 +149,17 @@ pub struct Input {
     pub parameters: Parameters,
     /// A serialized InferTensorContents. It is read only once its shape has been checked.
     pub contents: Bytes,
+    /// From another model, in place of any data.
+    pub value: Option<Value>,
+}
+
+impl Input {
+    /// None for a value that is no tensor.
+    pub fn of(name: &str, value: Value) -> Option<Self> {
+        let (dtype, shape) = value.form()?;
+        let (datatype, shape) = (dtype.datatype().into(), shape.iter().map(|size| *size as i64).collect());
+        Some(Self { name: name.into(), datatype, shape, value: Some(value), ..Self::default() })
+    }
 }
 
 #[derive(Debug, Default)]
@@ -137,4 +193,6 @@ pub struct Reply<'a> {
     pub model: &'a Model,
     pub id: &'a str,
     pub outputs: Vec<Answered>,
+    /// Only a decoupled model gives others before it. Its last may have no outputs.
+    pub is_last: bool,
 }

@@ -62,14 +62,14 @@ pub async fn infer(gateway: &Arc<Gateway>, mut http: port::Request, limit: usize
         // These last while the answer is made. The port then charges for it as it is sent.
         let mut charges = Vec::new();
         let mut reserve = |bytes| http.budget.for_answer(bytes).map(|charge| charges.push(charge));
-        let (head, blobs) = json::write_reply(reply, is_binary, &mut reserve)?;
+        let (head, blobs) = json::write_reply(reply, &is_binary, &mut reserve)?;
         let (length, mut response) = (head.len(), Response::json(head));
         if !blobs.is_empty() {
             response.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
             response.headers.insert("inference-header-content-length", length.into());
             response.body.extend(blobs);
         }
-        if let Some((coding, name)) = coding.zip(accepted) {
+        if let Some((coding, name)) = coding.zip(accepted.clone()) {
             let size: usize = response.body.iter().map(Bytes::len).sum();
             reserve(size)?;
             let packed = in_proportion(16 * size, || coding.pack(&response.body));

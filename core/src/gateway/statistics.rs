@@ -31,6 +31,8 @@ pub struct Statistics {
     pub failure_ns: u64,
     /// By batch size: how many runs there were, and what they took.
     pub runs: BTreeMap<usize, (u64, u64)>,
+    /// For each step of an ensemble: how often it has answered, and what that took.
+    pub steps: Vec<(u64, u64)>,
     pub last_request: Option<SystemTime>,
 }
 
@@ -61,8 +63,18 @@ impl Statistics {
         self.last_request = Some(SystemTime::now());
     }
 
-    pub fn ran(&mut self, rows: usize, compute_ns: u64) {
-        let (count, total_ns) = self.runs.entry(rows).or_default();
-        (*count, *total_ns) = (*count + 1, *total_ns + compute_ns);
+    /// A program's batch is counted once, with its first request.
+    pub fn ran(&mut self, rows: usize, times: Times) {
+        if times.batch_rows != Some(0) {
+            let (count, total_ns) =
+                self.runs.entry(times.batch_rows.map_or(rows, |rows| rows as usize)).or_default();
+            (*count, *total_ns) = (*count + 1, *total_ns + times.compute_ns);
+        }
+    }
+
+    pub fn stepped(&mut self, step: usize, time: Duration) {
+        self.steps.resize(self.steps.len().max(step + 1), (0, 0));
+        let (count, total_ns) = &mut self.steps[step];
+        (*count, *total_ns) = (*count + 1, *total_ns + time.as_nanos() as u64);
     }
 }

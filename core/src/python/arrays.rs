@@ -90,6 +90,7 @@ pub fn to_values(mapping: &Bound<'_, PyDict>, passing: Passing) -> PyResult<Valu
 pub fn to_object<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
     let tensor = match value {
         Value::Absent => return Ok(py.None().into_bound(py)),
+        Value::Kept(_) => unreachable!("a worker fetches it before it runs"),
         Value::Object(object, _) => {
             return Ok(object
                 .downcast_ref::<Py<PyAny>>()

@@ -121,6 +121,7 @@ impl PyExecutor {
             reports: wiring.getattr("reports")?.extract()?,
             constants,
             shared_variables,
+            is_program: wiring.getattr("is_program")?.extract()?,
         }))))
     }
 
@@ -137,12 +138,6 @@ impl PyExecutor {
             machines.into_iter().map(|(host, machine)| (host.into(), machine.into())).collect(),
             has_rivals,
         );
-    }
-
-    fn readiness(&self, plan: &PyPlan) -> (bool, String) {
-        self.executor
-            .is_ready(&plan.0)
-            .map_or_else(|problem| (false, problem.text), |ready| (ready, String::new()))
     }
 
     fn hosts_in_use(&self, plan: &PyPlan) -> Vec<String> {

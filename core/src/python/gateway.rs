@@ -1,6 +1,6 @@
 //! A gateway's tables as they go in, and its counters and events as they come out.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -11,6 +11,8 @@ use pyo3::types::PyDict;
 use super::execution::{PyExecutor, PyPlan, names, spans_list};
 use crate::execution::sequences::Limits;
 use crate::gateway::batching::{Batcher, Rules};
+use crate::gateway::controls::{Control, Signal};
+use crate::gateway::ensemble::{Ensemble, Step};
 use crate::gateway::inference::{Ended, Gateway, Settings};
 use crate::gateway::models::{Catalogue, Model, Policy, Port, RecentSizes, Sizes, TimeoutLimits};
 use crate::gateway::regions::Region;
@@ -54,6 +56,27 @@ struct PolicyTable {
     timeout_limits: String,
     sequence_timeout: f64,
     max_sequences: usize,
+    needs_sequence: bool,
+    controls: Vec<ControlTable>,
+    decoupled: bool,
+    steps: Vec<StepTable>,
+}
+
+#[derive(FromPyObject)]
+struct ControlTable {
+    tensor: String,
+    kind: String,
+    datatype: String,
+    shape: Vec<usize>,
+    values: [Vec<u8>; 2],
+}
+
+#[derive(FromPyObject)]
+struct StepTable {
+    model: String,
+    version: String,
+    inputs: BTreeMap<String, String>,
+    outputs: BTreeMap<String, String>,
 }
 
 #[derive(FromPyObject)]
@@ -76,7 +99,25 @@ fn ports(tables: Vec<PortTable>) -> PyResult<Vec<Port>> {
     tables.into_iter().map(port).collect()
 }
 
-fn duration(seconds: f64) -> Duration {
+fn control(ControlTable { tensor, kind, datatype, shape, values }: ControlTable) -> PyResult<Control> {
+    let dtype = DType::from_datatype(&datatype).ok_or_else(|| PyValueError::new_err(datatype))?;
+    let kind = match &*kind {
+        "start" => Signal::Start,
+        "end" => Signal::End,
+        "ready" => Signal::Ready,
+        _ => Signal::Id,
+    };
+    Ok(Control { tensor: tensor.into(), signal: kind, dtype, shape, values: values.map(Into::into) })
+}
+
+fn step(StepTable { model, version, inputs, outputs }: StepTable) -> Step {
+    let pairs = |map: BTreeMap<String, String>| {
+        map.into_iter().map(|(own, other)| (own.into(), other.into())).collect()
+    };
+    Step { model, version, inputs: pairs(inputs), outputs: pairs(outputs) }
+}
+
+pub fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
@@ -99,6 +140,9 @@ impl PyModel {
         ];
         counts.into_iter().try_for_each(|(name, count)| fields.set_item(name, count))?;
         fields.set_item("latencies", own.latencies)?;
+        let mut steps = own.steps;
+        steps.resize(self.0.ensemble.as_ref().map_or(0, |ensemble| ensemble.steps.len()), (0, 0));
+        fields.set_item("steps", steps)?;
         fields.set_item(
             "failures",
             own.failures.iter().map(|(code, count)| (code.name(), count)).collect::<HashMap<_, _>>(),
@@ -165,10 +209,13 @@ impl PyGateway {
         let group = |axes: Vec<(String, usize)>| {
             axes.into_iter().map(|(name, axis)| (Name::from(name), axis)).collect()
         };
+        // A program's batches are made on its workers.
+        let program_rows = offer.batch_rows.filter(|_| plan.0.wiring.is_program);
         let rules = Rules {
-            most_rows: offer.batch_rows,
+            most_rows: offer.batch_rows.filter(|_| program_rows.is_none()),
+            extra_per_worker: program_rows.unwrap_or(1).saturating_sub(1),
             keeps_whole: own.max_batch.is_none(),
-            delay: duration(own.batch_delay),
+            delay: duration(if plan.0.wiring.is_program { 0.0 } else { own.batch_delay }),
             preferred: own.preferred_batches,
             equal_sizes: offer.equal_sizes.into_iter().map(group).collect(),
         };
@@ -184,6 +231,10 @@ impl PyGateway {
             sequences: stateful
                 .then(|| Limits { idle: duration(own.sequence_timeout), most: own.max_sequences }),
             has_contract: offer.contract.is_some(),
+            needs_sequence: own.needs_sequence,
+            controls: own.controls.into_iter().map(control).collect::<PyResult<_>>()?,
+            is_decoupled: own.decoupled,
+            program_batch: program_rows.map(|rows| (rows, own.batch_delay > 0.0)),
         };
         let outputs: Vec<Port> = ports(outputs)?;
         Ok(PyModel(Arc::new(Model {
@@ -196,6 +247,8 @@ impl PyGateway {
             batcher: queues
                 .then(|| Batcher::new(rules, self.gateway.executor.clone(), Arc::clone(&statistics))),
             statistics,
+            ensemble: (!own.steps.is_empty())
+                .then(|| Ensemble::new(own.steps.into_iter().map(step).collect())),
         })))
     }
 
@@ -206,6 +259,12 @@ impl PyGateway {
 
     fn find(&self, name: &str, version: &str) -> PyResult<String> {
         Ok(self.gateway.find(name, version)?.plan.wiring.plan_id.to_string())
+    }
+
+    fn readiness(&self, model: &PyModel) -> (bool, String) {
+        self.gateway
+            .is_ready(&model.0)
+            .map_or_else(|problem| (false, problem.text), |ready| (ready, String::new()))
     }
 
     fn sequence_hosts(&self) -> Vec<String> {

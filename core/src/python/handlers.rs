@@ -172,8 +172,12 @@ impl PyHttpCall {
             Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(value).ok()?))
         };
         let head = StatusCode::from_u16(status).ok().zip(headers.into_iter().map(header).collect());
-        let response =
-            head.map(|(status, headers)| Response { status, headers, body: vec![body.to_vec().into()] });
+        let response = head.map(|(status, headers)| Response {
+            status,
+            headers,
+            body: vec![body.to_vec().into()],
+            rest: None,
+        });
         self.send(response.ok_or_else(|| Error::internal("A handler gave an invalid status or header.")));
     }
 

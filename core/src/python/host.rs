@@ -11,6 +11,7 @@ use pyo3::types::{PyDict, PyString};
 use super::arrays::{Passing, to_object, to_value};
 use super::errors::from_exception;
 use super::execution::{PyLinks, destinations, name_of, names, spans_list};
+use super::program::{PyProgram, schedule_of};
 use crate::error::{Error, Result};
 use crate::execution::host::{Host, Settings};
 use crate::execution::span::Span;
@@ -149,6 +150,11 @@ impl PyHost {
             results: names(own.getattr("results")?.extract()?),
             keeps_state: partition.getattr("keeps_state")?.extract()?,
         };
+        if let Some(program) = partition.getattr("program")?.extract::<Option<Bound<'_, PyAny>>>()? {
+            let schedule = schedule_of(&program)?;
+            self.host.load_program(spec, Box::new(PyProgram(program.unbind())), schedule);
+            return Ok(());
+        }
         let mut passed: Vec<_> =
             spec.destinations.iter().flat_map(|each| &each.tensors).chain(&spec.results).collect();
         passed.sort();

@@ -10,6 +10,7 @@ mod gateway;
 mod handlers;
 mod host;
 mod mesh;
+mod program;
 mod server;
 
 use pyo3::prelude::*;
@@ -42,6 +43,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<execution::PyPlan>()?;
     module.add_class::<execution::PyExecutor>()?;
     module.add_class::<host::PyHost>()?;
+    module.add_class::<program::PyExchange>()?;
+    module.add_class::<program::PyProgramThread>()?;
+    module.add_class::<program::PyModelCall>()?;
     module.add_class::<mesh::PyMesh>()?;
     module.add_class::<server::PyServer>()?;
     module.add_class::<handlers::PyCall>()?;

@@ -12,6 +12,7 @@ use super::gateway::PyGateway;
 use super::handlers::Handlers;
 use super::mesh::PyMesh;
 use crate::error::Result;
+use crate::gateway::generate::{generate, generate_stream};
 use crate::gateway::grpc::{INFER, STREAM_INFER, infer, stream_infer};
 use crate::gateway::inference::Gateway;
 use crate::gateway::rest;
@@ -71,6 +72,7 @@ impl grpc::Service for WorkerCalls {
     async fn call(&self, call: &mut grpc::Call) -> Result<()> {
         match call.head.uri.path().strip_prefix(WORKLOAD_SERVICE) {
             Some("Execute") => self.mesh.accept(&mut call.incoming, &mut call.outgoing).await,
+            Some("Fetch") => self.mesh.serve_fetch(&mut call.incoming, &mut call.outgoing).await,
             _ => self.handlers.grpc(call).await,
         }
     }
@@ -91,6 +93,8 @@ impl http::Service for HttpCalls {
     async fn call(&self, request: http::Request) -> Result<http::Response> {
         match &*self.routes[request.route].call {
             "ModelInfer" => rest::infer(&self.gateway, request, self.max_body_bytes).await,
+            "Generate" => generate(&self.gateway, request, self.max_body_bytes).await,
+            "GenerateStream" => generate_stream(&self.gateway, request, self.max_body_bytes).await,
             _ => self.handlers.http(request).await,
         }
     }

@@ -2,16 +2,18 @@
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use futures_util::{FutureExt, stream};
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
 use http::header::{self, HeaderMap, HeaderValue};
 use http::request::Parts;
 use http::{Method, StatusCode};
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::time::timeout;
@@ -65,6 +67,8 @@ pub struct Response {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Vec<Bytes>,
+    /// What follows the body as it comes. It is dropped if the client hangs up.
+    pub rest: Option<BoxStream<'static, Bytes>>,
 }
 
 pub trait Service: Send + Sync + 'static {
@@ -197,18 +201,26 @@ fn check_origin(headers: &HeaderMap) -> Result<()> {
 }
 
 impl Response {
-    pub fn json(body: Vec<u8>) -> Self {
+    pub fn json(body: impl Into<Bytes>) -> Self {
         let mut response = Self { body: vec![body.into()], ..Self::default() };
         response.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         response
     }
 }
 
+pub(super) fn error_json(error: &Error) -> Bytes {
+    serde_json::json!({"error": brief(&error.text)}).to_string().into()
+}
+
 fn failure(error: Error) -> Response {
-    let mut response = Response::json(serde_json::json!({"error": brief(&error.text)}).to_string().into());
+    let mut response = Response::json(error_json(&error));
     response.status = match error.code {
         _ if error.kind == Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-        Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+        Code::InvalidArgument
+        | Code::FailedPrecondition
+        | Code::AlreadyExists
+        | Code::Unknown
+        | Code::Cancelled => StatusCode::BAD_REQUEST,
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
         Code::NotFound => StatusCode::NOT_FOUND,
@@ -216,7 +228,7 @@ fn failure(error: Error) -> Response {
         Code::Unimplemented => StatusCode::NOT_IMPLEMENTED,
         Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
-        Code::Internal | Code::Cancelled => StatusCode::INTERNAL_SERVER_ERROR,
+        Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
     };
     if error.code == Code::Unauthenticated {
         for challenge in ["Bearer realm=\"dinfer\"", "Basic realm=\"dinfer\""] {
@@ -226,13 +238,32 @@ fn failure(error: Error) -> Response {
     response
 }
 
-type Frames = StreamBody<stream::Iter<std::vec::IntoIter<std::result::Result<Frame<Bytes>, Infallible>>>>;
+struct Frames {
+    ready: std::vec::IntoIter<Bytes>,
+    rest: Option<BoxStream<'static, Bytes>>,
+}
 
-fn finished(Response { status, headers, body }: Response) -> http::Response<Frames> {
-    let length: usize = body.iter().map(Bytes::len).sum();
-    let frames: Vec<_> = body.into_iter().map(|part| Ok(Frame::data(part))).collect();
-    let mut response = http::Response::new(StreamBody::new(stream::iter(frames)));
+impl Body for Frames {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<std::result::Result<Frame<Bytes>, Infallible>>> {
+        let next = match (self.ready.next(), &mut self.rest) {
+            (None, Some(rest)) => rest.poll_next_unpin(context),
+            (part, _) => Poll::Ready(part),
+        };
+        next.map(|part| part.map(|part| Ok(Frame::data(part))))
+    }
+}
+
+fn finished(Response { status, mut headers, body, rest }: Response) -> http::Response<Frames> {
+    if rest.is_none() {
+        headers.insert(header::CONTENT_LENGTH, body.iter().map(Bytes::len).sum::<usize>().into());
+    }
+    let mut response = http::Response::new(Frames { ready: body.into_iter(), rest });
     (*response.status_mut(), *response.headers_mut()) = (status, headers);
-    response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
     response
 }

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod budget;
 pub mod compression;
+pub mod events;
 pub mod grpc;
 pub mod http;
 pub mod listener;

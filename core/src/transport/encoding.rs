@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::error::{Code, Error, Kind, Result};
+use super::handles::Hints;
+use crate::error::{Code, Error, KINDS, Kind, Result};
 use crate::execution::message::{
     Execute, Message, Payload, Producer, Request, RequestId, SequenceStep, Times,
 };
@@ -12,7 +13,7 @@ use crate::proto::link::{self as pb, Frame, TensorHandle, frame};
 use crate::tensor::{Name, Value};
 use crate::wording::brief;
 
-pub fn encode(message: Message, export: impl FnMut(&str, &Value) -> TensorHandle) -> Frame {
+pub fn encode(message: Message, export: impl FnMut(&str, &Value, Hints) -> TensorHandle) -> Frame {
     let strings = |names: &[Name]| names.iter().map(|name| name.to_string()).collect();
     let (id, payload, kind) = match message {
         Message::Execute(Execute { request, partition, payload }) => {
@@ -30,21 +31,26 @@ pub fn encode(message: Message, export: impl FnMut(&str, &Value) -> TensorHandle
                 watched: request.watched,
                 layers: request.layers,
                 nested: request.nested,
+                envelope: request.envelope.as_deref().cloned(),
+                kept: strings(&request.kept),
             };
             (request.id.clone(), Some(payload), frame::Kind::Execute(execute))
         }
         Message::Result(id, payload) => (id, Some(payload), frame::Kind::Result(true)),
-        Message::Part(id, Producer { host, partition }, values) => {
+        Message::Part(id, Producer { host, partition }, payload) => {
             let producer = pb::Producer { host: host.to_string(), partition };
-            (id, Some(Payload { values, ..Payload::default() }), frame::Kind::Part(producer))
+            (id, Some(payload), frame::Kind::Part(producer))
         }
         Message::Proceed(id, partition) => (id, None, frame::Kind::Proceed(partition)),
         Message::Failure { id, error, host, spans } => {
-            let (transient, busy) = (error.kind == Kind::Transient, error.kind == Kind::Busy);
+            let kind = KINDS.iter().position(|kind| *kind == error.kind).unwrap_or_default() as u32;
             let (code, text, host) = (error.code as u32, brief(&error.text), host.to_string());
-            (id, None, frame::Kind::Failure(pb::Failure { code, text, host, transient, busy, spans }))
+            (id, None, frame::Kind::Failure(pb::Failure { code, text, host, kind, spans }))
         }
         Message::Cancel(id) => (id, None, frame::Kind::Cancel(true)),
+        Message::Call(id, call, payload) => (id, Some(payload), frame::Kind::Call(*call)),
+        Message::Dependency(dependency) => (RequestId::default(), None, frame::Kind::Dependency(dependency)),
+        Message::Release(number) => (RequestId::default(), None, frame::Kind::Release(number)),
         Message::EndSequence { driver, number } => {
             (RequestId { driver, ..RequestId::default() }, None, frame::Kind::EndSequence(number))
         }
@@ -61,9 +67,14 @@ pub fn encode(message: Message, export: impl FnMut(&str, &Value) -> TensorHandle
     }
 }
 
-fn encode_payload(payload: Payload, mut export: impl FnMut(&str, &Value) -> TensorHandle) -> pb::Payload {
+fn encode_payload(
+    payload: Payload,
+    mut export: impl FnMut(&str, &Value, Hints) -> TensorHandle,
+) -> pb::Payload {
+    let hints = |name| Hints { may_stay: payload.kept.contains(name), is_borrowed: payload.is_borrowed };
     pb::Payload {
-        tensors: payload.values.iter().map(|(name, value)| export(name, value)).collect(),
+        tensors: payload.values.iter().map(|(name, value)| export(name, value, hints(name))).collect(),
+        batch_rows: payload.times.batch_rows,
         queue_ns: payload.times.queue_ns,
         compute_ns: payload.times.compute_ns,
         trace: payload.trace.map(|trace| pb::Trace {
@@ -109,25 +120,26 @@ pub fn decode(
                 watched: execute.watched,
                 layers: execute.layers,
                 nested: execute.nested,
+                envelope: execute.envelope.map(Arc::new),
+                kept: names(execute.kept),
                 caller: None,
             };
             Message::Execute(Execute { request: Arc::new(request), partition: execute.partition, payload })
         }
         Some(frame::Kind::Result(_)) => Message::Result(id, payload),
         Some(frame::Kind::Part(pb::Producer { host, partition })) => {
-            Message::Part(id, Producer { host: host.into(), partition }, payload.values)
+            Message::Part(id, Producer { host: host.into(), partition }, payload)
         }
         Some(frame::Kind::Proceed(partition)) => Message::Proceed(id, partition),
         Some(frame::Kind::Failure(failure)) => {
-            let kind = match (failure.transient, failure.busy) {
-                (true, _) => Kind::Transient,
-                (_, true) => Kind::Busy,
-                _ => Kind::Plain,
-            };
+            let kind = KINDS.get(failure.kind as usize).copied().unwrap_or(Kind::Plain);
             let error = Error::new(Code::from_number(failure.code), failure.text).of_kind(kind);
             Message::Failure { id, error, host: failure.host.into(), spans: failure.spans }
         }
         Some(frame::Kind::Cancel(_)) => Message::Cancel(id),
+        Some(frame::Kind::Call(call)) => Message::Call(id, Box::new(call), payload),
+        Some(frame::Kind::Dependency(dependency)) => Message::Dependency(dependency),
+        Some(frame::Kind::Release(number)) => Message::Release(number),
         Some(frame::Kind::EndSequence(number)) => Message::EndSequence { driver: id.driver, number },
         Some(frame::Kind::Notice(notice)) => Message::Notice {
             event: notice.event(),
@@ -155,6 +167,7 @@ fn decode_payload(
     let trace = payload.trace.map(|pb::Trace { source, source_partition, sent_ns, spans }| {
         Box::new(Trace { source: source.into(), source_partition, sent_ns, spans, ways })
     });
-    let times = Times { queue_ns: payload.queue_ns, compute_ns: payload.compute_ns };
-    Ok(Payload { values, times, trace })
+    let times =
+        Times { queue_ns: payload.queue_ns, compute_ns: payload.compute_ns, batch_rows: payload.batch_rows };
+    Ok(Payload { values, times, trace, ..Payload::default() })
 }

@@ -10,7 +10,7 @@ use prost::Message as _;
 use tokio::sync::mpsc;
 
 use super::encoding::encode;
-use super::handles::{CHUNK_BYTES, HandleStore, Streams};
+use super::handles::{CHUNK_BYTES, HandleStore, Recipient, Streams};
 use super::mailbox::MailSlot;
 use crate::error::{Error, Result};
 use crate::execution::message::{Link, Message};
@@ -59,8 +59,10 @@ impl StreamLink {
 
     /// Whether it has left already, as a datagram has.
     fn post(&self, message: Message) -> bool {
-        let (neighbour, mut streams) = (self.slot.as_ref().map(|_| &self.peer), Streams::new());
-        let frame = encode(message, |name, value| self.store.export(name, value, neighbour, &mut streams));
+        let (to, mut streams) =
+            (Recipient { id: &self.peer, shares_memory: self.slot.is_some() }, Streams::new());
+        let frame =
+            encode(message, |name, value, hints| self.store.export(name, value, hints, to, &mut streams));
         let frame = frame.encode_to_vec();
         if !streams.is_empty() {
             self.store.streaming.fetch_add(1, Relaxed);

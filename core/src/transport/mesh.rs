@@ -17,11 +17,12 @@ use super::client::Client;
 pub use super::client::Credentials;
 use super::encoding::{decode, id_of};
 use super::handles::{HandleStore, Streams};
+use super::kept::has_kept;
 use super::link::{Inbox, Outbox, StreamLink};
 use super::mailbox::Mailbox;
 use super::shared_memory::Root;
 use crate::error::{Error, Result};
-use crate::execution::message::{Link, Links, Message};
+use crate::execution::message::{Link, Links, Message, RequestId};
 use crate::execution::threads::Threads;
 use crate::proto::link::{Frame, frame};
 use crate::server::grpc::{Incoming, Outgoing};
@@ -48,6 +49,8 @@ pub struct Mesh {
     mailbox: Option<Mailbox>,
     credentials: Credentials,
     peers: Mutex<HashMap<String, Arc<Peer>>>,
+    /// Of the workers that it has dialled, by id.
+    pub(super) addresses: Mutex<HashMap<Name, String>>,
     tasks: Mutex<Vec<Task<()>>>,
 }
 
@@ -64,8 +67,8 @@ impl Mesh {
         let id = Name::from(format!("{:016x}", u64::from_le_bytes(random.expose())));
         let store = Arc::new(HandleStore::new(root, id.clone()));
         let mailbox = Mailbox::open(&store.root, &id);
-        let (links, peers, tasks) = Default::default();
-        Arc::new(Self { id, links, store, mailbox, credentials, peers, tasks })
+        let (links, peers, addresses, tasks) = Default::default();
+        Arc::new(Self { id, links, store, mailbox, credentials, peers, addresses, tasks })
     }
 
     /// A host gives its threads, so that they read the mailbox themselves.
@@ -117,6 +120,7 @@ impl Mesh {
         if !self.links.contains(&id) {
             *keeper = None;
             let (id, streams) = self.open(address).await?;
+            self.addresses.lock().insert(id.clone(), address.into());
             let linked = self.add(id);
             *keeper = Some(tasks::spawn(self.clone().stay_linked(address.into(), linked, streams)));
         }
@@ -124,6 +128,7 @@ impl Mesh {
     }
 
     pub async fn forget(&self, address: &str) {
+        self.addresses.lock().retain(|_, own| own != address);
         let Some(peer) = self.peers.lock().remove(address) else { return };
         if let Some(keeper) = peer.keeper.lock().await.take() {
             keeper.abort();
@@ -191,7 +196,7 @@ impl Mesh {
     }
 
     /// The link goes first, so that nothing is sent by it after its loss has been dealt with.
-    fn lose(&self, peer: &Name, link: &Arc<dyn Link>) {
+    fn lose(self: &Arc<Self>, peer: &Name, link: &Arc<dyn Link>) {
         self.read_mail();
         if self.links.remove(peer, link) {
             self.with_receiver(|own| own.peer_lost(peer));
@@ -200,7 +205,7 @@ impl Mesh {
     }
 
     async fn serve(
-        &self,
+        self: &Arc<Self>,
         (_linked, outbox): (Linked, Outbox),
         incoming: &mut Incoming,
         outgoing: &mut Outgoing,
@@ -244,25 +249,42 @@ impl Mesh {
         }
     }
 
-    fn read_mail(&self) {
+    fn read_mail(self: &Arc<Self>) {
         let deliver =
             |datagram| drop(Frame::decode(datagram).map(|frame| self.deliver(frame, &mut Streams::new())));
         self.mailbox.as_ref().inspect(|mailbox| mailbox.drain(deliver));
     }
 
     /// Whatever goes wrong with a message, its caller must not be left waiting.
-    pub fn deliver(&self, frame: Frame, streams: &mut Streams) {
+    pub fn deliver(self: &Arc<Self>, frame: Frame, streams: &mut Streams) {
         let id = id_of(&frame);
         let work = AssertUnwindSafe(|| {
             let message = decode(frame, |handle| self.store.import(handle, streams))?;
-            message.into_iter().for_each(|message| self.links.send(&self.id, message));
+            message.into_iter().for_each(|message| self.receive(message));
             Ok(())
         });
         if let Err(error) = catch_unwind(work).unwrap_or_else(|panic| Err(Error::from_panic(panic))) {
-            let driver = id.driver.clone();
-            self.links
-                .send(&driver, Message::Failure { id, error, host: self.id.clone(), spans: Vec::new() });
+            self.fail(id, error);
         }
+    }
+
+    fn receive(self: &Arc<Self>, mut message: Message) {
+        match &mut message {
+            Message::Release(number) => return self.store.kept.release(*number),
+            Message::Result(_, payload) => self.claim_kept(&mut payload.values),
+            _ => {}
+        }
+        match message {
+            Message::Execute(execute) if has_kept(&execute.payload.values) => {
+                tasks::detach(self.clone().fetch_kept(execute));
+            }
+            message => self.links.send(&self.id, message),
+        }
+    }
+
+    pub(super) fn fail(&self, id: RequestId, error: Error) {
+        let driver = id.driver.clone();
+        self.links.send(&driver, Message::Failure { id, error, host: self.id.clone(), spans: Vec::new() });
     }
 
     fn with_receiver(&self, tell: impl FnOnce(&dyn Link)) {

@@ -3,6 +3,7 @@
 mod client;
 pub mod encoding;
 pub mod handles;
+mod kept;
 pub mod link;
 pub mod mailbox;
 pub mod mesh;

@@ -1,9 +1,11 @@
 //! Shared memory between processes that see the same /dev/shm.
 //!
 //! Each process owns a folder there, locked while it lives, with one file for each pooled segment. A segment's
-//! first word is the number of its lease. The reader clears it when it is done, so no message is needed.
+//! first word is the number of its lease, and its second counts the readers, since one may pass the lease on.
+//! The last of them clears the first word when it is done, so no message is needed.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -90,6 +92,15 @@ impl Mapping {
         unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().cast()) }
     }
 
+    fn readers(&self) -> &AtomicU64 {
+        // SAFETY: As for the word before it.
+        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().cast::<u64>().add(1)) }
+    }
+
+    fn data_address(&self) -> usize {
+        self.0.as_ptr().addr() + HEADER_BYTES
+    }
+
     fn is(&self, lease: u64) -> bool {
         self.lease().load(Ordering::Acquire) == lease
     }
@@ -146,13 +157,14 @@ impl Pool {
         let free = segments.all.iter().position(|each| each.mapping.0.len() == size && each.mapping.is(FREE));
         let place = free.or_else(|| segments.create(size))?;
         let segment = &mut segments.all[place];
+        segment.mapping.readers().store(1, Ordering::Relaxed);
         segment.mapping.lease().store(lease, Ordering::Release);
         (segment.reader, segment.leased_at) = (reader.clone(), Instant::now());
         let (number, mapping) = (segment.number, segment.mapping.clone());
         drop(segments);
         // SAFETY: The data fit after the header. The segment was free, and no reader has its new lease yet.
         unsafe { data.as_ptr().copy_to_nonoverlapping(mapping.0.as_mut_ptr().add(HEADER_BYTES), data.len()) };
-        Some(Handle { owner: self.owner.to_string(), number, lease, length: data.len() as u64 })
+        Some(Handle { owner: self.owner.to_string(), number, lease, length: data.len() as u64, offset: 0 })
     }
 
     pub fn leased(&self) -> usize {
@@ -214,7 +226,10 @@ impl AsRef<[u8]> for Leased {
 
 impl Drop for Leased {
     fn drop(&mut self) {
-        let _ = self.mapping.lease().compare_exchange(self.lease, FREE, Ordering::AcqRel, Ordering::Relaxed);
+        if self.mapping.is(self.lease) && self.mapping.readers().fetch_sub(1, Ordering::AcqRel) == 1 {
+            let _ =
+                self.mapping.lease().compare_exchange(self.lease, FREE, Ordering::AcqRel, Ordering::Relaxed);
+        }
     }
 }
 
@@ -224,10 +239,19 @@ pub enum Unreadable {
     Invalid(String),
 }
 
+/// A segment's owner and its number.
+type Key = (String, u64);
+
+#[derive(Default)]
+struct Mapped {
+    by_key: FxHashMap<Key, Arc<Mapping>>,
+    by_address: BTreeMap<usize, Key>,
+}
+
 /// Other processes' segments, each mapped once.
 pub struct Reader {
     root: Root,
-    mapped: Mutex<FxHashMap<(String, u64), Arc<Mapping>>>,
+    mapped: Mutex<Mapped>,
 }
 
 impl Reader {
@@ -236,25 +260,50 @@ impl Reader {
     }
 
     /// The bytes, in place.
-    pub fn read(&self, Handle { owner, number, lease, length }: Handle) -> Result<Bytes, Unreadable> {
+    pub fn read(&self, Handle { owner, number, lease, length, offset }: Handle) -> Result<Bytes, Unreadable> {
         let mapping = self.map((owner, number))?;
         if matches!(lease, FREE | RETIRED) || !mapping.is(lease) {
             return Err(Unreadable::Stale("its lease has ended".into()));
         }
-        let mut leased = Leased { mapping, lease, length: 0 };
-        if length > leased.mapping.capacity() as u64 {
-            return Err(Unreadable::Invalid(format!("it claims {length} bytes, more than its segment has")));
+        let (mut leased, end) = (Leased { mapping, lease, length: 0 }, offset.saturating_add(length));
+        if end > leased.mapping.capacity() as u64 {
+            return Err(Unreadable::Invalid(format!("it claims {end} bytes, more than its segment has")));
         }
-        leased.length = length as usize;
-        Ok(Bytes::from_owner(leased))
+        leased.length = end as usize;
+        Ok(Bytes::from_owner(leased).slice(offset as usize..))
     }
 
+    /// A handle for one more reader, if these bytes were read in place. They hold the lease meanwhile.
+    pub fn pass_on(&self, data: &Bytes) -> Option<Handle> {
+        let (mapped, address) = (self.mapped.lock(), data.as_ptr().addr());
+        let (start, key) = mapped.by_address.range(..=address).next_back()?;
+        let (mapping, offset) = (&mapped.by_key[key], address - start);
+        let lease = mapping.lease().load(Ordering::Acquire);
+        (offset + data.len() <= mapping.capacity() && !matches!(lease, FREE | RETIRED)).then(|| {
+            mapping.readers().fetch_add(1, Ordering::AcqRel);
+            Handle {
+                owner: key.0.clone(),
+                number: key.1,
+                lease,
+                length: data.len() as u64,
+                offset: offset as u64,
+            }
+        })
+    }
+
+    /// A segment that was passed on may have an owner that is no peer, and whose end only its folder shows.
     pub fn unmap_retired(&self, lost_owner: Option<&str>) {
-        self.mapped.lock().retain(|(owner, _), mapping| Some(&**owner) != lost_owner && !mapping.is(RETIRED));
+        let Mapped { by_key, by_address } = &mut *self.mapped.lock();
+        let mut lives = FxHashMap::default();
+        by_key.retain(|(owner, _), mapping| {
+            let is_live = *lives.entry(owner.clone()).or_insert_with(|| self.root.is_shared_with(owner));
+            is_live && Some(&**owner) != lost_owner && !mapping.is(RETIRED)
+        });
+        by_address.retain(|_, key| by_key.contains_key(key));
     }
 
-    fn map(&self, key: (String, u64)) -> Result<Arc<Mapping>, Unreadable> {
-        if let Some(mapping) = self.mapped.lock().get(&key) {
+    fn map(&self, key: Key) -> Result<Arc<Mapping>, Unreadable> {
+        if let Some(mapping) = self.mapped.lock().by_key.get(&key) {
             return Ok(mapping.clone());
         }
         let folder =
@@ -263,6 +312,9 @@ impl Reader {
         let mapping = file.and_then(|file| Mapping::new(&file));
         let mapping =
             mapping.map_err(|error| Unreadable::Stale(format!("its segment cannot be opened: {error}")))?;
-        Ok(self.mapped.lock().entry(key).or_insert(mapping).clone())
+        let Mapped { by_key, by_address } = &mut *self.mapped.lock();
+        let mapping = by_key.entry(key.clone()).or_insert(mapping).clone();
+        by_address.insert(mapping.data_address(), key);
+        Ok(mapping)
     }
 }

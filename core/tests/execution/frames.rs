@@ -7,13 +7,14 @@ use bytes::Bytes;
 use dinfer_core::error::{Error, Kind};
 use dinfer_core::execution::executor::Options;
 use dinfer_core::execution::message::{
-    Event, Execute, Link, Message, Payload, Producer, Request, RequestId, SequenceStep, Times,
+    Call, Dependency, Envelope, Event, Execute, Link, Message, Payload, Producer, Request, RequestId,
+    SequenceStep, Times,
 };
 use dinfer_core::execution::span::{Span, Trace};
 use dinfer_core::proto::link::{Chunk, Frame, frame};
 use dinfer_core::tensor::{DType, Tensor, Value};
 use dinfer_core::transport::encoding::{decode, encode};
-use dinfer_core::transport::handles::{HandleStore, Streams};
+use dinfer_core::transport::handles::{HandleStore, Recipient, Streams};
 use dinfer_core::transport::link::Inbox;
 use dinfer_core::transport::shared_memory::Root;
 use fastrand::Rng;
@@ -31,10 +32,15 @@ fn payload(large: usize) -> Payload {
     let spans = vec![Span { kind: "run".into(), ..Span::default() }];
     let trace =
         Trace { source: "host0".into(), source_partition: Some(1), sent_ns: 5, spans, ways: Vec::new() };
-    Payload { values, times: Times { queue_ns: 1, compute_ns: 2 }, trace: Some(Box::new(trace)) }
+    Payload {
+        values,
+        times: Times { queue_ns: 1, compute_ns: 2, batch_rows: Some(3) },
+        trace: Some(Box::new(trace)),
+        ..Payload::default()
+    }
 }
 
-const KINDS: usize = 9;
+const KINDS: usize = 12;
 
 fn message(kind: usize, id: RequestId, deadline: Option<Instant>, large: usize) -> Message {
     let failure = |kind| {
@@ -56,17 +62,22 @@ fn message(kind: usize, id: RequestId, deadline: Option<Instant>, large: usize) 
                 watched: true,
                 layers: true,
                 nested: true,
+                envelope: Some(Arc::new(Envelope { id: "id".into(), rows: 2, ..Envelope::default() })),
+                kept: names(&["z"]),
                 caller: None,
             };
             Message::Execute(Execute { request: Arc::new(request), partition: 0, payload: payload(large) })
         }
         1 => Message::Result(id, payload(large)),
-        2 => Message::Part(id, Producer { host: "host0".into(), partition: 1 }, payload(large).values),
+        2 => Message::Part(id, Producer { host: "host0".into(), partition: 1 }, payload(large)),
         3 => failure(Kind::Transient),
         4 => failure(Kind::Busy),
         5 => Message::Cancel(id),
         6 => Message::EndSequence { driver: id.driver, number: 3 },
         7 => Message::Proceed(id, 1),
+        8 => Message::Call(id, Box::new(Call { model: "other".into(), ..Call::default() }), payload(large)),
+        9 => Message::Dependency(Dependency { caller: "model".into(), model: "other".into() }),
+        10 => Message::Release(3),
         _ => Message::Notice {
             event: Event::Stalled,
             sender: "host0".into(),
@@ -77,7 +88,8 @@ fn message(kind: usize, id: RequestId, deadline: Option<Instant>, large: usize) 
 }
 
 fn to_frame(message: Message, store: &HandleStore) -> Frame {
-    encode(message, |name, value| store.export(name, value, Some(&"b".into()), &mut Streams::new()))
+    let to = Recipient { id: &"b".into(), shares_memory: true };
+    encode(message, |name, value, hints| store.export(name, value, hints, to, &mut Streams::new()))
 }
 
 fn chunk(stream: u64, length: u64, data: &'static [u8]) -> Bytes {

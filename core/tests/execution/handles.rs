@@ -4,11 +4,11 @@ use dinfer_core::error::{Code, Result};
 use dinfer_core::proto::link::tensor_handle::Place;
 use dinfer_core::proto::link::{Segment, TensorHandle};
 use dinfer_core::tensor::{DType, Tensor, Value, push_string};
-use dinfer_core::transport::handles::{HandleStore, Streams};
+use dinfer_core::transport::handles::{HandleStore, Hints, Recipient, Streams};
 use dinfer_core::transport::mailbox::{MailSlot, Mailbox};
 use dinfer_core::transport::shared_memory::{Pool, Reader, Root};
 
-use crate::rig::{Folder, tensor};
+use crate::rig::{Folder, export, tensor};
 
 const LARGE: usize = 100_000;
 
@@ -26,7 +26,7 @@ impl Pair {
     }
 
     fn export(&self, byte: u8) -> TensorHandle {
-        self.sender.export("x", &tensor(vec![byte; LARGE]), Some(&"b".into()), &mut Streams::new())
+        export(&self.sender, &tensor(vec![byte; LARGE]), true, &mut Streams::new())
     }
 
     fn import(&self, handle: TensorHandle) -> Result<Tensor> {
@@ -62,15 +62,13 @@ fn a_tensor_arrives_unchanged_by_the_cheapest_way() {
             }
             let (sent, mut streams) =
                 (Tensor::new(dtype, shape.clone(), data.into()).unwrap(), Streams::new());
-            let neighbour = is_neighbour.then(|| "b".into());
-            let handle =
-                pair.sender.export("x", &Value::Tensor(sent.clone()), neighbour.as_ref(), &mut streams);
+            let handle = export(&pair.sender, &Value::Tensor(sent.clone()), is_neighbour, &mut streams);
             let (value, taken) = pair.receiver.import(handle, &mut streams).unwrap();
             assert!(value.tensor() == Some(&sent) && streams.is_empty(), "{name} {shape:?}");
             assert_eq!(taken, way, "{name} {shape:?}");
         }
     }
-    let absent = pair.sender.export("x", &Value::Absent, None, &mut Streams::new());
+    let absent = export(&pair.sender, &Value::Absent, false, &mut Streams::new());
     assert!(matches!(pair.receiver.import(absent, &mut Streams::new()), Ok((Value::Absent, _))));
     assert_eq!(pair.sender.live(), 0);
 }
@@ -154,10 +152,7 @@ fn what_was_leased_to_a_lost_peer_is_freed_at_once() {
 fn with_no_room_in_shared_memory_tensors_go_by_the_link() {
     let (pair, value) = (Pair::new(), tensor(vec![0; 20_000]));
     let is_shared = |store: &HandleStore| {
-        matches!(
-            store.export("x", &value, Some(&"b".into()), &mut Streams::new()).place,
-            Some(Place::Segment(_))
-        )
+        matches!(export(store, &value, true, &mut Streams::new()).place, Some(Place::Segment(_)))
     };
     assert_eq!((0..260).filter(|_| is_shared(&pair.sender)).count(), 256);
     for root in [None, Some(pair.folder.0.join("absent"))] {
@@ -187,4 +182,41 @@ fn a_full_mailbox_declines_and_loses_nothing() {
     assert!((1..100_000).contains(&posted.len()));
     assert_eq!(delivered.concat(), posted.concat());
     assert!(slot.post(b"again"));
+}
+
+#[test]
+fn a_tensor_that_is_passed_on_is_not_copied_and_stays_until_its_last_reader_is_done() {
+    let pair = Pair::new();
+    let third = HandleStore::new(pair.folder.root(), "c".into());
+    let sent = Tensor::new(DType::UInt8, vec![LARGE], (0..LARGE).map(|place| (place % 251) as u8).collect())
+        .unwrap();
+    let mut rest =
+        pair.import(export(&pair.sender, &Value::Tensor(sent.clone()), true, &mut Streams::new())).unwrap();
+    rest.take_rows(7);
+    let mut handle = export(&pair.receiver, &Value::Tensor(rest), true, &mut Streams::new());
+    assert_eq!((&*segment(&mut handle).owner, pair.receiver.live(), pair.sender.live()), ("a", 0, 1));
+    let _other = pair.import(pair.export(9)).unwrap();
+    let (value, _) = third.import(handle, &mut Streams::new()).unwrap();
+    assert_eq!(value.tensor().unwrap().data(), &sent.data()[7..]);
+    drop(value);
+    assert_eq!(pair.sender.live(), 1);
+}
+
+#[test]
+fn a_tensor_whose_owner_is_lost_is_copied_when_it_is_passed_on() {
+    let pair = Pair::new();
+    let held = Value::Tensor(pair.import(pair.export(1)).unwrap());
+    pair.receiver.expire(Some("a"));
+    assert_eq!(segment(&mut export(&pair.receiver, &held, true, &mut Streams::new())).owner, "b");
+}
+
+#[test]
+fn borrowed_bytes_are_copied_before_they_wait_to_be_streamed() {
+    let (pair, value, mut streams) = (Pair::new(), tensor(vec![1; 1 << 20]), Streams::new());
+    let (hints, to) = (
+        Hints { is_borrowed: true, ..Hints::default() },
+        Recipient { id: &"b".into(), shares_memory: false },
+    );
+    pair.sender.export("x", &value, hints, to, &mut streams);
+    assert_ne!(streams.values().next().unwrap().as_ptr(), value.tensor().unwrap().data().as_ptr());
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use dinfer_core::error::{Code, Result};
+use dinfer_core::error::{Code, Kind, Result};
 use dinfer_core::execution::executor::{Executor, Job, Options};
 use dinfer_core::execution::host::Host;
 use dinfer_core::execution::plan::Plan;
@@ -15,7 +15,7 @@ use dinfer_core::server::access::Access;
 use dinfer_core::server::grpc;
 use dinfer_core::server::listener::Server;
 use dinfer_core::tasks::{self, Task};
-use dinfer_core::tensor::Values;
+use dinfer_core::tensor::{Value, Values};
 use dinfer_core::transport::handles::Streams;
 use dinfer_core::transport::mesh::{Credentials, Mesh};
 use dinfer_core::transport::shared_memory::Root;
@@ -43,6 +43,9 @@ impl grpc::Service for Worker {
         if call.head.uri.path().ends_with("/Describe") {
             // A string alone is encoded as field 1, which is a WorkerInfo's id.
             return call.outgoing.send(vec![self.mesh.id.to_string().encode_to_vec().into()], None).await;
+        }
+        if call.head.uri.path().ends_with("/Fetch") {
+            return self.mesh.serve_fetch(&mut call.incoming, &mut call.outgoing).await;
         }
         tokio::select! {
             ended = self.mesh.accept(&mut call.incoming, &mut call.outgoing) => ended,
@@ -114,7 +117,7 @@ impl Drop for Pair {
 #[test]
 fn tensors_of_every_size_cross_at_once_with_and_without_shared_memory() {
     let folder = Folder::create();
-    for (root, ways) in [(folder.root(), [20, 30, 0]), (Root(None), [30, 0, 20])] {
+    for (root, ways) in [(folder.root(), [20, 30, 0, 0, 0]), (Root(None), [30, 0, 20, 0, 0])] {
         let pair = Pair::new(root);
         let sizes = [1, 16 << 10, 256 << 10, (256 << 10) + 1, 512 << 10].repeat(10);
         let data = |request: usize| [&vec![request as u8; sizes[request] - 1][..], &[255]].concat();
@@ -191,4 +194,27 @@ fn a_call_that_is_never_answered_ends_at_its_timeout_or_when_its_worker_is_remov
     assert_eq!(wait(start(Duration::from_millis(20))).unwrap().unwrap_err().code, Code::DeadlineExceeded);
     wait(mesh.forget(&address));
     assert_eq!(wait(call).unwrap().unwrap_err().code, Code::Unavailable);
+}
+
+#[test]
+fn a_kept_tensor_goes_from_worker_to_worker_and_is_freed_with_its_handle() {
+    let (first, second, sent) = (Pair::new(Root(None)), Pair::new(Root(None)), tensor(vec![7; 1 << 20]));
+    wait(first.gateway.dial(&second.address)).unwrap();
+    let run = |worker: &Pair, x: &Value, kept: &[&str]| {
+        first.executor.route(&first.plan, Some(Ok([vec![worker.worker.mesh.id.clone()]].into())));
+        let options = Options { kept: names(kept), has_leased_inputs: true, ..served() };
+        let mut job = Job::new(first.plan.clone(), vec![("x".into(), x.clone())], names(&["y"]), options);
+        wait(first.executor.run(&mut job)).map(|mut outputs| outputs.remove(0).1)
+    };
+    let kept = run(&first, &sent, &["y"]).unwrap();
+    assert!(matches!(kept, Value::Kept(_)));
+    for reader in [&first, &second] {
+        assert_eq!(run(reader, &kept, &[]).unwrap().tensor(), sent.tensor());
+    }
+    drop(kept);
+    until(|| first.worker.mesh.store.live() == 0);
+
+    let lost = run(&first, &sent, &["y"]).unwrap();
+    wait(first.server.stop(Duration::ZERO));
+    assert_eq!(run(&second, &lost, &[]).unwrap_err().kind, Kind::Unfetched);
 }

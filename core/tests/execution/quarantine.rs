@@ -44,7 +44,7 @@ fn inputs_are_barred_at_their_third_crash_and_crashes_close_together_are_one() {
 #[test]
 fn a_bar_doubles_up_to_an_hour() {
     let (mut record, mut time) = (Timed::new(), 0.0);
-    record.0.succeeded(&one("x", 7), &[]);
+    record.0.succeeded(&one("x", 7), Some(&[]));
     for bar in [60.0, 120.0, 240.0, 480.0, 960.0, 1920.0, 3600.0, 3600.0] {
         assert_eq!(record.blame(1, 2, time), Some(7));
         time += bar + 1.0;
@@ -58,7 +58,7 @@ fn a_bar_doubles_up_to_an_hour() {
 #[test]
 fn a_model_is_barred_when_its_good_request_crashes_too_or_three_inputs_have_with_none() {
     let (mut proven, mut unproven) = (Timed::new(), Timed::new());
-    proven.0.succeeded(&one("x", 7), &[]);
+    proven.0.succeeded(&one("x", 7), Some(&[]));
     for x in 0..3 {
         assert_eq!(unproven.refusal(9, 0.0), None);
         assert_eq!((proven.blame(x, 2, 0.0), unproven.blame(x, 2, 0.0)), (Some(7), None));
@@ -78,7 +78,7 @@ fn inputs_that_succeed_between_their_crashes_are_never_barred() {
     for seed in 0..20 {
         let (mut random, mut record, mut time) = (fastrand::Rng::with_seed(seed), Timed::new(), 0.0);
         let mut strikes = [0; 4];
-        record.0.succeeded(&one("x", 0), &[]);
+        record.0.succeeded(&one("x", 0), Some(&[]));
         for _ in 0..200 {
             let x = random.usize(..4);
             time += random.f64() * 5.0;
@@ -89,7 +89,7 @@ fn inputs_that_succeed_between_their_crashes_are_never_barred() {
                 record.blame(x as u64, 1, time);
             } else {
                 strikes[x] = 0;
-                record.0.succeeded(&one("x", x as u64), &[]);
+                record.0.succeeded(&one("x", x as u64), Some(&[]));
             }
             assert_eq!(record.refusal(x as u64, time), None, "seed {seed}");
         }

@@ -8,14 +8,17 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use dinfer_core::error::Result;
 use dinfer_core::execution::executor::{Executor, Job, Options};
-use dinfer_core::execution::host::{Host, Settings};
+use dinfer_core::execution::host::{Exchange, Host, Settings};
 use dinfer_core::execution::message::{Link, Links};
 use dinfer_core::execution::plan::{Destination, Plan, Replicas, Wiring};
+use dinfer_core::execution::program::{Program, Schedule};
 use dinfer_core::execution::retry::Retry;
 use dinfer_core::execution::threads::Hooks;
 use dinfer_core::execution::workload::{PartitionSpec, Run, Workload};
+use dinfer_core::proto::link::TensorHandle;
 use dinfer_core::tasks::{self, Task};
 use dinfer_core::tensor::{DType, Name, Tensor, Value, Values, find};
+use dinfer_core::transport::handles::{HandleStore, Hints, Recipient, Streams};
 use dinfer_core::transport::shared_memory::Root;
 use parking_lot::{Condvar, Mutex};
 
@@ -48,6 +51,15 @@ pub fn tensor(data: impl Into<Bytes>) -> Value {
     Value::Tensor(Tensor::new(DType::UInt8, vec![data.len()], data).unwrap())
 }
 
+pub fn export(
+    store: &HandleStore,
+    value: &Value,
+    shares_memory: bool,
+    streams: &mut Streams,
+) -> TensorHandle {
+    store.export("x", value, Hints::default(), Recipient { id: &"b".into(), shares_memory }, streams)
+}
+
 pub fn one(name: &str, number: u64) -> Values {
     vec![(name.into(), tensor(number.to_le_bytes().to_vec()))]
 }
@@ -68,6 +80,12 @@ pub fn workload(
     function: impl Fn(Values, &mut Run<'_>) -> Result<Values> + Send + Sync + 'static,
 ) -> Box<dyn Workload> {
     Box::new(Function(function))
+}
+
+impl<F: Fn(&[Arc<Exchange>]) -> Result<()> + Send + Sync> Program for Function<F> {
+    fn execute(&self, requests: &[Arc<Exchange>]) -> Result<()> {
+        self.0(requests)
+    }
 }
 
 pub fn host(id: &str, links: &Arc<Links>) -> Arc<Host> {
@@ -145,6 +163,19 @@ impl Rig {
             let own = workload(move |inputs, run| Ok(one("y", function(place, number(&inputs, "x"), run)?)));
             host.load(spec(model), own);
         }
+        self.executor.route(&plan, Some(Ok([self.ids.clone()].into())));
+        plan
+    }
+
+    pub fn deploy_program(
+        &self,
+        schedule: Schedule,
+        function: impl Fn(&[Arc<Exchange>]) -> Result<()> + Clone + Send + Sync + 'static,
+    ) -> Arc<Plan> {
+        let plan = plan("model");
+        self.hosts.iter().for_each(|host| {
+            host.load_program(spec("model"), Box::new(Function(function.clone())), schedule.clone())
+        });
         self.executor.route(&plan, Some(Ok([self.ids.clone()].into())));
         plan
     }

@@ -14,7 +14,7 @@ fn router_over(hosts: &[&str], has_rivals: bool) -> Router {
 }
 
 fn open(router: &mut Router, stages: &[&[&str]]) -> String {
-    router.open_route(&replicas(stages), |_| true, &[]).unwrap().join(" ")
+    router.open_route(&replicas(stages), |_| true, &[], 0).unwrap().join(" ")
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn the_choice_is_reachable_and_then_healthy_untried_and_least_busy() {
             let rank =
                 |host: &Name| (unwell.contains(host), shunned.contains(host), *load.get(host).unwrap_or(&0));
             let best = hosts.iter().filter(|host| is_reachable(host)).map(rank).min();
-            let route = router.open_route(std::slice::from_ref(&hosts), is_reachable, &shunned).ok();
+            let route = router.open_route(std::slice::from_ref(&hosts), is_reachable, &shunned, 0).ok();
             assert_eq!(route.as_ref().map(|route| rank(&route[0])), best, "seed {seed}");
             if let Some(route) = route {
                 assert!(is_reachable(&route[0]));
@@ -79,4 +79,11 @@ fn the_choice_is_reachable_and_then_healthy_untried_and_least_busy() {
             }
         }
     }
+}
+
+#[test]
+fn hosts_that_wait_for_a_batch_are_filled_one_after_another() {
+    let mut router = Router::default();
+    let mut next = || router.open_route(&replicas(&[&["a", "b"]]), |_| true, &[], 3).unwrap().concat();
+    assert_eq!((0..9).map(|_| next()).collect::<String>(), "aaabbbaaa");
 }

@@ -18,7 +18,7 @@ pub fn parse(text: &[u8], binary: &[u8], any_nesting: bool) -> Result<Request> {
 pub fn answer(served: &Served, request: Request) -> Result<(Vec<u8>, Vec<u8>)> {
     let is_binary = binary_choices(&request)?;
     let (text, blobs) =
-        block_on(served.begin(request).run(|reply| write_reply(reply, is_binary, |_| Ok(()))))?;
+        block_on(served.begin(request).run(|reply| write_reply(reply, &is_binary, |_| Ok(()))))?;
     Ok((text, blobs.concat()))
 }
 
@@ -61,7 +61,7 @@ fn text_is_reserved_before_it_is_written() {
         let served = Served::plain(x.dtype());
         let write = |reserve: &mut dyn FnMut(usize) -> Result<()>| {
             let inference = served.begin(request(&[("x", &x)], &[]));
-            measuring_memory(|| block_on(inference.run(|reply| write_reply(reply, |_| false, reserve))))
+            measuring_memory(|| block_on(inference.run(|reply| write_reply(reply, |_| false, &mut *reserve))))
         };
         let mut reserved = 0;
         let (written, _) = write(&mut |bytes| {

@@ -106,11 +106,8 @@ impl Served {
         };
         let policy = Policy {
             max_batch: rules.as_ref().and_then(|rules| rules.most_rows),
-            default_priority: 0,
-            default_timeout: None,
             timeout_limits: if rules.is_some() { TimeoutLimits::Queue } else { TimeoutLimits::Request },
-            sequences: None,
-            has_contract: false,
+            ..Policy::default()
         };
         let model = Model {
             plan,
@@ -121,6 +118,7 @@ impl Served {
             statistics: Arc::default(),
             batcher: rules.map(|rules| Batcher::new(rules, executor.clone(), Arc::default())),
             sizes: RecentSizes::new(&[]),
+            ensemble: None,
         };
         let gateway = Gateway::new(executor, settings);
         gateway.offer(Catalogue::new(vec![Arc::new(model)], HashMap::new()));

@@ -67,11 +67,12 @@ class Models:
 
     def readiness(self, served: Served) -> tuple[bool, str]:
         """With why it takes no requests, unless that is only a worker's replacement."""
-        return self._routing.executor.readiness(served.routed)
+        return self._core.readiness(served.core)
 
     def _serve(self, offer: Offer, by_version: Mapping[tuple[str, str], _core.Model]) -> Served:
         wiring, routed = self._routing.table.plans[offer.plan_id].wiring, self._routing.plans[offer.plan_id]
-        queues = offer.batching or (offer.policy.limits_queue and not wiring.stateful)
+        joins = offer.batching and not wiring.is_program  # whose batches are made on its workers
+        queues = joins or (offer.policy.limits_queue and not wiring.stateful)
         signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
         replaced = by_version.get((wiring.name, wiring.version))  # or its counters would run backwards
         core = self._core.model(routed, offer, ports_of(signature, offer), wiring.stateful, queues, replaced)

@@ -16,6 +16,10 @@ struct Running {
     request: RequestId,
     lane: Name,
     since: Instant,
+    /// Or when it last sent a part, or waited for its reader.
+    active: Instant,
+    /// A program may wait for anything, and has state that ending its worker would lose.
+    is_program: bool,
     thread: i32,
     /// Its thread's CPU time, and when that was first seen to be so.
     progress: Option<(u64, Instant)>,
@@ -35,9 +39,25 @@ thread_local! {
 }
 
 impl Health {
-    pub fn began(&mut self, request: &RequestId, lane: &Name, since: Instant) {
+    pub fn began(&mut self, request: &RequestId, lane: &Name, since: Instant, is_program: bool) {
         let (request, lane, thread) = (request.clone(), lane.clone(), THREAD.with(|thread| *thread));
-        self.running.push(Running { request, lane, since, thread, progress: None, is_reported: false });
+        self.running.push(Running {
+            request,
+            lane,
+            since,
+            active: since,
+            is_program,
+            thread,
+            progress: None,
+            is_reported: false,
+        });
+    }
+
+    pub fn note_activity(&mut self, request: &RequestId) {
+        self.running
+            .iter_mut()
+            .filter(|run| run.request == *request)
+            .for_each(|run| run.active = Instant::now());
     }
 
     /// Whether its driver was told that it was slow.
@@ -82,11 +102,14 @@ impl Host {
             |run: &Running| state.lanes.get(&run.lane).is_some_and(|lane| lane.waiting().len() > 0);
         // A first run may be slow by nature.
         let is_in_the_way = |run: &&Running| {
-            !health.slowest.is_zero() && !self.wants(&state, &run.request) && has_waiters(run)
+            !run.is_program
+                && !health.slowest.is_zero()
+                && !self.wants(&state, &run.request)
+                && has_waiters(run)
         };
         let abandoned =
             health.running.iter().find(is_in_the_way).map(|run| (run.since.elapsed(), health.slow_after()));
-        Some(Blockage { age: health.running.first()?.since.elapsed(), abandoned })
+        Some(Blockage { age: health.running.iter().map(|run| run.active).min()?.elapsed(), abandoned })
     }
 
     pub(super) fn answer_ping(&self, driver: &Name) {
@@ -108,7 +131,7 @@ impl Host {
                 run.progress.filter(|(before, _)| Some(*before) == used).or(used.map(|used| (used, now)));
             if now - run.since > slow_after {
                 let is_still = run.progress.is_some_and(|(_, since)| now - since > STILL);
-                let event = if is_still { Event::Stalled } else { Event::Slow };
+                let event = if is_still && !run.is_program { Event::Stalled } else { Event::Slow };
                 run.is_reported = true;
                 notices.push(Message::notice(event, &self.id, run.request.clone()));
             }

@@ -1,8 +1,12 @@
 //! The partition host: it joins each partition's inputs, queues its runs, and passes the results on.
 
+mod batch;
+mod calls;
+mod exchange;
 mod health;
 mod parts;
 mod run;
+mod slots;
 mod turn;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -13,12 +17,17 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::calls::Calls;
+pub use self::calls::ModelCall;
+pub use self::exchange::Exchange;
 pub use self::health::Blockage;
 use self::health::Health;
+use self::slots::Slots;
 pub(super) use self::turn::Turn;
 use super::caller::Work;
 use super::lane::{Lane, Place};
 use super::message::{Event, Execute, Link, Links, Message, RequestId};
+use super::program::{Program, Schedule};
 use super::span::Span;
 use super::threads::{Hooks, Threads};
 use super::workload::{Memory, PartitionSpec, Workload};
@@ -50,9 +59,14 @@ pub struct Totals {
     pub boundary_bytes: u64,
 }
 
+enum Body {
+    Workload(Box<dyn Workload>),
+    Program(Box<dyn Program>, Schedule, Arc<Slots>),
+}
+
 struct Partition {
     spec: PartitionSpec,
-    workload: Box<dyn Workload>,
+    body: Body,
     lane: Name,
     totals: Mutex<Totals>,
     sequences: Mutex<FxHashMap<SequenceKey, Kept>>,
@@ -82,6 +96,9 @@ struct State {
     places: BTreeMap<RunKey, (Name, Place)>,
     /// The runs that have sent a part, and have not been told to proceed.
     parts_under_way: FxHashSet<RunKey>,
+    /// The requests that programs have been given, and have not ended.
+    open_exchanges: usize,
+    calls: Calls,
     queued_runs: usize,
     queued_bytes: usize,
     cancelled: Recent<RequestId>,
@@ -111,6 +128,8 @@ pub struct Host {
     state: Mutex<State>,
     /// Runs wait on this to send their next part.
     producers: Condvar,
+    /// A program waits on this for its batch to fill.
+    arrivals: Condvar,
 }
 
 impl Host {
@@ -124,16 +143,25 @@ impl Host {
             this: this.clone(),
             state: Mutex::default(),
             producers: Condvar::new(),
+            arrivals: Condvar::new(),
         });
         links.insert(id, host.clone());
         host
     }
 
     pub fn load(&self, spec: PartitionSpec, workload: Box<dyn Workload>) {
+        self.add(spec, Body::Workload(workload));
+    }
+
+    pub fn load_program(&self, spec: PartitionSpec, program: Box<dyn Program>, schedule: Schedule) {
+        let slots = Slots::new(self.this.clone(), schedule.slots);
+        self.add(spec, Body::Program(program, schedule, slots));
+    }
+
+    fn add(&self, spec: PartitionSpec, body: Body) {
         let lane = if self.settings.lane_per_model { spec.model.clone() } else { Name::default() };
         let key = (spec.plan_id.clone(), spec.index);
-        let partition =
-            Partition { spec, workload, lane, totals: Mutex::default(), sequences: Mutex::default() };
+        let partition = Partition { spec, body, lane, totals: Mutex::default(), sequences: Mutex::default() };
         let _replaced = self.state.lock().partitions.insert(key, Arc::new(partition));
     }
 
@@ -186,10 +214,21 @@ impl Host {
     }
 
     fn accept(&self, mut execute: Execute) {
-        let (request, index) = (execute.request.clone(), execute.partition);
         if let Some(trace) = &mut execute.payload.trace {
-            trace.arrive(&self.id, Some(index), request.id.number, &execute.payload.values);
+            trace.arrive(
+                &self.id,
+                Some(execute.partition),
+                execute.request.id.number,
+                &execute.payload.values,
+            );
         }
+        if let Some(execute) = self.with_slot(execute) {
+            self.enqueue(execute);
+        }
+    }
+
+    fn enqueue(&self, mut execute: Execute) {
+        let (request, index) = (execute.request.clone(), execute.partition);
         let mut state = self.state.lock();
         if !self.wants(&state, &request.id) {
             return drop(state);
@@ -232,6 +271,7 @@ impl Host {
         let starts_reviews = may_move && !std::mem::replace(&mut state.is_reviewing, true);
         drop(state);
 
+        self.arrivals.notify_all();
         self.launch(next, now);
         if may_move && is_blocked {
             self.hand_back();
@@ -241,10 +281,13 @@ impl Host {
         }
     }
 
-    /// On its caller's thread if that is free.
+    /// On its program's or its caller's thread if that is free.
     fn launch(&self, next: Option<Queued>, turn: Instant) {
         let (Some(queued), Some(this)) = (next, self.this.upgrade()) else { return };
-        let caller = queued.execute.request.caller.clone();
+        let caller = match &queued.partition.body {
+            Body::Program(_, schedule, _) => schedule.thread.clone(),
+            Body::Workload(_) => queued.execute.request.caller.clone(),
+        };
         let work: Work = Box::new(move || this.run(queued, turn));
         let refused = match caller {
             Some(caller) => caller.offer(work),
@@ -284,7 +327,7 @@ impl Host {
         }
     }
 
-    /// Drops what waits of these requests, and stops their runs from sending parts.
+    /// Drops what waits of these requests, and stops their programs' parts and calls.
     fn cancel(&self, requests: impl IntoIterator<Item = RequestId>) {
         let (mut guard, mut joining, mut waiting) = (self.state.lock(), Vec::new(), Vec::new());
         let state = &mut *guard;
@@ -297,6 +340,7 @@ impl Host {
         waiting.iter().for_each(|queued| state.dequeued(queued));
         drop(guard);
         self.producers.notify_all();
+        self.end_unwanted_calls();
     }
 
     /// Frees the state that the driver's requests below this number have left, or are about to leave.
@@ -337,8 +381,13 @@ impl Link for Host {
                     self.free_sequences(&sender, request.number);
                 }
             }
+            Message::Result(..) | Message::Part(..) | Message::Failure { .. } => self.receive_answer(message),
             _ => {}
         }
+    }
+
+    fn peer_found(&self) {
+        self.announce_dependencies();
     }
 
     fn peer_lost(&self, peer: &Name) {

@@ -1,38 +1,54 @@
-//! Sends the parts of a run's answer, no faster than its driver has room for them.
+//! Sends the parts of a program's answer, no faster than its driver has room for them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::Host;
-use crate::error::{Code, Error, Result};
-use crate::execution::message::{Message, Producer, Request};
-use crate::tensor::Values;
+use super::{Host, State};
+use crate::error::{Error, Result};
+use crate::execution::message::{Message, Payload, Producer, Request};
+
+/// A program that waits for one reader serves no other request, so it does not wait long if it has any.
+const READER_PATIENCE: Duration = Duration::from_secs(10);
+const CHECK_PERIOD: Duration = Duration::from_millis(250);
 
 impl Host {
-    pub(super) fn send_part(&self, request: &Request, partition: u32, values: Values) -> Result<()> {
+    pub(super) fn send_part(&self, request: &Request, partition: u32, payload: Payload) -> Result<()> {
         self.await_room(request, partition)?;
         self.state.lock().parts_under_way.insert((request.id.clone(), partition));
-        let part = Message::Part(request.id.clone(), Producer { host: self.id.clone(), partition }, values);
+        let part = Message::Part(request.id.clone(), Producer { host: self.id.clone(), partition }, payload);
         self.links.send(&request.id.driver, part);
         Ok(())
     }
 
     /// Waits until the driver has the run's latest part, and room for more.
     pub(super) fn await_room(&self, request: &Request, partition: u32) -> Result<()> {
-        let (key, mut state) = ((request.id.clone(), partition), self.state.lock());
+        let (key, since, mut state) = ((request.id.clone(), partition), Instant::now(), self.state.lock());
         let error = loop {
-            if !self.wants(&state, &request.id) {
-                break Error::new(Code::Cancelled, "The request was cancelled.");
+            if let Err(error) = self.check_wanted(&state, request) {
+                break error;
             }
-            if request.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                break Error::deadline("The deadline passed while the answer was being sent.");
+            state.health.note_activity(&request.id);
+            if !state.parts_under_way.contains(&key) {
+                return Ok(());
             }
-            match request.deadline {
-                _ if !state.parts_under_way.contains(&key) => return Ok(()),
-                Some(deadline) => _ = self.producers.wait_until(&mut state, deadline),
-                None => self.producers.wait(&mut state),
+            if since.elapsed() > READER_PATIENCE && state.queued_runs + state.open_exchanges > 1 {
+                let seconds = READER_PATIENCE.as_secs();
+                break Error::limit(format!(
+                    "The answer was not read for {seconds} s, while others waited for its model."
+                ));
             }
+            self.producers.wait_for(&mut state, CHECK_PERIOD);
         };
         state.parts_under_way.remove(&key);
         Err(error)
+    }
+
+    pub(super) fn check_wanted(&self, state: &State, request: &Request) -> Result<()> {
+        if !self.wants(state, &request.id) {
+            Err(Error::cancelled("The request was cancelled."))
+        } else if request.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            Err(Error::deadline("The deadline passed while the request was being answered."))
+        } else {
+            Ok(())
+        }
     }
 }

@@ -5,25 +5,34 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Host, Kept, Partition, Queued, SequenceKey, Turn};
+use super::{Body, Host, Kept, Partition, Queued, SequenceKey, Turn};
 use crate::error::{Error, Result};
 use crate::execution::message::{Event, Execute, Message, Payload, Request};
 use crate::execution::span::{Clock, Span, Trace};
 use crate::execution::threads;
-use crate::execution::workload::{Memory, Run, Timing};
+use crate::execution::workload::{Memory, Run, Timing, Workload};
 use crate::tensor::{Name, Values, find};
 use crate::wording::quoted;
 
 impl Host {
-    pub(super) fn run(self: Arc<Self>, Queued { partition, mut execute, ready, .. }: Queued, turn: Instant) {
+    pub(super) fn run(self: Arc<Self>, queued: Queued, turn: Instant) {
+        let partition = queued.partition.clone();
+        match &partition.body {
+            Body::Workload(workload) => self.run_workload(&**workload, queued, turn),
+            Body::Program(program, schedule, _) => self.run_program(&**program, schedule, queued, turn),
+        }
+    }
+
+    fn run_workload(self: Arc<Self>, workload: &dyn Workload, queued: Queued, turn: Instant) {
+        let Queued { partition, mut execute, ready, .. } = queued;
         let (request, start) = (execute.request.clone(), Instant::now());
         let is_wanted = {
             let mut state = self.state.lock();
-            state.health.began(&request.id, &partition.lane, start);
+            state.health.began(&request.id, &partition.lane, start, false);
             self.wants(&state, &request.id)
         };
         let held = Turn { host: self.clone(), partition: partition.clone() };
-        let work = || contain_panic(|| self.execute(&partition, &mut execute, ready, start));
+        let work = || contain_panic(|| self.execute(workload, &partition, &mut execute, ready, start));
         let outcome = is_wanted.then(|| threads::occupied(|| held.hold(work)));
 
         let (end, mut state) = (Instant::now(), self.state.lock());
@@ -47,15 +56,7 @@ impl Host {
         }
     }
 
-    /// Adds what the run takes to the message's times and spans, and to the partition's totals.
-    fn execute(
-        &self,
-        partition: &Partition,
-        execute: &mut Execute,
-        ready: Instant,
-        start: Instant,
-    ) -> Result<Values> {
-        let Execute { request, payload, .. } = execute;
+    pub(super) fn begin(&self, request: &Request, start: Instant) -> Result<()> {
         if request.deadline.is_some_and(|deadline| start > deadline) {
             return Err(Error::deadline("The deadline passed while the request was queued."));
         }
@@ -63,6 +64,20 @@ impl Host {
             // It must be out before a crash.
             driver.send_and_flush(Message::notice(Event::Running, &self.id, request.id.clone()));
         }
+        Ok(())
+    }
+
+    /// Adds what the run takes to the message's times and spans, and to the partition's totals.
+    fn execute(
+        &self,
+        workload: &dyn Workload,
+        partition: &Partition,
+        execute: &mut Execute,
+        ready: Instant,
+        start: Instant,
+    ) -> Result<Values> {
+        let Execute { request, payload, .. } = execute;
+        self.begin(request, start)?;
         let listener = self.state.lock().listener.clone();
         let times_layers =
             listener.as_ref().is_some_and(|own| own.1) || (request.layers && payload.trace.is_some());
@@ -70,16 +85,8 @@ impl Host {
         let crossed = partition.spec.boundary.iter().filter_map(|name| find(&inputs, name));
         let boundary_bytes: usize = crossed.map(|value| value.size()).sum();
 
-        let (index, mut has_parts) = (partition.spec.index, false);
-        let mut send_part = |values| {
-            has_parts = true;
-            self.send_part(request, index, values)
-        };
         let timing = times_layers.then(|| Timing { start, end: start, layers: Vec::new() });
-        let (mut outcome, timing) = self.in_sequence(partition, request, inputs, timing, &mut send_part);
-        if has_parts {
-            outcome = self.await_room(request, index).and(outcome);
-        }
+        let (outcome, timing) = self.in_sequence(workload, partition, request, inputs, timing);
 
         let end = Instant::now();
         let queue_ns = (start - ready).as_nanos() as u64;
@@ -96,7 +103,7 @@ impl Host {
         drop(totals);
 
         if payload.trace.is_some() || listener.is_some() {
-            let spans = self.spans(request, index, [ready, start, end], timing);
+            let spans = self.spans(request, partition.spec.index, [ready, start, end], timing);
             listener.inspect(|(listen, _)| listen(&spans));
             if let Some(trace) = &mut payload.trace {
                 trace.spans.extend(spans.into_iter().filter(|span| request.layers || span.kind != "layer"));
@@ -108,28 +115,22 @@ impl Host {
     /// Runs the workload with its sequence's memory, if the request is a step of one.
     fn in_sequence(
         &self,
+        workload: &dyn Workload,
         partition: &Partition,
         request: &Request,
         inputs: Values,
         timing: Option<Timing>,
-        send_part: &mut dyn FnMut(Values) -> Result<()>,
     ) -> (Result<Values>, Option<Timing>) {
         let key = request.sequence.as_ref().map(|step| (request.id.driver.clone(), step.number));
         let mut memory = key.as_ref().and_then(|key| self.take_memory(partition, key, request));
         let is_gone = memory.is_none()
             && partition.spec.keeps_state
             && request.sequence.as_ref().is_some_and(|s| s.continues);
-        let mut run = Run { memory: key.is_some().then_some(&mut memory), timing, send_part };
+        let mut run = Run { memory: key.is_some().then_some(&mut memory), timing };
         let outcome = if is_gone {
-            let text = format!(
-                "The state of this sequence is gone from partition {} of {}: the sequence has ended, or its \
-                 worker was lost or replaced. Start a new one.",
-                partition.spec.index,
-                quoted(&request.model),
-            );
-            Err(Error::model(text))
+            Err(state_is_gone(request, partition.spec.index))
         } else {
-            contain_panic(|| partition.workload.run(inputs, &mut run))
+            contain_panic(|| workload.run(inputs, &mut run))
         };
         let timing = run.timing;
         if let Some(key) = key
@@ -156,7 +157,7 @@ impl Host {
         kept?.memory
     }
 
-    fn spans(
+    pub(super) fn spans(
         &self,
         request: &Request,
         partition: u32,
@@ -201,7 +202,7 @@ impl Host {
             // The first message takes all the spans, so that none arrives twice.
             let trace =
                 trace.as_mut().map(|own| Trace::leaving(&self.id, Some(spec.index), own.spans.split_off(0)));
-            Ok::<_, Error>(Payload { values, times: *times, trace })
+            Ok::<_, Error>(Payload { values, times: *times, trace, ..Payload::default() })
         };
         for destination in &spec.destinations {
             let stage = destination.stage;
@@ -218,12 +219,23 @@ impl Host {
         }
         if spec.reports() {
             let payload = payload_of(&mut spec.results.iter().filter(|name| request.outputs.contains(name)))?;
-            self.links.send(&request.id.driver, Message::Result(request.id.clone(), payload));
+            self.links.send(
+                &request.id.driver,
+                Message::Result(request.id.clone(), Payload { kept: request.kept.clone(), ..payload }),
+            );
         }
         Ok(())
     }
 }
 
-fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn state_is_gone(request: &Request, partition: u32) -> Error {
+    Error::model(format!(
+        "The state of this sequence is gone from partition {partition} of {}: the sequence has ended, or its \
+         worker was lost or replaced. Start a new one.",
+        quoted(&request.model),
+    ))
+}
+
+pub(super) fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(panic)))
 }

@@ -24,6 +24,25 @@ pub fn parse_data(
         let known = DType::datatypes().collect::<Vec<_>>().join(", ");
         Error::input(format!("The datatype {} of {what} is none of {known}.", quoted(datatype)))
     })?;
+    let (data, count) = parse_values(reader, dtype, shape, any_nesting, what)?;
+    let expected = element_count(shape);
+    if count != expected {
+        return Err(Error::input(format!(
+            "{} takes {expected} values, but {what} has {count}.",
+            format_shape(shape)
+        )));
+    }
+    Ok(data)
+}
+
+/// Also gives how many there are.
+pub fn parse_values(
+    reader: &mut Reader<'_>,
+    dtype: DType,
+    shape: &[usize],
+    any_nesting: bool,
+    what: &str,
+) -> Result<(Bytes, usize)> {
     let misnested = || {
         Error::input(format!("The data of {what} is neither flat nor nested as {} is.", format_shape(shape)))
     };
@@ -59,13 +78,7 @@ pub fn parse_data(
         *items += 1;
         next = reader.0.array_step()?;
     }
-    if count != expected {
-        return Err(Error::input(format!(
-            "{} takes {expected} values, but {what} has {count}.",
-            format_shape(shape)
-        )));
-    }
-    Ok(data.into())
+    Ok((data.into(), count))
 }
 
 #[inline]

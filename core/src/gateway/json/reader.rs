@@ -23,6 +23,11 @@ impl<'a> Reader<'a> {
         Self(Jiter::new(text).with_allow_inf_nan())
     }
 
+    /// It may begin with a byte order mark.
+    pub fn of_body(text: &'a [u8]) -> Self {
+        Self::new(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text))
+    }
+
     /// Takes a null, which stands for a field that is left out.
     pub fn is_null(&mut self) -> Result<bool> {
         let is_null = self.0.peek()? == Peek::Null;

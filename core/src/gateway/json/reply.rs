@@ -51,27 +51,39 @@ pub fn write_reply(
             let _ = write!(text, r#","parameters":{{"binary_data_size":{}}}"#, tensor.data().len());
             blobs.push(tensor.data().clone());
         } else {
-            values += element_count(tensor.shape());
-            let too_large = |limit, unit| {
-                let name = quoted(&output.name);
-                Error::too_large(format!("JSON may hold {limit} {unit}; ask for {name} as binary data."))
-            };
-            if values > MAX_JSON_VALUES {
-                return Err(too_large(MAX_JSON_VALUES, "values"));
-            }
-            in_proportion(4 * tensor.data().len(), || {
-                let most = most_text_bytes(tensor);
-                if text.len() + most > MAX_REPLY_TEXT_BYTES {
-                    return Err(too_large(MAX_REPLY_TEXT_BYTES, "bytes"));
-                }
-                reserve(most)?;
-                write_data(output, &mut text)
-            })?;
+            text.extend(br#","data":["#);
+            write_values(output, &mut text, &mut values, &mut reserve)?;
+            text.push(b']');
         }
         text.push(b'}');
     }
     text.extend(b"]}");
     Ok((text, blobs))
+}
+
+/// With commas between them. `count` is of the values that the text has so far.
+pub(super) fn write_values(
+    output: &Answered,
+    text: &mut Vec<u8>,
+    count: &mut usize,
+    mut reserve: impl FnMut(usize) -> Result<()>,
+) -> Result<()> {
+    *count += element_count(output.tensor.shape());
+    let too_large = |limit, unit| {
+        let name = quoted(&output.name);
+        Error::too_large(format!("JSON may hold {limit} {unit}; ask for {name} as binary data."))
+    };
+    if *count > MAX_JSON_VALUES {
+        return Err(too_large(MAX_JSON_VALUES, "values"));
+    }
+    in_proportion(4 * output.tensor.data().len(), || {
+        let most = most_text_bytes(&output.tensor);
+        if text.len() + most > MAX_REPLY_TEXT_BYTES {
+            return Err(too_large(MAX_REPLY_TEXT_BYTES, "bytes"));
+        }
+        reserve(most)?;
+        write_data(output, text)
+    })
 }
 
 fn most_text_bytes(tensor: &Tensor) -> usize {
@@ -87,7 +99,6 @@ fn most_text_bytes(tensor: &Tensor) -> usize {
 }
 
 fn write_data(Answered { name, tensor, .. }: &Answered, text: &mut Vec<u8>) -> Result<()> {
-    text.extend(br#","data":["#);
     if tensor.dtype() == DType::String {
         let not_text = |_| {
             Error::input(format!("The output {} is not UTF-8 text; ask for it as binary data.", quoted(name)))
@@ -112,6 +123,5 @@ fn write_data(Answered { name, tensor, .. }: &Answered, text: &mut Vec<u8>) -> R
         }
     }
     text.pop_if(|last| *last == b',');
-    text.push(b']');
     Ok(())
 }

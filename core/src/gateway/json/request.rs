@@ -15,11 +15,11 @@ pub fn parse_request(mut body: Bytes, json_length: usize, any_nesting: bool) -> 
     let text = body.split_to(json_length);
     check_size(&text)?;
     let (mut request, mut has_inputs) = (Request { buffer_bytes, ..Request::default() }, false);
-    let mut reader = Reader::new(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text));
+    let mut reader = Reader::of_body(&text);
     reader.object("The body", |reader, key| match key {
         "id" | "parameters" | "outputs" if reader.is_null()? => Ok(()),
         "id" => reader.string("The id").map(|id| request.id = id),
-        "parameters" => parse_parameters(reader, &mut request.parameters),
+        "parameters" => parse_parameters(reader, |key, value| request.parameters.set_any(key, value)),
         "outputs" => {
             request.outputs.clear();
             reader.list("'outputs'", |reader| parse_output(reader).map(|output| request.outputs.push(output)))
@@ -41,7 +41,7 @@ pub fn parse_request(mut body: Bytes, json_length: usize, any_nesting: bool) -> 
     }
 }
 
-fn check_size(text: &[u8]) -> Result<()> {
+pub(super) fn check_size(text: &[u8]) -> Result<()> {
     let advice = "send tensors as binary data";
     if text.len() > MAX_JSON_BYTES {
         return Err(Error::too_large(format!(
@@ -77,7 +77,9 @@ fn parse_input(
             ("datatype", None, _) => {
                 datatype = Some(reader.string(&format!("The datatype of {}", what(&name)))?)
             }
-            ("parameters", ..) if !reader.is_null()? => parse_parameters(reader, &mut parameters)?,
+            ("parameters", ..) if !reader.is_null()? => {
+                parse_parameters(reader, |key, value| parameters.set(key, value))?
+            }
             ("parameters", ..) => {}
             ("data", Some(datatype), Some(shape)) => {
                 data = Some(parse_data(reader, datatype, shape, any_nesting, &what(&name))?)
@@ -117,7 +119,7 @@ fn parse_input(
         }
     };
     let shape = shape.iter().map(|size| *size as i64).collect();
-    Ok((Input { name, datatype, shape, parameters, contents: Bytes::new() }, data))
+    Ok((Input { name, datatype, shape, parameters, ..Input::default() }, data))
 }
 
 fn parse_shape(reader: &mut Reader<'_>, what: &str) -> Result<Vec<usize>> {
@@ -139,32 +141,39 @@ fn parse_output(reader: &mut Reader<'_>) -> Result<Output> {
     reader.object("An output", |reader, key| match key {
         "name" => reader.string("An output's name").map(|given| name = Some(given)),
         "parameters" if reader.is_null()? => Ok(()),
-        "parameters" => parse_parameters(reader, &mut parameters),
+        "parameters" => parse_parameters(reader, |key, value| parameters.set(key, value)),
         _ => reader.skip().map(drop),
     })?;
     Ok(Output { name: name.ok_or_else(|| Error::input("An output's name must be a string."))?, parameters })
 }
 
-fn parse_parameters(reader: &mut Reader<'_>, parameters: &mut Parameters) -> Result<()> {
-    reader.object("'parameters'", |reader, key| {
-        let value = match reader.0.peek()? {
-            Peek::String => Some(Parameter::Text(reader.0.known_str()?.into())),
-            peek @ (Peek::True | Peek::False) => Some(Parameter::Bool(reader.0.known_bool(peek)?)),
-            Peek::Null | Peek::Array | Peek::Object => None,
-            _ => match reader.skip()? {
-                text if text.iter().any(|byte| b".eEnN".contains(byte)) => Some(Parameter::Other),
-                text => whole_number(text)
-                    .filter(|n| (i64::MIN.into()..=u64::MAX.into()).contains(n))
-                    .map(Parameter::Whole),
-            },
-        };
-        let wrong = || {
-            Error::input(format!(
-                "The parameter {} must be a string, a 64-bit number, true or false.",
-                quoted(key)
-            ))
-        };
-        parameters.set(key, value.ok_or_else(wrong)?);
-        Ok(())
-    })
+/// As a program gives them for a call.
+pub fn parse_call_parameters(text: &str) -> Result<Parameters> {
+    let mut parameters = Parameters::default();
+    if !text.is_empty() {
+        parse_parameters(&mut Reader::new(text.as_bytes()), |key, value| parameters.set_any(key, value))?;
+    }
+    Ok(parameters)
+}
+
+fn parse_parameters(reader: &mut Reader<'_>, mut set: impl FnMut(&str, Parameter)) -> Result<()> {
+    reader.object("'parameters'", |reader, key| parse_parameter(reader, key).map(|value| set(key, value)))
+}
+
+pub(super) fn parse_parameter(reader: &mut Reader<'_>, key: &str) -> Result<Parameter> {
+    let value = match reader.0.peek()? {
+        Peek::String => Some(Parameter::Text(reader.0.known_str()?.into())),
+        peek @ (Peek::True | Peek::False) => Some(Parameter::Bool(reader.0.known_bool(peek)?)),
+        Peek::Null | Peek::Array | Peek::Object => None,
+        _ => match reader.skip()? {
+            text if text.iter().any(|byte| b".eEnN".contains(byte)) => {
+                Some(Parameter::Real(Reader::new(text).0.next_float()?))
+            }
+            text => whole_number(text)
+                .filter(|n| (i64::MIN.into()..=u64::MAX.into()).contains(n))
+                .map(Parameter::Whole),
+        },
+    };
+    let wrong = || format!("The parameter {} must be a string, a 64-bit number, true or false.", quoted(key));
+    value.ok_or_else(|| Error::input(wrong()))
 }

@@ -32,6 +32,7 @@ class TensorHandle(_message.Message):
     INLINE_FIELD_NUMBER: _builtins.int
     SEGMENT_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: _builtins.str
     """NumPy's name for it, or "string"."""
@@ -42,6 +43,8 @@ class TensorHandle(_message.Message):
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def segment(self) -> Global___Segment: ...
+    @_builtins.property
+    def kept(self) -> Global___KeptTensor: ...
     def __init__(
         self,
         *,
@@ -51,16 +54,48 @@ class TensorHandle(_message.Message):
         inline: _builtins.bytes = ...,
         segment: Global___Segment | None = ...,
         stream: _builtins.int = ...,
+        kept: Global___KeptTensor | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "place", b"place", "segment", b"segment", "stream", b"stream"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "kept", b"kept", "place", b"place", "segment", b"segment", "stream", b"stream"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "inline", b"inline", "name", b"name", "place", b"place", "segment", b"segment", "shape", b"shape", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "inline", b"inline", "kept", b"kept", "name", b"name", "place", b"place", "segment", b"segment", "shape", b"shape", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_place: _TypeAlias = _typing.Literal["inline", "segment", "stream"]  # noqa: Y015
+    _WhichOneofReturnType_place: _TypeAlias = _typing.Literal["inline", "segment", "stream", "kept"]  # noqa: Y015
     _WhichOneofArgType_place: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_place) -> _WhichOneofReturnType_place | None: ...
 
 Global___TensorHandle: _TypeAlias = TensorHandle  # noqa: Y015
+
+@_typing.final
+class KeptTensor(_message.Message):
+    """A tensor that stays on the worker that computed it, for the next step of an ensemble to fetch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    owner: _builtins.str
+    number: _builtins.int
+    length: _builtins.int
+    address: _builtins.str
+    """The owner's, which the gateway adds."""
+    def __init__(
+        self,
+        *,
+        owner: _builtins.str = ...,
+        number: _builtins.int = ...,
+        length: _builtins.int = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "length", b"length", "number", b"number", "owner", b"owner"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeptTensor: _TypeAlias = KeptTensor  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
@@ -72,11 +107,13 @@ class Segment(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """A peer's id, which names one incarnation."""
     number: _builtins.int
     lease: _builtins.int
     length: _builtins.int
+    offset: _builtins.int
     def __init__(
         self,
         *,
@@ -84,10 +121,11 @@ class Segment(_message.Message):
         number: _builtins.int = ...,
         lease: _builtins.int = ...,
         length: _builtins.int = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "length", b"length", "number", b"number", "owner", b"owner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "length", b"length", "number", b"number", "offset", b"offset", "owner", b"owner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -153,9 +191,12 @@ class Payload(_message.Message):
     QUEUE_NS_FIELD_NUMBER: _builtins.int
     COMPUTE_NS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    BATCH_ROWS_FIELD_NUMBER: _builtins.int
     queue_ns: _builtins.int
     """What the request has spent so far, on the longest path to here."""
     compute_ns: _builtins.int
+    batch_rows: _builtins.int
+    """From a program: the rows of its batch for the first request of that, and 0 for the others."""
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorHandle]: ...
     @_builtins.property
@@ -169,14 +210,147 @@ class Payload(_message.Message):
         queue_ns: _builtins.int = ...,
         compute_ns: _builtins.int = ...,
         trace: _telemetry_pb2.Trace | None = ...,
+        batch_rows: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["trace", b"trace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_rows", b"_batch_rows", "batch_rows", b"batch_rows", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ns", b"compute_ns", "queue_ns", b"queue_ns", "tensors", b"tensors", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_rows", b"_batch_rows", "batch_rows", b"batch_rows", "compute_ns", b"compute_ns", "queue_ns", b"queue_ns", "tensors", b"tensors", "trace", b"trace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__batch_rows: _TypeAlias = _typing.Literal["batch_rows"]  # noqa: Y015
+    _WhichOneofArgType__batch_rows: _TypeAlias = _typing.Literal["_batch_rows", b"_batch_rows"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__batch_rows) -> _WhichOneofReturnType__batch_rows | None: ...
+
+Global___Payload: _TypeAlias = Payload  # noqa: Y015
+
+@_typing.final
+class Envelope(_message.Message):
+    """What a program is told of a request, beside its tensors."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_MICROSECONDS_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    ENDS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    DEPTH_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The client's."""
+    parameters: _builtins.str
+    """A JSON object."""
+    timeout_microseconds: _builtins.int
+    number: _builtins.int
+    text: _builtins.str
+    starts: _builtins.bool
+    ends: _builtins.bool
+    rows: _builtins.int
+    depth: _builtins.int
+    """How many calls lie between it and a client's request."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        parameters: _builtins.str = ...,
+        timeout_microseconds: _builtins.int = ...,
+        number: _builtins.int = ...,
+        text: _builtins.str = ...,
+        starts: _builtins.bool = ...,
+        ends: _builtins.bool = ...,
+        rows: _builtins.int = ...,
+        depth: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "sequence_id", b"sequence_id", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "ends", b"ends", "id", b"id", "number", b"number", "parameters", b"parameters", "rows", b"rows", "sequence_id", b"sequence_id", "starts", b"starts", "text", b"text", "timeout_microseconds", b"timeout_microseconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_sequence_id: _TypeAlias = _typing.Literal["number", "text"]  # noqa: Y015
+    _WhichOneofArgType_sequence_id: _TypeAlias = _typing.Literal["sequence_id", b"sequence_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_sequence_id) -> _WhichOneofReturnType_sequence_id | None: ...
+
+Global___Envelope: _TypeAlias = Envelope  # noqa: Y015
+
+@_typing.final
+class Call(_message.Message):
+    """A program's request to another model. The gateway answers it as a worker answers `Execute`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLER_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    DEPTH_FIELD_NUMBER: _builtins.int
+    TAKES_PARTS_FIELD_NUMBER: _builtins.int
+    ASKS_READINESS_FIELD_NUMBER: _builtins.int
+    caller: _builtins.str
+    model: _builtins.str
+    version: _builtins.str
+    id: _builtins.str
+    parameters: _builtins.str
+    """A JSON object, as in a REST request."""
+    seconds_left: _builtins.float
+    priority: _builtins.int
+    depth: _builtins.int
+    takes_parts: _builtins.bool
+    asks_readiness: _builtins.bool
+    """Nothing is to be run. It succeeds if the model is ready."""
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        caller: _builtins.str = ...,
+        model: _builtins.str = ...,
+        version: _builtins.str = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        id: _builtins.str = ...,
+        parameters: _builtins.str = ...,
+        seconds_left: _builtins.float | None = ...,
+        priority: _builtins.int = ...,
+        depth: _builtins.int = ...,
+        takes_parts: _builtins.bool = ...,
+        asks_readiness: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "seconds_left", b"seconds_left"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "asks_readiness", b"asks_readiness", "caller", b"caller", "depth", b"depth", "id", b"id", "model", b"model", "outputs", b"outputs", "parameters", b"parameters", "priority", b"priority", "seconds_left", b"seconds_left", "takes_parts", b"takes_parts", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
+    _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
+
+Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Dependency(_message.Message):
+    """One model is known to call another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLER_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    caller: _builtins.str
+    model: _builtins.str
+    def __init__(
+        self,
+        *,
+        caller: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Payload: _TypeAlias = Payload  # noqa: Y015
+Global___Dependency: _TypeAlias = Dependency  # noqa: Y015
 
 @_typing.final
 class Execute(_message.Message):
@@ -197,6 +371,8 @@ class Execute(_message.Message):
     WATCHED_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     NESTED_FIELD_NUMBER: _builtins.int
+    ENVELOPE_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     plan_id: _builtins.str
     partition: _builtins.int
@@ -225,6 +401,12 @@ class Execute(_message.Message):
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The model's outputs that the caller wants."""
 
+    @_builtins.property
+    def envelope(self) -> Global___Envelope: ...
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The outputs that only other workers need, and that may so stay where they are."""
+
     def __init__(
         self,
         *,
@@ -241,10 +423,12 @@ class Execute(_message.Message):
         watched: _builtins.bool = ...,
         layers: _builtins.bool = ...,
         nested: _builtins.bool = ...,
+        envelope: Global___Envelope | None = ...,
+        kept: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "seconds_left", b"seconds_left", "sequence", b"sequence"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "envelope", b"envelope", "seconds_left", b"seconds_left", "sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "layers", b"layers", "model", b"model", "nested", b"nested", "outputs", b"outputs", "partition", b"partition", "plan_id", b"plan_id", "priority", b"priority", "replaceable", b"replaceable", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "sequence_continues", b"sequence_continues", "watched", b"watched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "envelope", b"envelope", "kept", b"kept", "layers", b"layers", "model", b"model", "nested", b"nested", "outputs", b"outputs", "partition", b"partition", "plan_id", b"plan_id", "priority", b"priority", "replaceable", b"replaceable", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "sequence_continues", b"sequence_continues", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
@@ -288,18 +472,15 @@ class Failure(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
-    TRANSIENT_FIELD_NUMBER: _builtins.int
-    BUSY_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """A gRPC status code."""
     text: _builtins.str
     host: _builtins.str
     """The worker that it happened on."""
-    transient: _builtins.bool
-    """Whether its backend called it transient."""
-    busy: _builtins.bool
-    """Whether it was handed back unrun."""
+    kind: _builtins.int
+    """What the code alone does not say, by its place in the core's `KINDS`."""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[_telemetry_pb2.Span]:
         """Of a traced request: those that had got this far."""
@@ -310,13 +491,12 @@ class Failure(_message.Message):
         code: _builtins.int = ...,
         text: _builtins.str = ...,
         host: _builtins.str = ...,
-        transient: _builtins.bool = ...,
-        busy: _builtins.bool = ...,
+        kind: _builtins.int = ...,
         spans: _abc.Iterable[_telemetry_pb2.Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "code", b"code", "host", b"host", "spans", b"spans", "text", b"text", "transient", b"transient"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "host", b"host", "kind", b"kind", "spans", b"spans", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,6 +588,9 @@ class Frame(_message.Message):
     NOTICE_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    DEPENDENCY_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """Each side's first frame has its id."""
     result: _builtins.bool
@@ -417,11 +600,13 @@ class Frame(_message.Message):
     """Frees the state of the sequence with this number at the id's driver."""
     proceed: _builtins.int
     """The driver has the latest part from this partition, and room for another."""
+    release: _builtins.int
+    """The kept tensor with this number is no longer needed."""
     @_builtins.property
     def id(self) -> Global___RequestId: ...
     @_builtins.property
     def payload(self) -> Global___Payload:
-        """With `execute`, `result` and `part`."""
+        """With `execute`, `call`, `result` and `part`."""
 
     @_builtins.property
     def execute(self) -> Global___Execute: ...
@@ -435,6 +620,10 @@ class Frame(_message.Message):
     def notice(self) -> Global___Notice: ...
     @_builtins.property
     def chunk(self) -> Global___Chunk: ...
+    @_builtins.property
+    def call(self) -> Global___Call: ...
+    @_builtins.property
+    def dependency(self) -> Global___Dependency: ...
     def __init__(
         self,
         *,
@@ -450,12 +639,15 @@ class Frame(_message.Message):
         notice: Global___Notice | None = ...,
         chunk: Global___Chunk | None = ...,
         proceed: _builtins.int = ...,
+        call: Global___Call | None = ...,
+        dependency: Global___Dependency | None = ...,
+        release: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "chunk", b"chunk", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "proceed", b"proceed", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "dependency", b"dependency", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "proceed", b"proceed", "release", b"release", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "chunk", b"chunk", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "proceed", b"proceed", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel", "chunk", b"chunk", "dependency", b"dependency", "end_sequence", b"end_sequence", "execute", b"execute", "failure", b"failure", "hello", b"hello", "id", b"id", "kind", b"kind", "notice", b"notice", "part", b"part", "payload", b"payload", "proceed", b"proceed", "release", b"release", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "execute", "result", "part", "failure", "cancel", "end_sequence", "notice", "chunk", "proceed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "execute", "result", "part", "failure", "cancel", "end_sequence", "notice", "chunk", "proceed", "call", "dependency", "release"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

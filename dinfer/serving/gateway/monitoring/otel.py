@@ -82,7 +82,7 @@ class Tracer:
 
     def _describe(self, hop: Span) -> tuple[str, dict[str, str | int]]:
         if hop.kind == "request":
-            return "attempt", {}
+            return "attempt", {"dinfer.model": hop.name}
         facts: dict[str, str | int | None] = {
             "partition": hop.partition,
             "worker": self._address_of(hop.host),
