@@ -170,7 +170,8 @@ def _assign(
     # What Ray calls free may be a moment old, but what these workers hold is known.
     unheld: dict[str, Resources] = {key: node.total for key, node in cluster.nodes.items()}
     for worker in started:
-        if worker.node in unheld and worker.spec.resources and not (plan.is_new and worker.is_spare):
+        will_go = (plan.is_new and worker.is_spare) or _is_ending(worker)
+        if worker.node in unheld and worker.spec.resources and not will_go:
             unheld[worker.node] = less(unheld[worker.node], worker.spec.resources)
     free = {
         key: {name: min(amount, node.free.get(name, 0)) for name, amount in unheld[key].items()}
@@ -181,6 +182,12 @@ def _assign(
         fewest = [replace(request, most=request.least) for request in requests]
         return assign(fewest, others, unheld, beside, cluster.barred, own)
     return found
+
+
+def _is_ending(worker: Worker) -> bool:
+    """Whether it is only finishing the requests of a plan that it will not outlast."""
+    plans = (replica.plan for replica in worker.replicas.values())
+    return worker.spec.is_dedicated and any(plan.phase is Phase.RETIRED for plan in plans)
 
 
 def _is_contested(spec: WorkerSpec, observed: Observed) -> bool:

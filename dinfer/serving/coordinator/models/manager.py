@@ -66,8 +66,7 @@ class ModelManager:
             self._models[name].vouched = stamp
             if name in requested:
                 self._models[name].demand = Demand.REQUESTED
-        wanted = [name for name, model in self._models.items() if model.is_wanted]
-        self._held_back = [] if need_one and len(wanted) == 1 else None
+        self._held_back = [] if need_one and len(found) == 1 else None
         while due := [
             name for name, model in self._models.items() if model.is_wanted and model.stamp is None
         ]:
@@ -76,7 +75,7 @@ class ModelManager:
             self._want_steps()
         self._check_ensembles()
         errors, self._held_back = self._held_back or [], None
-        if need_one and not self.plans:
+        if need_one and not any(x.versions for x in self._models.values() if x.demand is not Demand.STEP):
             raise errors[0] if errors else ModelError("None of the folder's models can be loaded.")
         for error in errors:
             logger.warning("Another version is served: %s", error)

@@ -116,6 +116,8 @@ def _choose_workers(deployment: Deployment, configuration: Configuration, settin
             resources = {**resources, GPU: _GPU_SHARE}
         else:
             notes.append("Its instances are KIND_CPU, since no node has a GPU.")
+    if choice.environment:  # nodes are found fit or unfit by a backend's name
+        choice = replace(choice, name=f"{PYTHON}-{choice.environment}")
     return _Workers(choice, (), resources, bool(resources.get(GPU)), notes)
 
 

@@ -55,6 +55,7 @@ def examine(choice: tuple[str, str, dict[str, Any]] | None) -> tuple[dict[str, f
         if choice is None:
             return {}, 1
         backend = load_class(choice[1])
+        BackendChoice(*choice).interpreter()  # its environment may be only on other nodes
         try:
             if not backend.resources:  # or it would look for a device that Ray has not given it
                 BackendChoice(*choice).create()
