@@ -12,7 +12,7 @@ from contenders.contender import MAX_BATCH
 from contenders.engine import Tensors
 from contenders.models import Model
 from contenders.server import Server
-from dinfer.compiler.planner.estimates.machine import available_cores
+from dinfer.machine import available_cores
 from dinfer.runtime.wire.datatypes import DATATYPES
 
 # Two for each core were no faster on the smallest model, and slower on the others.
