@@ -14,7 +14,7 @@ from dinfer.compiler.network import ModelSource
 from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.place import size_for_one_machine
 from dinfer.errors import UnavailableError
-from dinfer.machine import available_cores
+from dinfer.machine import available_cores, available_memory
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.manager import ModelManager
 from dinfer.serving.coordinator.models.sources import named_models, open_repository, stem_of
@@ -26,7 +26,7 @@ from dinfer.serving.coordinator.recovery.snapshot import left_running
 from dinfer.serving.coordinator.settings import ServerSettings
 from dinfer.serving.coordinator.standalone import open_remotes
 from dinfer.serving.coordinator.threads import in_background
-from dinfer.serving.repository import SingleModel
+from dinfer.serving.repository import Repository, SingleModel
 
 logger = logging.getLogger(__name__)
 
@@ -115,9 +115,8 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         snapshot = take_snapshot(name, found, gateways)
         gateways.check_room({node for _, _, node in snapshot.gateways})
 
-        is_single = isinstance(repository, SingleModel)
         launcher = RayLauncher(
-            namespace, settings.workers, _first_workers(settings) if embedded and is_single else 1
+            namespace, settings.workers, _first_workers(repository, settings) if embedded else 1
         )
         processes = Processes(remotes, launcher, gateways)
         deployment = Deployment(processes, snapshot if is_named else None, settings.gateways, not embedded)
@@ -127,7 +126,9 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         try:
             namespace.check_wanted()
             earlier = snapshot.catalogue if gateway.allow_model_control else None
-            manager.load_all(is_single or not changes, earlier.requested if earlier else {})
+            manager.load_all(
+                isinstance(repository, SingleModel) or not changes, earlier.requested if earlier else {}
+            )
         except BaseException:
             if deployment.is_left_running and not namespace.is_stopped:
                 logger.warning("%s", left_running(name))
@@ -144,10 +145,19 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         return server
 
 
-def _first_workers(settings: ServerSettings) -> int:
+def _first_workers(repository: Repository, settings: ServerSettings) -> int:
     """Those that one model will get on this machine, as far as that is known before it is planned."""
-    load = settings.load
-    if load.backends or load.resources or settings.remote or settings.plan:
+    load, cores = settings.load, available_cores()
+    if (
+        not isinstance(repository, SingleModel)
+        or load.backends
+        or load.resources
+        or settings.remote
+        or settings.plan
+    ):
         return 1
     stages = load.stages or 1
-    return stages * size_for_one_machine(stages, available_cores(), load.replicas, load.threads).replicas
+    replicas = size_for_one_machine(stages, cores, load.replicas, load.threads).replicas
+    weight_bytes = sum(weight.length for graph in repository.graphs.values() for weight in graph.weights())
+    # Where memory may be short, the plan has fewer. And more than this would start no sooner.
+    return 1 if 4 * replicas * weight_bytes > available_memory() else min(stages * replicas, 2 * cores)
