@@ -88,8 +88,8 @@ operators: install
 	$(BIN)/python scripts/generate_operators.py
 
 pins: install
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra openvino --extra otel \
-		--no-header --no-annotate --output-file requirements.txt pyproject.toml
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra generate --extra openvino \
+		--extra otel --no-header --no-annotate --output-file requirements.txt pyproject.toml
 	printf '%s\n' hdrhistogram huggingface-hub pillow ray | $(BIN)/uv pip compile --quiet --python-platform linux \
 		--python-version 3.11 --extra tosa --excludes /dev/stdin --no-header --no-annotate \
 		--output-file requirements-tosa.txt pyproject.toml
