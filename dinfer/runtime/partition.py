@@ -15,6 +15,7 @@ from dinfer.ir.dialects import get_dialect
 from dinfer.ir.dialects.python import PYTHON
 from dinfer.ir.graph import BOUNDARY_INPUTS, Array, Graph
 from dinfer.runtime.layer_timer import LayerTimer
+from dinfer.runtime.program import Program
 from dinfer.runtime.retry import with_retries
 from dinfer.runtime.wiring import PartitionSpec
 
@@ -91,9 +92,9 @@ class LoadedPartition:
         raise BackendError(f"{backend} could not compile {self._label}: {_text(first)}") from first
 
     @property
-    def program(self) -> Any:
+    def program(self) -> Program | None:
         """If there is one, the core gives it the requests, and never calls `run`."""
-        return self._workload if hasattr(self._workload, "schedule") else None
+        return self._workload if isinstance(self._workload, Program) else None
 
     @property
     def _label(self) -> str:

@@ -36,9 +36,11 @@ class Worker:
         """With `owns_process`, the process was started for this worker, and ends with it."""
         self._choice, self._settings = choice, settings
         self._tasks = Tasks()
+        # Python models that all run in children are watched there, and one must not end the others.
+        self._is_watched = owns_process or choice.kind != PYTHON
         backend = choice.create()
         if choice.kind == PYTHON:
-            cast("PythonBackend", backend).allow_code(owns_process)
+            cast("PythonBackend", backend).allow_code(owns_process, settings.hang_timeout)
         self.address = run_on_loop(self._start(backend, host, port, token))
 
     async def _start(self, backend: Backend, host: str, port: int, token: str) -> str:
@@ -56,7 +58,8 @@ class Worker:
             self._mesh.close()
             raise
         self._mesh.start(self._host.core)
-        self._tasks.spawn(watch(self._host, self._settings.hang_timeout))
+        if self._is_watched:
+            self._tasks.spawn(watch(self._host, self._settings.hang_timeout))
         if self._settings.standalone:
             self._tasks.spawn(service.orphans.sweep())
         return address

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dinfer import _core
 from dinfer.backend import (
     Allocator,
     Backend,
@@ -23,6 +24,7 @@ from dinfer.backend import (
 from dinfer.backend.discovery import compile_on, discovered
 from dinfer.ir.graph import Array
 from dinfer.runtime.faults.rules import Call, Faults
+from dinfer.runtime.program import Program
 
 Result = TypeVar("Result")
 
@@ -78,6 +80,8 @@ class FaultyBackend(Backend):
                 f"its weights take {needed} bytes, and {device.name} has {device.memory_bytes}"
             )
         real = self._call("compile", subgraph.name, lambda: compile_on(self._real, subgraph, self.threads))
+        if isinstance(real, Program):
+            return _FaultyProgram(real, self._faults, subgraph.name)
         return _FaultyWorkload(real, self._faults, subgraph.name)
 
     def _call(self, stage: str, subject: str, real: Callable[[], Result]) -> Result:
@@ -87,6 +91,20 @@ class FaultyBackend(Backend):
 def _level_of(graph: Graph, layer: Layer) -> int:
     """A TFLite operator's version, or an ONNX model's opset."""
     return int(layer.details.get("version") or graph.details.get("opsets", {}).get("", 1))
+
+
+class _FaultyProgram(Program):
+    """Its tensors pass only between the core and the model, so no rule can read or corrupt them."""
+
+    def __init__(self, real: Program, faults: Faults, name: str) -> None:
+        self._real, self._faults, self._name = real, faults, name
+        self.schedule, self.config, self.thread = real.schedule, real.config, real.thread
+
+    def execute(self, requests: list[_core.Exchange]) -> None:
+        self._faults.apply(Call("execute", self._name), lambda: self._real.execute(requests))
+
+    def close(self) -> None:
+        self._real.close()
 
 
 @dataclass(eq=False, slots=True)

@@ -22,13 +22,13 @@ class PythonBackend(Backend):
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._python: str | None = None
-        self._process_is_free = False
+        self._process_is_free, self._hang_seconds = False, 0.0
         self._instances: dict[ModelFolder, Instance | RelayedInstance] = {}
 
-    def allow_code(self, owns_process: bool) -> None:
+    def allow_code(self, owns_process: bool, hang_seconds: float) -> None:
         """Only a worker that was started for this backend calls it. Any other instance runs nothing."""
         self._python = interpreter_of(self.options["environment"]) or sys.executable
-        self._process_is_free = owns_process
+        self._process_is_free, self._hang_seconds = owns_process, hang_seconds
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         return {layer.name: "it runs only Python models" for layer in subgraph.layers}
@@ -44,15 +44,17 @@ class PythonBackend(Backend):
             self._instances.pop(folder, None)
             folder.remove()
 
+        instance: Instance | RelayedInstance
         try:
-            instance = self._instances[folder] = (
-                Instance(folder.model, forget)
-                if is_here
-                else RelayedInstance(folder.model, self._python, forget)
-            )
+            if is_here:
+                instance = Instance(folder.model, forget)
+                instance.lend_thread()
+            else:
+                instance = RelayedInstance(folder.model, self._python, self._hang_seconds, forget)
         except BaseException:
             forget()
             raise
+        self._instances[folder] = instance
         return instance
 
     def metrics(self) -> list[ModelMetric]:

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -28,6 +29,9 @@ class _Exchange:
     @property
     def is_cancelled(self) -> bool:
         return bool(self._pipe.call("is_cancelled", self.number))
+
+    def is_model_ready(self, model: str, version: str) -> bool:
+        return bool(self._pipe.call("is_model_ready", self.number, model, version))
 
     def take_inputs(self) -> dict[str, Array]:
         return vars(self).pop("_inputs")  # type: ignore[no-any-return]
@@ -70,6 +74,7 @@ class _Call:
 class _Server:
     def __init__(self, connected: socket.socket) -> None:
         self.pipe = Pipe(connected, self)
+        self._turn = threading.Lock()
         context.begin_call = partial(_Call, self.pipe)
 
     def load(self, model: Model) -> tuple[str, Schedule]:
@@ -78,7 +83,13 @@ class _Server:
 
     def execute(self, requests: list[tuple[Any, ...]]) -> None:
         exchanges: list[Any] = [_Exchange(self.pipe, *each) for each in requests]
-        self._instance.execute(exchanges)
+        if not self._turn.acquire(blocking=False):
+            self._instance.execute(exchanges)  # the model's thread is waiting for these very requests
+            return
+        try:
+            self._instance.model_thread.call(self._instance.execute, exchanges)
+        finally:
+            self._turn.release()
 
     def metrics(self) -> list[dict[str, Any]]:
         return self._instance.metrics()

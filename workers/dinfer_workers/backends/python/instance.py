@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import json
 import os
-import threading
 import weakref
 from collections.abc import Awaitable, Callable
 from functools import cached_property
@@ -36,37 +35,50 @@ class Instance(Program):
         self._name, self._on_close = model.name, on_close
         context.name, context.folder = model.name, os.path.join(model.folder, model.version)
         log.start(model.name)
-        self._thread = ModelThread()
+        self.model_thread = ModelThread()
         try:
-            self._model, self._config = self._thread.call(load, model)
+            self._model, self._config = self.model_thread.call(load, model)
             self.config, self.schedule = json.dumps(self._config), schedule_of(self._config)
         except BaseException:
-            self._thread.stop()
+            self.model_thread.stop()
             raise
-        self._is_decoupled = using_decoupled_model_transaction_policy(self._config)
+        context.is_decoupled = using_decoupled_model_transaction_policy(self._config)
         self._places_by_slot = places_by_slot(self._config)
-        self._is_async = inspect.iscoroutinefunction(self._model.execute)
-        self._turn = threading.Lock()
 
-    def execute(self, requests: "list[_core.Exchange]") -> None:
-        if self._is_async or not self._turn.acquire(blocking=False):
-            self._execute(requests)  # or else the model's thread is waiting for this very request
-            return
+    def lend_thread(self) -> None:
+        """The core then calls `execute` on the model's thread, with no other thread in between."""
+        self.thread = self.model_thread.call(_core.ProgramThread)
+        self.model_thread.begin(self.thread.serve)
+
+    def execute(self, requests: list[_core.Exchange]) -> None:
+        received = [ReceivedRequest(exchange, context.is_decoupled) for exchange in requests]
+        given = self._placed(received) if self._places_by_slot else received
+        context.running[id(requests)] = requests
+        token = batch.set(requests)
         try:
-            self._thread.call(self._execute, requests)
+            returned = self._model.execute(list(given))  # it may change its list
+            if type(returned) is not list and inspect.isawaitable(returned):
+                self._run_async(self._await(returned, given, requests))
+                return
+            self._answer(given, returned)
+        except BaseException as problem:
+            self._fail(requests, problem)
         finally:
-            self._turn.release()
+            batch.reset(token)
+        context.running.pop(id(requests), None)
 
     def metrics(self) -> list[dict[str, Any]]:
         return metrics.read_all()
 
     def close(self) -> None:
+        if self.thread:
+            self.thread.stop()
         try:
             if hasattr(self._model, "finalize"):
-                self._thread.call(self._model.finalize)
+                self.model_thread.call(self._model.finalize)
         except BaseException:
             log.logger.exception("It failed in finalize.")
-        self._thread.stop()
+        self.model_thread.stop()
         if context.loop:
             context.loop.call_soon_threadsafe(context.loop.stop)
         self._on_close()
@@ -76,39 +88,22 @@ class Instance(Program):
         context.loop = start_loop()
         return context.loop
 
-    def _execute(self, exchanges: "list[_core.Exchange]") -> None:
-        received = [ReceivedRequest(exchange, self._is_decoupled) for exchange in exchanges]
-        requests = self._placed(received) if self._places_by_slot else received
-        context.running[id(exchanges)] = exchanges
-        token = batch.set(exchanges)
-        try:
-            returned = self._model.execute(list(requests))  # it may change its list
-            if type(returned) is not list and inspect.isawaitable(returned):
-                self._run_async(self._await(returned, requests, exchanges))
-                return
-            self._answer(requests, returned)
-        except BaseException as problem:
-            self._fail(exchanges, problem)
-        finally:
-            batch.reset(token)
-        del context.running[id(exchanges)]
-
     def _run_async(self, coroutine: Any) -> None:
-        if context.loop_waits_for_itself:
+        if context.loop_waits_for_itself and len(context.running) > 1:
             asyncio.run(coroutine)
             return
         running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        if not self._is_decoupled:
+        if not context.is_decoupled:
             running.result()
 
     async def _await(
-        self, returned: Awaitable[Any], requests: list[Any], exchanges: "list[_core.Exchange]"
+        self, returned: Awaitable[Any], requests: list[Any], exchanges: list[_core.Exchange]
     ) -> None:
         try:
             self._answer(requests, await returned)
         except BaseException as problem:
             self._fail(exchanges, problem)
-        del context.running[id(exchanges)]
+        context.running.pop(id(exchanges), None)
 
     def _placed(self, received: list[ReceivedRequest]) -> list[Any]:
         by_slot: dict[int, InferenceRequest] = {each.sender.exchange.slot: each for each in received}
@@ -142,7 +137,7 @@ class Instance(Program):
         )
         weakref.finalize(request.sender, request.sender.exchange.fail, dropped)
 
-    def _fail(self, exchanges: "list[_core.Exchange]", problem: BaseException) -> None:
+    def _fail(self, exchanges: list[_core.Exchange], problem: BaseException) -> None:
         if isinstance(problem, _WrongReturn):
             text = f"`execute` of the Python model {self._name!r} {problem}."
             log.logger.error("%s", text)

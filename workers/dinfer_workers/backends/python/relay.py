@@ -10,6 +10,7 @@ import subprocess
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from dinfer import _core
@@ -29,17 +30,17 @@ _METRICS_SECONDS = 0.25
 class RelayedInstance(Program):
     """A child that has died is started again for the next request."""
 
-    def __init__(self, model: Model, python: str, on_close: Callable[[], None]) -> None:
-        self._model, self._python, self._on_close = model, python, on_close
+    def __init__(self, model: Model, python: str, hang_seconds: float, on_close: Callable[[], None]) -> None:
+        self._start, self._on_close = partial(_Child, model, python, hang_seconds), on_close
         self._lock = threading.Lock()
         self._is_closed = False
-        self._child = _Child(model, python)
+        self._child = self._start()
         self.config, self.schedule = self._child.loaded
 
-    def execute(self, requests: "list[_core.Exchange]") -> None:
+    def execute(self, requests: list[_core.Exchange]) -> None:
         with self._lock:
             if self._child.has_ended and not self._is_closed:
-                self._child = _Child(self._model, self._python)
+                self._child = self._start()
             child = self._child
         if self.schedule.slots:
             requests = child.with_their_state(requests)
@@ -57,7 +58,8 @@ class RelayedInstance(Program):
 
 
 class _Child:
-    def __init__(self, model: Model, python: str) -> None:
+    def __init__(self, model: Model, python: str, hang_seconds: float) -> None:
+        self._hang_seconds = min(hang_seconds, threading.TIMEOUT_MAX / 2)
         self._label = f"The process of the Python model {model.name!r}"
         self._core = _Core()
         self._started_slots: set[int] = set()
@@ -84,7 +86,7 @@ class _Child:
         self._watcher = threading.Thread(target=self._watch, name="dinfer-child", daemon=True)
         self._watcher.start()
         try:
-            self.loaded = self._pipe.call("load", model)
+            self.loaded = self._wait_for(self._pipe.begin("load", model), "Its load")
         except PipeClosed:
             raise BackendError(
                 f"{self._label} {self._stop()} as it started, with {python}. The worker's log may say why."
@@ -98,7 +100,7 @@ class _Child:
     def has_ended(self) -> bool:
         return self._pipe.closed.is_set()
 
-    def with_their_state(self, requests: "list[_core.Exchange]") -> "list[_core.Exchange]":
+    def with_their_state(self, requests: list[_core.Exchange]) -> list[_core.Exchange]:
         """Fails those whose sequences began in an earlier child."""
         self._started_slots.update(each.slot for each in requests if each.starts)
         for each in requests:
@@ -106,7 +108,7 @@ class _Child:
                 each.fail(UnavailableError(f"{self._label} ended, and the sequence's state went with it."))
         return [each for each in requests if each.slot in self._started_slots]
 
-    def execute(self, requests: "list[_core.Exchange]") -> None:
+    def execute(self, requests: list[_core.Exchange]) -> None:
         described = [
             (self._core.add(each), {field: getattr(each, field) for field in _FIELDS}, each.take_inputs())
             for each in requests
@@ -114,7 +116,7 @@ class _Child:
         try:
             running = self._pipe.begin("execute", described)
             del described  # and with it the inputs' shared memory
-            running.result()
+            self._wait_for(running, "A run")
         except PipeClosed:
             self._abandon()
 
@@ -130,6 +132,18 @@ class _Child:
         with contextlib.suppress(TimeoutError, PipeClosed):
             self._pipe.begin("close").result(FINALIZE_SECONDS)
         self._stop()
+
+    def _wait_for(self, reply: Future[Any], what: str) -> Any:
+        try:
+            return reply.result(self._hang_seconds)
+        except TimeoutError:
+            error = BackendError(
+                f"{self._label} was ended. {what} had passed --hang-timeout ({self._hang_seconds:g} s)."
+            )
+            self._core.abandon(error)  # or they would be tried again, and hang again
+            self._process.kill()
+            self._pipe.closed.wait()
+            raise error from None
 
     def _stop(self) -> str:
         self._pipe.close()
@@ -164,13 +178,16 @@ class _Core:
         self._exchanges: dict[int, _core.Exchange] = {}
         self._calls: dict[int, _core.ModelCall] = {}
 
-    def add(self, exchange: "_core.Exchange") -> int:
+    def add(self, exchange: _core.Exchange) -> int:
         number = next(self._numbers)
         self._exchanges[number] = exchange
         return number
 
     def is_cancelled(self, number: int) -> bool:
         return (exchange := self._exchanges.get(number)) is None or exchange.is_cancelled
+
+    def is_model_ready(self, number: int, model: str, version: str) -> bool:
+        return self._exchanges[number].is_model_ready(model, version)
 
     def send(self, number: int, outputs: dict[str, Array]) -> None:
         if exchange := self._exchanges.get(number):

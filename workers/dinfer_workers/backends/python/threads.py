@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -12,23 +13,22 @@ Result = TypeVar("Result")
 
 
 class ModelThread:
-    """A model may count on what `initialize` leaves in its thread, such as a connection or PyTorch's mode."""
+    """A model may count on what `initialize` leaves in its thread, such as a connection or PyTorch's mode.
+
+    It is a daemon, as an executor's thread is not, so a model that hangs cannot keep its process.
+    """
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
         threading.Thread(target=self._serve, name="dinfer-model", daemon=True).start()
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        # A Future would cost several times as much, for each batch.
-        outcome: list[Any] = [None, None]
-        done = threading.Lock()
-        done.acquire()
-        self._jobs.put((function, arguments, outcome, done))
-        done.acquire()
-        if outcome[1] is not None:
-            raise outcome.pop()
-        result: Result = outcome[0]
-        return result
+        return self.begin(function, *arguments).result()
+
+    def begin(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        outcome: Future[Result] = Future()
+        self._jobs.put((outcome, function, arguments))
+        return outcome
 
     def stop(self) -> None:
         self._jobs.put(None)
@@ -40,12 +40,11 @@ class ModelThread:
             del job  # or it would keep requests that the model has dropped
 
 
-def _do(function: Callable[..., Any], arguments: tuple[Any, ...], outcome: list[Any], done: Any) -> None:
+def _do(outcome: Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     try:
-        outcome[0] = function(*arguments)
+        outcome.set_result(function(*arguments))
     except BaseException as problem:
-        outcome[1] = problem
-    done.release()
+        outcome.set_exception(problem)
 
 
 def start_loop() -> asyncio.AbstractEventLoop:

@@ -32,6 +32,8 @@ class Call:
         takes_parts: bool = False,
     ) -> None:
         self._call = self._refusal = None
+        # A decoupled model also gets new requests meanwhile, which belong on its loop.
+        self._may_lead_back = not context.is_decoupled or model == context.name
         try:
             if not (callers := context.callers()):
                 raise UnavailableError(
@@ -75,7 +77,8 @@ class Call:
         if (call := self._call) is None:
             refusal, self._refusal = self._refusal, None
             return refusal
-        if blocks_loop := context.loop is not None and asyncio._get_running_loop() is context.loop:
+        is_on_loop = context.loop is not None and asyncio._get_running_loop() is context.loop
+        if blocks_loop := is_on_loop and self._may_lead_back:
             context.loop_waits_for_itself = True
         try:
             if (outputs := call.next()) is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from dinfer import _core
 
-batch: "ContextVar[Sequence[_core.Exchange]]" = ContextVar("batch", default=())
+batch: ContextVar[Sequence[_core.Exchange]] = ContextVar("batch", default=())
 """Set within `execute`, and in the tasks that it starts."""
 
 
@@ -18,7 +18,8 @@ class Context:
         self.name = ""
         self.folder = ""
         """Its version's."""
-        self.begin_call: Callable[..., Any] = lambda *arguments: _core.ModelCall(*arguments)
+        self.is_decoupled = False
+        self.begin_call: Callable[..., Any] = _core.ModelCall
         self.running: dict[int, Sequence[_core.Exchange]] = {}
         """The batches whose `execute` has not returned."""
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -31,7 +32,7 @@ class Context:
         with self._lock:
             self._open.add(sender)
 
-    def callers(self) -> "Sequence[_core.Exchange]":
+    def callers(self) -> Sequence[_core.Exchange]:
         """The requests that a call is made for. A model's own thread may be working for any that is open."""
         own = batch.get()
         if waiting := [each for each in own if not each.has_ended]:

@@ -14,7 +14,7 @@ TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 
 class InferenceResponseSender:
-    def __init__(self, exchange: "_core.Exchange", is_decoupled: bool) -> None:
+    def __init__(self, exchange: _core.Exchange, is_decoupled: bool) -> None:
         self.exchange = exchange
         self._is_decoupled = is_decoupled
         self._has_sent = self._is_closed = False
@@ -49,7 +49,7 @@ class InferenceResponseSender:
 
 
 class ReceivedRequest(InferenceRequest):
-    def __init__(self, exchange: "_core.Exchange", is_decoupled: bool) -> None:
+    def __init__(self, exchange: _core.Exchange, is_decoupled: bool) -> None:
         self.sender = InferenceResponseSender(exchange, is_decoupled)
         self._model, self._version = context.name, ""
         self._inputs, self._outputs = tensors_of(exchange.take_inputs()), exchange.outputs

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from dinfer_workers.backends.python.api.calls import Call
 from dinfer_workers.backends.python.api.context import context
-from dinfer_workers.backends.python.api.errors import TritonError, TritonModelException
-
-_NO_OUTPUT = "\0"
+from dinfer_workers.backends.python.api.errors import TritonModelException
 
 
 def get_model_dir() -> str:
@@ -14,11 +11,9 @@ def get_model_dir() -> str:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    """Only a model that is ready gets as far as to refuse a request for an output that it lacks."""
-    if not context.callers():
+    if not (callers := context.callers()):
         raise TritonModelException("is_model_ready works only while the model has a request to answer.")
-    error = Call(model_name, str(model_version), {}, [_NO_OUTPUT], takes_parts=True).whole().error()
-    return error is None or error.code() == TritonError.INVALID_ARG
+    return callers[0].is_model_ready(model_name, str(model_version))
 
 
 def load_model(model_name: str, config: str = "", files: Any = None) -> None:
