@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from dinfer.errors import Error
 from dinfer.ir.graph import Array
 from dinfer.runtime.partition import LoadedPartition
+from dinfer.runtime.program import Program
 from dinfer.runtime.telemetry.spans import Span
 from dinfer.runtime.wire.tls import Tls
 from dinfer.runtime.wiring import Wiring
@@ -64,6 +65,10 @@ class Exchange:
     is_cancelled: bool
     """Also once its deadline has passed."""
     has_ended: bool
+    has_room: bool
+    """Whether a part or the end could be sent without waiting."""
+    leads_back: bool
+    """Whether it may come from a call of its own program's, which then waits for it."""
     def is_model_ready(self, model: str, version: str) -> bool: ...
     def take_inputs(self) -> dict[str, Array]:
         """Once. They are read-only views, and may hold shared memory."""
@@ -108,6 +113,7 @@ class Host:
         self, peer_id: str, links: Links, backend: str, concurrency: int, lane_per_model: bool
     ) -> None: ...
     def load(self, partition: LoadedPartition) -> None: ...
+    def load_program(self, model: str, plan_id: str, program: Program) -> None: ...
     def unload(self, plan_id: str) -> None: ...
     def close(self) -> None: ...
     def totals(self, plan_id: str, index: int) -> tuple[int, int, int, int, int]: ...
@@ -144,6 +150,7 @@ class Executor:
         report: Callable[[int, list[Span]], None] | None = None,
     ) -> dict[str, Array]:
         """On this thread, where it can be. However it ends, `report` is given its compute time and spans."""
+    def sequence_hosts(self) -> list[str]: ...
     def end_sequence(self, plan: Plan, sequence: str) -> None: ...
 
 class Model:
@@ -165,7 +172,7 @@ class Gateway:
         """Of each name, the newest version comes first."""
     def find(self, name: str, version: str) -> str:
         """The id of its plan."""
-    def readiness(self, model: Model) -> tuple[bool, str]:
+    def readiness(self, model: Model, plan: Plan) -> tuple[bool, str]:
         """Whether every stage has a worker, and why it takes no requests if there is another reason."""
     def sequence_hosts(self) -> list[str]: ...
     def admission(self) -> tuple[int, int]:

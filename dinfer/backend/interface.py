@@ -64,6 +64,22 @@ class Workload(ABC):
         again may help. Any other exception is taken to be persistent.
         """
 
+    def in_place(
+        self, buffers: Mapping[str, tuple[str, Array]]
+    ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]]:
+        """Optional: gives a function that runs on the other inputs, and keeps a decoder's cache in these buffers.
+
+        Each is by its input's name, and comes with the output that is to be left in it. That has the same shape.
+        """
+
+        def run(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+            results = self.run({**inputs, **{name: buffer for name, (_, buffer) in buffers.items()}})
+            for output, buffer in buffers.values():
+                np.copyto(buffer, results[output])
+            return results
+
+        return run
+
     def timed(
         self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]
     ) -> AbstractContextManager["Workload"]:

@@ -10,6 +10,7 @@ from dinfer import _core
 from dinfer.backend import Backend, Workload
 from dinfer.backend.discovery import compile_on
 from dinfer.backend.registry import installed
+from dinfer.runtime.decoding.stage import compile_steps
 from dinfer.runtime.partition import LoadedPartition, Replan
 from dinfer.runtime.settings import FINALIZE_SECONDS
 from dinfer.runtime.telemetry.counters import Counters, RuntimeCounts
@@ -57,7 +58,7 @@ class PartitionHost:
             with self._compiling:
                 self.compiling_since = time.monotonic()
                 try:
-                    return compile_on(self._backend, spec.subgraph, threads)
+                    return compile_steps(spec.subgraph, lambda own: compile_on(self._backend, own, threads))
                 finally:
                     self.compiling_since = None
 

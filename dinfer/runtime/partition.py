@@ -14,6 +14,7 @@ from dinfer.errors import BackendError, Error, InputError, LimitError, Transient
 from dinfer.ir.dialects import get_dialect
 from dinfer.ir.dialects.python import PYTHON
 from dinfer.ir.graph import BOUNDARY_INPUTS, Array, Graph
+from dinfer.runtime.decoding.stage import compile_steps
 from dinfer.runtime.layer_timer import LayerTimer
 from dinfer.runtime.program import Program
 from dinfer.runtime.retry import with_retries
@@ -174,10 +175,13 @@ class LoadedPartition:
     def _compile(self, tier: int) -> Workload:
         if tier == 0:
             return with_retries(self._compile_own)
-        workload, self._backends_of[tier] = self._replan(
-            self.spec.subgraph, self._fallbacks[tier - 1 :], self._threads
-        )
-        return workload
+
+        def replan(subgraph: Graph) -> Workload:
+            fallbacks = self._fallbacks[tier - 1 :]
+            workload, self._backends_of[tier] = self._replan(subgraph, fallbacks, self._threads)
+            return workload
+
+        return compile_steps(self.spec.subgraph, replan)
 
     def _settle(self, tier: int, workload: Workload, cause: Exception | None) -> None:
         self._workload, self.preferred = workload, None if tier else workload

@@ -7,16 +7,19 @@ use tokio::sync::mpsc;
 
 use super::inference::{Gateway, Inference, with_parts};
 use super::json::{MAX_JSON_BYTES, generate as json};
-use super::request::Reply;
+use super::request::{Parameter, Reply};
 use crate::error::{Error, Result};
 use crate::server::budget::Budget;
 use crate::server::events;
-use crate::server::http::{self as port, Response};
+use crate::server::http::{self as port, Response, error_json};
 use crate::tasks::in_proportion;
 use crate::wording::quoted;
 
+/// It tells text generation to give one answer.
+const WHOLE: &str = "dinfer_whole";
+
 pub async fn generate(gateway: &Arc<Gateway>, mut http: port::Request, limit: usize) -> Result<Response> {
-    let inference = begin(gateway, &mut http, limit).await?;
+    let inference = begin(gateway, &mut http, limit, false).await?;
     let ((name, _), (sender, receiver), mut only) = (inference.names(), mpsc::channel(1), None);
     let not_one = |how| {
         Error::input(format!(
@@ -39,20 +42,31 @@ pub async fn generate_stream(
     mut http: port::Request,
     limit: usize,
 ) -> Result<Response> {
-    let (inference, budget) = (begin(gateway, &mut http, limit).await?, http.budget.clone());
+    let (inference, budget) = (begin(gateway, &mut http, limit, true).await?, http.budget.clone());
     let work = |parts: mpsc::Sender<_>| async move {
         inference.stream(&parts, |reply| write(&reply, &budget)).await
     };
-    events::respond(work).await
+    events::respond(work, error_json).await
 }
 
-async fn begin(gateway: &Arc<Gateway>, http: &mut port::Request, limit: usize) -> Result<Inference> {
+async fn begin(
+    gateway: &Arc<Gateway>,
+    http: &mut port::Request,
+    limit: usize,
+    streams: bool,
+) -> Result<Inference> {
     let (body, _read) = http.read(limit.min(MAX_JSON_BYTES), "JSON").await?;
     let mut path = std::mem::take(&mut http.arguments).into_iter();
     let (name, version) = (path.next().unwrap_or_default(), path.next().unwrap_or_default());
     in_proportion(body.len(), || {
         // A model that is not there is left for the request to meet.
-        let parsed = gateway.find(&name, &version).map(|model| json::parse_request(&body, &model));
+        let parsed = gateway.find(&name, &version).map(|model| {
+            let mut request = json::parse_request(&body, &model)?;
+            if model.policy.generates && !streams {
+                request.parameters.set_any(WHOLE, Parameter::Bool(true));
+            }
+            Ok::<_, Error>(request)
+        });
         let mut request = parsed.unwrap_or_else(|_| Ok(Default::default()))?;
         (request.model, request.version) = (name, version);
         Ok(gateway.begin(request, None, &http.head.headers))

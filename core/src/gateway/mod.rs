@@ -15,6 +15,7 @@ pub mod inference;
 mod inputs;
 pub mod json;
 pub mod models;
+pub mod openai;
 mod outputs;
 pub mod protobuf;
 pub mod regions;

@@ -78,6 +78,8 @@ pub struct Policy {
     pub controls: Vec<Control>,
     /// Whether it gives any number of answers to a request.
     pub is_decoupled: bool,
+    /// Whether it is dinfer's own text generation, which takes OpenAI's requests too.
+    pub generates: bool,
     /// The most rows that a program runs together, and whether it waits for them.
     pub program_batch: Option<(usize, bool)>,
 }

@@ -204,6 +204,10 @@ impl PyExecutor {
         Ok(results)
     }
 
+    fn sequence_hosts(&self) -> Vec<String> {
+        self.sequences.hosts().iter().map(Name::to_string).collect()
+    }
+
     fn end_sequence(&self, plan: &PyPlan, sequence: String) {
         self.sequences.end(&plan.0, &SequenceId::Text(sequence));
     }

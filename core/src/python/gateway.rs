@@ -59,6 +59,7 @@ struct PolicyTable {
     needs_sequence: bool,
     controls: Vec<ControlTable>,
     decoupled: bool,
+    generates: bool,
     steps: Vec<StepTable>,
 }
 
@@ -234,6 +235,7 @@ impl PyGateway {
             needs_sequence: own.needs_sequence,
             controls: own.controls.into_iter().map(control).collect::<PyResult<_>>()?,
             is_decoupled: own.decoupled,
+            generates: own.generates,
             program_batch: program_rows.map(|rows| (rows, own.batch_delay > 0.0)),
         };
         let outputs: Vec<Port> = ports(outputs)?;
@@ -261,9 +263,9 @@ impl PyGateway {
         Ok(self.gateway.find(name, version)?.plan.wiring.plan_id.to_string())
     }
 
-    fn readiness(&self, model: &PyModel) -> (bool, String) {
-        self.gateway
-            .is_ready(&model.0)
+    fn readiness(&self, model: &PyModel, plan: &PyPlan) -> (bool, String) {
+        let Gateway { executor, .. } = &*self.gateway;
+        (executor.is_ready(&plan.0).and_then(|is_ready| Ok(self.gateway.is_ready(&model.0)? && is_ready)))
             .map_or_else(|problem| (false, problem.text), |ready| (ready, String::new()))
     }
 

@@ -151,9 +151,7 @@ impl PyHost {
             keeps_state: partition.getattr("keeps_state")?.extract()?,
         };
         if let Some(program) = partition.getattr("program")?.extract::<Option<Bound<'_, PyAny>>>()? {
-            let schedule = schedule_of(&program)?;
-            self.host.load_program(spec, Box::new(PyProgram(program.unbind())), schedule);
-            return Ok(());
+            return self.load_program(&spec.model, &spec.plan_id, program);
         }
         let mut passed: Vec<_> =
             spec.destinations.iter().flat_map(|each| &each.tensors).chain(&spec.results).collect();
@@ -170,6 +168,13 @@ impl PyHost {
             passing: self.passing,
         };
         self.host.load(spec, Box::new(workload));
+        Ok(())
+    }
+
+    fn load_program(&self, model: &str, plan_id: &str, program: Bound<'_, PyAny>) -> PyResult<()> {
+        let spec = PartitionSpec { model: model.into(), plan_id: plan_id.into(), ..PartitionSpec::default() };
+        let schedule = schedule_of(&program)?;
+        self.host.load_program(spec, Box::new(PyProgram(program.unbind())), schedule);
         Ok(())
     }
 

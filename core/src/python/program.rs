@@ -131,6 +131,16 @@ impl PyExchange {
         self.0.has_ended()
     }
 
+    #[getter]
+    fn has_room(&self) -> bool {
+        self.0.has_room()
+    }
+
+    #[getter]
+    fn leads_back(&self) -> bool {
+        self.0.request.nested
+    }
+
     fn is_model_ready(&self, py: Python<'_>, model: String, version: String) -> bool {
         let call = Call { model, version, asks_readiness: true, ..Call::default() };
         py.detach(|| ModelCall::start(std::slice::from_ref(&self.0), call, Values::new())?.next()).is_ok()

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::gateway::generate::{generate, generate_stream};
 use crate::gateway::grpc::{INFER, STREAM_INFER, infer, stream_infer};
 use crate::gateway::inference::Gateway;
-use crate::gateway::rest;
+use crate::gateway::{openai, rest};
 use crate::server::access::{Access, is_health_check};
 use crate::server::listener::Server;
 use crate::server::tls::Files;
@@ -95,6 +95,8 @@ impl http::Service for HttpCalls {
             "ModelInfer" => rest::infer(&self.gateway, request, self.max_body_bytes).await,
             "Generate" => generate(&self.gateway, request, self.max_body_bytes).await,
             "GenerateStream" => generate_stream(&self.gateway, request, self.max_body_bytes).await,
+            "ChatCompletion" => openai::complete(&self.gateway, request, self.max_body_bytes, "chat").await,
+            "Completion" => openai::complete(&self.gateway, request, self.max_body_bytes, "text").await,
             _ => self.handlers.http(request).await,
         }
     }

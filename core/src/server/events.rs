@@ -8,7 +8,7 @@ use http::HeaderValue;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use tokio::sync::mpsc;
 
-use super::http::{Response, error_json};
+use super::http::Response;
 use crate::error::{Error, Result};
 use crate::tasks;
 
@@ -18,7 +18,10 @@ pub type Event = Option<Bytes>;
 /// `work` sends its events but the last, which it gives. It is dropped if the client hangs up.
 ///
 /// An error before the first event has its status. A later one is an event, and the last.
-pub async fn respond<F>(work: impl FnOnce(mpsc::Sender<Event>) -> F) -> Result<Response>
+pub async fn respond<F>(
+    work: impl FnOnce(mpsc::Sender<Event>) -> F,
+    error_json: fn(&Error) -> Bytes,
+) -> Result<Response>
 where
     F: Future<Output = Result<Event>> + Send + 'static,
 {
@@ -30,7 +33,7 @@ where
     let mut events = all.filter_map(|event| ready(event.transpose())).boxed().fuse();
     let first = events.next().await.transpose()?;
     let data =
-        stream::iter(first).chain(events.map(|event| event.unwrap_or_else(|error| error_json(&error))));
+        stream::iter(first).chain(events.map(move |event| event.unwrap_or_else(|error| error_json(&error))));
     let framed = data.flat_map(|data| stream::iter([Bytes::from("data: "), data, Bytes::from("\n\n")]));
     let mut response = Response { rest: Some(framed.boxed()), ..Response::default() };
     response.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream; charset=utf-8"));

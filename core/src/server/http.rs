@@ -80,12 +80,13 @@ pub trait Service: Send + Sync + 'static {
 
 pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box<dyn Socket>) {
     let (shared, budget) = (server.clone(), server.budgets.open());
-    let handler = hyper::service::service_fn(move |request| {
+    let handler = hyper::service::service_fn(move |request: http::Request<Incoming>| {
+        let is_openai = request.uri().path().starts_with("/v1/");
         let answer = answer(shared.clone(), service.clone(), budget.clone(), request);
         async move {
             let outcome = AssertUnwindSafe(answer).catch_unwind().await;
             let outcome = outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic)));
-            Ok::<_, Infallible>(finished(outcome.unwrap_or_else(failure)))
+            Ok::<_, Infallible>(finished(outcome.unwrap_or_else(|error| failure(error, is_openai))))
         }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
@@ -208,13 +209,21 @@ impl Response {
     }
 }
 
-pub(super) fn error_json(error: &Error) -> Bytes {
+pub fn error_json(error: &Error) -> Bytes {
     serde_json::json!({"error": brief(&error.text)}).to_string().into()
 }
 
-fn failure(error: Error) -> Response {
-    let mut response = Response::json(error_json(&error));
-    response.status = match error.code {
+/// As OpenAI's clients read it.
+pub fn openai_error_json(error: &Error) -> Bytes {
+    let kind = if status_of(error).is_client_error() { "invalid_request_error" } else { "server_error" };
+    let code = error.code.name().to_lowercase();
+    let fields =
+        serde_json::json!({"message": brief(&error.text), "type": kind, "param": null, "code": code});
+    serde_json::json!({"error": fields}).to_string().into()
+}
+
+fn status_of(error: &Error) -> StatusCode {
+    match error.code {
         _ if error.kind == Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Code::InvalidArgument
         | Code::FailedPrecondition
@@ -229,7 +238,12 @@ fn failure(error: Error) -> Response {
         Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
         Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-    };
+    }
+}
+
+fn failure(error: Error, is_openai: bool) -> Response {
+    let mut response = Response::json(if is_openai { openai_error_json(&error) } else { error_json(&error) });
+    response.status = status_of(&error);
     if error.code == Code::Unauthenticated {
         for challenge in ["Bearer realm=\"dinfer\"", "Basic realm=\"dinfer\""] {
             response.headers.append(header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge));

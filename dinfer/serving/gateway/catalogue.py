@@ -59,6 +59,8 @@ class Policy(SchedulingOptions):
     controls: tuple[Control, ...] = ()
     decoupled: bool = False
     """Whether it gives any number of answers to a request."""
+    generates: bool = False
+    """Whether it is dinfer's own text generation, which takes OpenAI's requests too."""
     steps: tuple[Step, ...] = ()
     """Of an ensemble, in the order of its configuration."""
 

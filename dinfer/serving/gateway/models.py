@@ -49,7 +49,9 @@ class Models:
         ]
         offered.sort(key=lambda each: (each.wiring.name, -int(each.wiring.version)))
         reasons = {
-            each.name: each.reason if each.failed else "a client has unloaded it."
+            each.name: each.reason
+            if each.failed
+            else "it has not been asked for, or a client has unloaded it."
             for each in reversed(catalogue.absences)
         }
         self._core.offer([served.core for served in offered], reasons)
@@ -67,7 +69,7 @@ class Models:
 
     def readiness(self, served: Served) -> tuple[bool, str]:
         """With why it takes no requests, unless that is only a worker's replacement."""
-        return self._core.readiness(served.core)
+        return self._core.readiness(served.core, served.routed)
 
     def _serve(self, offer: Offer, by_version: Mapping[tuple[str, str], _core.Model]) -> Served:
         wiring, routed = self._routing.table.plans[offer.plan_id].wiring, self._routing.plans[offer.plan_id]

@@ -78,6 +78,16 @@ impl Exchange {
             || self.host.check_wanted(&self.host.state.lock(), &self.request).is_err()
     }
 
+    /// Whether a part or the end could be sent without waiting.
+    pub fn has_room(&self) -> bool {
+        !self
+            .host
+            .state
+            .lock()
+            .parts_under_way
+            .contains(&(self.request.id.clone(), self.partition.spec.index))
+    }
+
     /// Sends a part of the answer. It waits for a slow reader, and does nothing once the request has ended.
     pub fn send(&self, values: Values) {
         let mut has_parts = self.has_parts.lock();

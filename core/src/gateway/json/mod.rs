@@ -2,6 +2,7 @@
 
 mod data;
 pub mod generate;
+pub mod openai;
 mod reader;
 mod reply;
 mod request;

@@ -195,6 +195,38 @@ class _Session(Workload):
                 results[name] = map_to_bytes(results[name])
         return results
 
+    def in_place(
+        self, buffers: Mapping[str, tuple[str, Array]]
+    ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]]:
+        if self._session.get_providers()[0] != CPU:  # a device cannot write to these buffers
+            return super().in_place(buffers)
+        binding, written = self._session.io_binding(), {output for output, _ in buffers.values()}
+        others = [name for name in self._outputs if name not in written]
+        for name in others:  # first, so that they are the first of its outputs
+            binding.bind_output(name)
+        for name, (output, buffer) in buffers.items():
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(buffer)
+            binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(output, value)
+
+        def run(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+            for name in self._subgraph.inputs:
+                if name not in buffers:
+                    binding.bind_cpu_input(name, inputs[name])
+            for name in others:  # or the last run's would be written over, and might have another shape
+                binding.bind_output(name)
+            try:
+                self._session.run_with_iobinding(binding)
+            except Exception as error:
+                raise BackendError(explain(error)) from None
+            finally:
+                for name in inputs.keys() & self._subgraph.inputs:  # which may hold a lease
+                    binding.bind_cpu_input(name, np.empty(0, inputs[name].dtype))
+            values = binding.get_outputs_as_ortvaluevector()
+            return {name: values[place].numpy().copy() for place, name in enumerate(others)}
+
+        return run
+
     def _compute(self, inputs: Mapping[str, Array]) -> Any:
         try:
             return self._session.run(self._outputs, inputs)

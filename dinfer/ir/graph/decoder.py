@@ -1,0 +1,35 @@
+"""What marks a graph as a language model's decoder."""
+
+from typing import NamedTuple
+
+from dinfer.ir.graph.graph import Graph
+
+DECODER = "decoder"
+"""In the `details` of such a graph and of its subgraphs: the fields of a Decoder."""
+
+
+class Decoder(NamedTuple):
+    """Its graph's state is its cache. Each such tensor has a row for each stream, and its initial shape is 0
+    along the axis that has a column for each token. The names are those of the whole graph's tensors."""
+
+    tokens: str
+    """The input of [rows, new tokens]."""
+    logits: str
+    """The output of [rows, 1, vocabulary], for the last token."""
+    max_context: int
+    max_streams: int
+    """Of one gateway."""
+    mask: str = ""
+    """The input of [rows, columns + new tokens]. It is empty if there is none, as are the next two."""
+    positions: str = ""
+    columns: str = ""
+    """The input of [1] that has the cache's number of columns, so that no layer reads a cache's shape."""
+    in_place: bool = False
+    """Whether its operators write each row's new tokens after its earlier ones, in a buffer of any length.
+    Otherwise they append columns, and shorter rows are padded on the left."""
+    mixes_tokens: bool = False
+    """Whether a token's result depends on those that run with it, as under dynamic quantization."""
+
+
+def decoder_of(graph: Graph) -> Decoder | None:
+    return Decoder(**graph.details[DECODER]) if DECODER in graph.details else None
