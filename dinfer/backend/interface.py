@@ -67,9 +67,9 @@ class Workload(ABC):
     def in_place(
         self, buffers: Mapping[str, tuple[str, Array]]
     ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]]:
-        """Optional: gives a function that runs on the other inputs, and keeps a decoder's cache in these buffers.
+        """Optional: gives a function that runs on the other inputs, with a decoder's cache in these buffers.
 
-        Each is by its input's name, and comes with the output that is to be left in it. That has the same shape.
+        Each is by its input's name, with the output that is to be left in it, and that has its shape.
         """
 
         def run(inputs: Mapping[str, Array]) -> Mapping[str, Array]:

@@ -37,7 +37,7 @@ class CacheTensor(NamedTuple):
 
 
 class InPlaceCache:
-    """Each tensor has room for every stream's whole context, but only the pages that hold tokens take memory."""
+    """Each tensor has room for every stream's whole context, but only pages with tokens take memory."""
 
     def __init__(self, workload: Workload, tensors: Sequence[CacheTensor], decoder: Decoder) -> None:
         self._workload, self._tensors = workload, tensors
@@ -102,7 +102,7 @@ class InPlaceCache:
 
 
 class AppendedCache:
-    """One step's outputs are the next step's inputs. They are put together anew only when its streams change."""
+    """One step's outputs are the next step's inputs. They are joined anew only when its streams change."""
 
     def __init__(self, workload: Workload, tensors: Sequence[CacheTensor], _decoder: Decoder) -> None:
         self._workload, self._tensors = workload, tensors

@@ -4,7 +4,7 @@ import numpy as np
 
 from dinfer.ir.graph import Array
 
-# Sorting a whole vocabulary takes as long as a small model's step, and the nucleus is seldom larger than this.
+# Sorting a whole vocabulary takes as long as a small model's step, and the nucleus is seldom larger.
 _LIKELY = 256
 
 

@@ -1,4 +1,4 @@
-"""One partition of a decoder. Its backend sees an ordinary graph, whose cache is among its inputs and outputs."""
+"""One partition of a decoder. Its backend sees an ordinary graph, with the cache as inputs and outputs."""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """A decoder's plan as a model whose every run is one step of some streams.
 
-A sequence of that model is a group of streams. Each has a slot in it, and a step names the slots that it is for.
+A sequence of that model is a group of streams. Each has a slot in it, and a step names its slots.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ OWN_INPUTS = "own_inputs"
 def as_steps(
     graph: Graph, wiring: Wiring, specs: Sequence[PartitionSpec]
 ) -> tuple[Wiring, Sequence[PartitionSpec]]:
-    """Each partition makes its own mask and positions, and the last chooses the token. Others stay as they are."""
+    """Each partition makes its own mask and positions, and the last chooses the token. Only for a decoder."""
     if (decoder := decoder_of(graph)) is None:
         return wiring, specs
     stages = {

@@ -30,7 +30,7 @@ class Sampling(NamedTuple):
 
 
 class Stream(ABC):
-    """One text that is being generated. Its methods are called from the scheduler's threads, and must not wait."""
+    """One text that is being generated. The scheduler's threads call its methods, which must not wait."""
 
     def __init__(self, prompt: Sequence[int], max_tokens: int, sampling: Sampling) -> None:
         """There is at least one of each kind of token, and together they fit the context."""
@@ -80,7 +80,7 @@ class Scheduler:
         self._admit()
 
     def reroute(self, workers: int) -> None:
-        """The groups that there are take no more streams, or they would keep a worker that is to go for ever."""
+        """The groups that there are take no more streams, or a worker that is to go would never drain."""
         with self._lock:
             self._width = max(workers, 1)
             for group in self._groups:
@@ -169,25 +169,26 @@ class _Group:
         try:
             chosen = self.steps.run(slots, tokens, [(*each.sampling[:2], each.draw) for each in streams])
         except Exception as error:
-            return self._start_again(slots, as_error(error))
+            self._start_again(slots, as_error(error))
+            return
         for slot, stream, start, token in zip(slots, streams, starts, chosen.tolist(), strict=True):
             if start + count == len(stream.tokens):  # or the next token is known already
                 self._give(slot, stream, token)
 
     def _give(self, slot: int, stream: Stream, token: int) -> None:
-        if token < 0:
-            return self._end(slot, BackendError("The model gave logits that are not numbers."))
         stream.tokens.append(token)
         stream.draw, stream.failures = stream.random.random(), 0
+        failure = BackendError("The model gave logits that are not numbers.") if token < 0 else None
         try:
-            goes_on = stream.take(token) and len(stream.tokens) < stream.most
+            if not failure and stream.take(token) and len(stream.tokens) < stream.most:
+                return
         except Exception as error:
-            return self._end(slot, as_error(error))
-        if not goes_on:
-            self._end(slot, None)
+            self._end(slot, as_error(error))
+        else:
+            self._end(slot, failure)
 
     def _start_again(self, failed: list[int], error: Error) -> None:
-        """The tokens so far are replayed by the same kinds of step that made them, so they round in the same way."""
+        """The tokens so far are replayed by the kinds of step that made them, so they round as before."""
         self.steps.close()
         self.steps = self._open_steps()
         self._reading, self._rows = deque(self._streams), []

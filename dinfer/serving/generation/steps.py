@@ -60,7 +60,7 @@ class Steps:
 
 
 def find_abilities(executor: _core.Executor, routed: _core.Plan, decoder: Decoder) -> Abilities:
-    """By comparing each kind of step with single tokens, since an export may have been traced with just one."""
+    """It compares each kind of step with single tokens, since an export may have been traced with one."""
 
     def logits_after(*script: tuple[list[int], list[list[int]]]) -> Array:
         with contextlib.closing(Steps(executor, routed, decoder)) as own:
