@@ -1,8 +1,10 @@
 """Python models and ensembles in a folder that changes, and Triton's model control."""
 
+import itertools
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -18,7 +20,7 @@ from tests.support.command import command
 from tests.support.load import steady_load
 from tests.support.models import onnx_model
 from tests.support.pipelines import ensemble, step
-from tests.support.processes import wait_until
+from tests.support.processes import running, wait_until
 from tests.support.repositories import put
 from tests.support.triton import listed, refusal
 
@@ -233,6 +235,76 @@ def test_status_and_its_page_show_each_step_s_time(explicit, page):  # noqa: F81
     page.goto(f"http://{explicit.server.http_address}/")
     expect(page.locator(".column .stage")).to_have_text([re.compile(r"double.* ms"), re.compile(r"net.* ms")])
     expect(page.locator(".stage", has_text="1/model.py")).to_contain_text("python on 1 worker")
+
+
+def test_a_row_gets_a_batch_s_dimension_and_ensembles_nest_8_deep(explicit):
+    row = listed("input", "x", [2]) + listed("output", "y", [2])
+    names = ["net", *(f"level{depth}" for depth in range(1, 10))]
+    for inner, outer in itertools.pairwise(names):
+        put(explicit.folder, {f"{outer}/config.pbtxt": ensemble(row, step(inner, "x", "y"))})
+    assert "more than 8 deep" in refusal(explicit.triton.load_model, "level9")[1]
+    assert explicit.client.infer("level8", {"x": ONES["x"][0]})["y"].tolist() == [3, 3]
+    explicit.triton.unload_model("level9", unload_dependents=True)
+
+
+def test_a_model_that_holds_all_of_a_resource_can_be_loaded_right_after_its_unload(explicit):
+    import ray
+
+    own = f"resources: {{python.CPU: {ray.cluster_resources()['CPU']}}}"
+    put(explicit.folder, script("greedy", 7) | {"greedy/dinfer.yaml": own})
+    seen = set()
+    for _ in range(2):
+        explicit.triton.load_model("greedy")
+        assert factor_of(explicit, "greedy") == 7
+        seen |= pids(explicit, "greedy")
+        explicit.triton.unload_model("greedy")
+    assert len(seen) == 2
+
+
+def test_the_next_coordinator_adopts_them_with_what_clients_have_loaded(tmp_path, ray_address):
+    files = script("double", 2) | network("net", 3) | network("spare", 5)
+    folder = put(
+        tmp_path / "adopted", files | chain("first", "double", "net") | chain("second", "net", "net")
+    )
+    line = (
+        "serve",
+        folder,
+        "--ray",
+        ray_address,
+        "--grpc-port",
+        0,
+        "--allow-model-control",
+        "--load-model",
+        "first",
+    )
+    with (
+        running(*line) as first,
+        dinfer.Client(first.address) as client,
+        tritonclient.grpc.InferenceServerClient(first.address) as triton,
+    ):
+        served = SimpleNamespace(client=client, triton=triton)
+        triton.load_model("second")
+        triton.load_model("net", config='{"max_batch_size": 7}')
+        before = pids(served, "double"), loaded(served)
+        with steady_load(lambda _: factor_of(served, "first"), threads=2) as load:
+            first.kill()
+            first.wait()
+            with running(*line):
+                load.end()
+                assert (pids(served, "double"), loaded(served)) == before
+                assert (factor_of(served, "first"), factor_of(served, "second")) == (6, 9)
+                assert triton.get_model_config("net").config.max_batch_size == 7
+
+
+def test_scripts_run_on_a_standalone_worker_and_other_models_beside_it(tmp_path, ray_address):
+    files = script("double", 2) | script("own", 2) | {"own/dinfer.yaml": "environment: speech"}
+    put(tmp_path, files | network("net", 3) | chain("both", "double", "net"))
+    with (
+        running("worker", "-c", "python", "--listen", "127.0.0.1:0") as worker,
+        serving(tmp_path, remote=worker.address) as served,
+    ):
+        assert (factor_of(served, "both"), pids(served, "double")) == (6, {worker.pid})
+        assert "-O python.environment=NAME" in index(served, "own")["1"]
 
 
 def test_a_model_to_start_with_must_be_there(tmp_path):

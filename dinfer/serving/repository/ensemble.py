@@ -12,6 +12,8 @@ from dinfer.runtime.wire.datatypes import DATATYPES
 from dinfer.serving.gateway.catalogue import Policy, Step
 from dinfer.serving.gateway.contract import Contract, Sizes, TensorSpec
 
+DEEPEST_ENSEMBLE = 8  # as in the core
+
 
 class Port(NamedTuple):
     name: str
@@ -32,15 +34,19 @@ class Interface(NamedTuple):
     """As its config states it."""
     decoupled: bool
     stateful: bool
+    depth: int = 0
+    """How many ensembles lie within each other here, with itself."""
 
 
 Found = Sequence[Interface | str]
 """For each step, its model. Where there is none, a text that follows "but" says why."""
 
 
-def interface_of(signature: Signature, policy: Policy, max_batch_size: int, stateful: bool) -> Interface:
+def interface_of(
+    signature: Signature, policy: Policy, max_batch_size: int, stateful: bool, steps: Found
+) -> Interface:
     """`signature` is as clients see it."""
-    has_batch = bool(max_batch_size or (policy.max_batch and not lacks_batch_dimension(signature)))
+    has_batch = bool(max_batch_size or (policy.max_batch != 0 and not lacks_batch_dimension(signature)))
 
     def ports(infos: Sequence[TensorInfo], names: Mapping[str, str]) -> dict[str, Port]:
         own = {info.name: _port(info, None, has_batch) for info in infos}
@@ -48,7 +54,8 @@ def interface_of(signature: Signature, policy: Policy, max_batch_size: int, stat
 
     inputs = ports(signature.inputs, signature.input_names)
     outputs = ports(signature.outputs, signature.output_names)
-    return Interface(inputs, outputs, max_batch_size, policy.decoupled, stateful)
+    depth = max((step.depth + 1 for step in steps if isinstance(step, Interface)), default=0)
+    return Interface(inputs, outputs, max_batch_size, policy.decoupled, stateful, depth)
 
 
 def check_ensemble(
@@ -69,10 +76,11 @@ def check_ensemble(
         return _port(spec.info, spec.reshape, bool(max_batch_size))
 
     written = {tensor: ("the ensemble takes", own(spec)) for tensor, spec in contract.inputs.items()}
-    read = [(tensor, "the ensemble gives", own(spec)) for tensor, spec in contract.outputs.items()]
+    read = []
     for name, step, model in zip(names, steps, models, strict=True):
         written |= {tensor: (f"{name} gives", model.outputs[port]) for port, tensor in step.outputs.items()}
         read += [(tensor, f"{name} takes", model.inputs[port]) for port, tensor in step.inputs.items()]
+    read += [(tensor, "the ensemble gives", own(spec)) for tensor, spec in contract.outputs.items()]
     for tensor, reader, port in read:
         writer, source = written[tensor]
         if not _agree(source, port):
@@ -132,6 +140,8 @@ def _check_step(name: str, step: Step, model: Interface, max_batch_size: int) ->
             _refuse(f"{name} maps its model's input {port.name!r} twice")
         if port.name not in fed and not port.optional:
             _refuse(f"{name} maps nothing to its model's input {port.name!r}")
+    if model.depth >= DEEPEST_ENSEMBLE:
+        _refuse(f"{name} makes ensembles nest more than {DEEPEST_ENSEMBLE} deep")
     if 0 < model.max_batch_size < max_batch_size:
         _refuse(f"its max_batch_size is {max_batch_size}, but that of {name} is only {model.max_batch_size}")
 

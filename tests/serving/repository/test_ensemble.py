@@ -34,6 +34,7 @@ MODELS = {
     "two": model(w=False),
     "either": model(w=True),
     "many": model(decoupled=True),
+    "deep": model()._replace(depth=8),
     "absent": "that is not loaded",
 }
 
@@ -84,7 +85,9 @@ def test_steps_that_fit(tmp_path, tensors, steps):
         (["plain|x q=x|y"], r"step 1 \('plain'\) maps the input 'q'"),
         (["plain|x|q=y"], r"step 1 \('plain'\) maps the output 'q'"),
         (["two|x|y"], r"step 1 \('two'\) maps nothing to its model's input 'w'"),
-        (["whole|x|y"], r"gives 'y' as INT32 \[3\], but the ensemble gives it as FP32"),
+        (["whole|x|y"], r"takes 'x' as FP32 \[3\], but step 1 \('whole'\) takes it as INT32"),
+        (["free|x|y=t", "four|x=t|y"], r"step 2 .* gives 'y' as FP32 \[4\], but the ensemble gives it as"),
+        (["deep|x|y"], r"step 1 \('deep'\) makes ensembles nest more than 8 deep"),
         (["plain|x|y=t", "four|x=t|y=u", "free|x=u|y"], r"step 1 .* \[3\], but step 2 .* FP32 \[4\]"),
         (["rows|x|y=t", "batched|x=t|y"], r"the ensemble takes 'x' as FP32 \[3\], but step 1 \('rows'\)"),
         (["many|x|y=a", "many|x|y=b", "two|x=a w=b|y"], r"step 1 .* and step 2 .* are both decoupled"),

@@ -76,7 +76,7 @@ class VersionLoader:
         )
         _log_notes(entry.name, offer)
         return LoadedVersion(
-            basis, {entry.name: plan}, {entry.name: _interface(wiring, offer, most)}, [offer]
+            basis, {entry.name: plan}, {entry.name: _interface(wiring, offer, most, steps)}, [offer]
         )
 
     def _load_file(self, entry: Entry, version: Version, basis: Basis, warm: bool) -> LoadedVersion:
@@ -184,9 +184,9 @@ class VersionLoader:
             return other.call(method, *arguments)
 
 
-def _interface(wiring: Wiring, offer: Offer, max_batch_size: int) -> Interface:
+def _interface(wiring: Wiring, offer: Offer, max_batch_size: int, steps: Found = ()) -> Interface:
     signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
-    return interface_of(signature, offer.policy, max_batch_size, wiring.stateful)
+    return interface_of(signature, offer.policy, max_batch_size, wiring.stateful, steps)
 
 
 def _log_notes(name: str, offer: Offer) -> None:
