@@ -20,6 +20,7 @@ class Section(StrEnum):
     PLANNING = "Planning"
     TUNING = "Measuring"
     SCHEDULING = "Batching and sequences"
+    GENERATION = "Text generation"
     WORKERS = "Workers"
     CLUSTER = "Cluster"
     LIMITS = "Limits"

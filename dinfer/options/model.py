@@ -179,6 +179,29 @@ class SchedulingOptions(Group):
     max_sequences: int = option(1024, kinds.COUNT, "The most sequences that a model may have.")
 
 
+USUAL_CONTEXT = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions(Group):
+    SECTION = Section.GENERATION
+
+    generate: bool = option(
+        False, kinds.SWITCH, "Generate text with an ONNX decoder, whose tokenizer and configs are beside it."
+    )
+    max_context: int | None = option(
+        None,
+        kinds.SMALL_COUNT,
+        "The most tokens of a stream, with its prompt.",
+        unset=f"the model's own, up to {USUAL_CONTEXT}",
+    )
+    max_streams: int = option(
+        8,
+        kinds.count(4096),
+        "The most texts that each gateway generates at once. Others wait.",
+    )
+
+
 # A dataclass lists the fields of its last base first.
 
 
@@ -188,5 +211,5 @@ class LoadOptions(SelectionOptions, TuningOptions, PartitionOptions, OptimizerOp
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(SchedulingOptions, MemoryOptions, ReplicaOptions, LoadOptions):
+class ModelOptions(GenerationOptions, SchedulingOptions, MemoryOptions, ReplicaOptions, LoadOptions):
     """The keys of dinfer.yaml."""

@@ -11,11 +11,11 @@ from dinfer.compiler.planner.settings import Constraints, Tuning
 from dinfer.errors import UsageError
 from dinfer.ir.graph import Graph
 from dinfer.options.declaring import Group, declared
-from dinfer.options.model import BackendOptions, LoadOptions
+from dinfer.options.model import BackendOptions, GenerationOptions, LoadOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadSettings(BackendOptions):
+class LoadSettings(GenerationOptions, BackendOptions):
     """The options of `dinfer.load` and `dinfer.serve`, arranged by the part that uses them."""
 
     replicas: int | None = None

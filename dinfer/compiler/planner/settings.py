@@ -10,6 +10,8 @@ from dinfer.options.model import MemoryOptions, PartitionOptions, TuningOptions
 class Constraints(MemoryOptions, PartitionOptions):
     pins: Mapping[str, str] = field(default_factory=dict)
     """Never None here. The first pattern that matches counts."""
+    gateways: int = 1
+    """Each has streams of its own, so a decoder's workers hold its cache this many times."""
 
 
 @dataclass(frozen=True, kw_only=True)
