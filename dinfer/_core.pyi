@@ -103,7 +103,8 @@ class ModelCall:
         """It is made for `callers`, of which there must be one. It has their latest deadline and their trace,
         and is cancelled when they all are. `parameters` is the JSON of the protocol's, or empty."""
     def next(self) -> dict[str, Array] | None:
-        """Waits for the answer, or its next part, without the GIL. None follows the last. Raises an Error."""
+        """Waits for the answer, or its next part, without the GIL. None follows the last, which may be
+        empty. Raises an Error."""
     def cancel(self) -> None: ...
 
 class Host:

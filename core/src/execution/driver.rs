@@ -51,6 +51,8 @@ pub(super) enum Progress {
     Part(Values),
     /// Its run has long been making no progress, and another replica could take it.
     Stalled,
+    /// Its program will answer it later, and can take other jobs.
+    Released,
     Ended(Outcome),
 }
 
@@ -69,6 +71,7 @@ struct Entry {
     /// None if its caller takes only a whole answer.
     parts: Option<Parts>,
     is_stalled: bool,
+    is_released: bool,
     has_ended: bool,
     waker: Option<Waker>,
 }
@@ -156,6 +159,7 @@ impl Driver {
             reports_left: wiring.reports,
             parts: options.parts.as_ref().map(|_| Parts::default()),
             is_stalled: false,
+            is_released: false,
             has_ended: false,
             waker: None,
         };
@@ -299,6 +303,12 @@ impl Driver {
         }
         match (event, own) {
             (Event::Ran, Some(key)) => drop(state.running.remove(&(host, key))),
+            (Event::Released, Some(key)) => {
+                if let Some(entry) = state.entries.get_mut(&key) {
+                    entry.is_released = true;
+                    entry.wake();
+                }
+            }
             (Event::AvoidMe, running) => {
                 state.unanswered.remove(&host);
                 self.route_round(state, &host, running);
@@ -321,12 +331,14 @@ impl Driver {
         }
     }
 
-    /// Moves the host's requests to other replicas, but for the one that it is running.
+    /// Moves the host's requests to other replicas, but for the one that it is running. A program may be running
+    /// any number, and hands the others back itself.
     fn route_round(&self, state: &mut State, host: &Name, running: Option<Key>) {
         state.router.unwell.insert(host.clone());
         let stalled = Error::unavailable("A worker has stalled.").of_kind(Kind::Busy);
-        self.end_where(state, stalled, |router, Entry { request, replicas, .. }| {
+        self.end_where(state, stalled, |router, Entry { order, request, replicas, .. }| {
             Some(key(&request.id)) != running
+                && !order.plan.wiring.is_program
                 && request.replaceable.contains(host)
                 && self.can_leave(router, replicas, &request.route, host)
         });
@@ -379,6 +391,9 @@ impl Attempt<'_> {
         let mut state = self.driver.state.lock();
         let entry =
             state.entries.get_mut(&key(&self.request.id)).expect("only the attempt removes its entry");
+        if std::mem::take(&mut entry.is_released) {
+            return Poll::Ready(Progress::Released);
+        }
         if let Some((values, released)) = entry.parts.as_mut().and_then(Parts::pop) {
             drop(state);
             self.driver.let_proceed(&self.request.id, released);

@@ -72,6 +72,7 @@ pub struct Job {
     pub options: Options,
     pub report: Report,
     last_route: Vec<Name>,
+    held: Mutex<Option<Box<dyn Send>>>,
     /// It leaves a busy host only once, or it would be chased from host to host.
     has_moved: bool,
     has_given_parts: bool,
@@ -82,10 +83,18 @@ impl Job {
     pub fn new(plan: Arc<Plan>, inputs: Values, outputs: Vec<Name>, options: Options) -> Self {
         let order =
             Arc::new(Order { plan, inputs, outputs, number: OnceLock::new(), crashes: Mutex::default() });
-        let (report, last_route) = Default::default();
-        // An attempt that has given parts cannot be begun again elsewhere, so it never leaves its hosts.
-        let (has_moved, is_nested) = (options.parts.is_some(), options.nested || Turn::is_held());
-        Self { order, options, report, last_route, has_moved, has_given_parts: false, is_nested }
+        let ((report, last_route, held), is_nested) = (Default::default(), options.nested || Turn::is_held());
+        Self { order, options, report, last_route, held, has_moved: false, has_given_parts: false, is_nested }
+    }
+
+    /// For what keeps later jobs waiting. A decoupled model may need those to end this one's answer, so it is
+    /// dropped as soon as the model has taken the job, or else with the job.
+    pub fn hold_until_released(&self, guard: impl Send + 'static) {
+        *self.held.lock() = Some(Box::new(guard));
+    }
+
+    pub fn release(&self) {
+        let _guard = self.held.lock().take();
     }
 
     /// Until when it would wait for lost workers, from now.
@@ -244,6 +253,7 @@ impl Executor {
                     self.retries.fetch_add(1, Relaxed);
                 }
                 Progress::Stalled => {}
+                Progress::Released => job.release(),
                 Progress::Ended(mut outcome) => {
                     attempts.swap_remove(index);
                     job.report.times = outcome.times;

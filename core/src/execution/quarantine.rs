@@ -105,7 +105,7 @@ impl Record {
         }
         suspect.bar = LONGEST_BAR.min(2 * suspect.bar);
         suspect.barred_until = now + suspect.bar;
-        self.inputs_barred += 1;
+        self.inputs_barred += u32::from(suspect.bar == BAR); // each counts once
         if self
             .good
             .as_ref()

@@ -81,6 +81,8 @@ struct State<T> {
     all: HashMap<u64, Sequence<T>>,
     /// By model and id. Each version may have one.
     open: HashMap<(Name, SequenceId), Vec<u64>>,
+    /// The latest of each model and id that has ended, while it still has steps.
+    closing: HashMap<(Name, SequenceId), u64>,
     by_host: HashMap<Name, usize>,
     next_number: u64,
     /// Those that have ended, and whose hosts are yet to be told.
@@ -98,14 +100,15 @@ pub struct Turn<T> {
     number: u64,
     start: Start,
     previous: Option<oneshot::Receiver<()>>,
-    _done: oneshot::Sender<()>,
+    /// The next step waits until this is dropped.
+    done: Option<oneshot::Sender<()>>,
     has_succeeded: bool,
 }
 
 impl<T: Clone> Sequences<T> {
     pub fn new(executor: Arc<Executor>) -> Arc<Self> {
-        let (all, open, by_host, freed) = Default::default();
-        let state = State { all, open, by_host, next_number: 0, freed };
+        let (all, open, closing, by_host, freed) = Default::default();
+        let state = State { all, open, closing, by_host, next_number: 0, freed };
         Arc::new(Self { executor, state: Mutex::new(state) })
     }
 
@@ -138,7 +141,7 @@ impl<T: Clone> Sequences<T> {
                     )));
                 }
             };
-            let (sequence, (_done, ended)) = (state.get(number), oneshot::channel());
+            let (sequence, (done, ended)) = (state.get(number), oneshot::channel());
             sequence.steps += 1;
             let previous = sequence.latest_step.replace(ended);
             if step.ends {
@@ -149,7 +152,7 @@ impl<T: Clone> Sequences<T> {
                 number,
                 start: step.start,
                 previous,
-                _done,
+                done: Some(done),
                 has_succeeded: false,
             })
         })
@@ -221,6 +224,9 @@ impl<T> State<T> {
             let text = format!("{model} has its limit of {most} sequences; end one, or try again later.");
             return Err(Error::limit(text));
         }
+        // A program knows a sequence only by its id, so one that has the id of another comes after that.
+        let earlier = self.closing.get(&(plan.wiring.model.clone(), id.clone())).copied();
+        let latest_step = earlier.and_then(|earlier| self.get(earlier).latest_step.take());
         self.next_number += 1;
         for (member, _) in &members {
             member.sequences.fetch_add(1, SeqCst);
@@ -233,7 +239,7 @@ impl<T> State<T> {
             routes: HashMap::new(),
             variables: Values::new(),
             steps: 0,
-            latest_step: None,
+            latest_step,
             last_used: Instant::now(),
             is_closed: false,
             loss: None,
@@ -259,6 +265,7 @@ impl<T> State<T> {
             if versions.is_empty() {
                 self.open.remove(&key);
             }
+            self.closing.insert(key, number);
         }
         self.free_if_done(number);
     }
@@ -275,6 +282,10 @@ impl<T> State<T> {
         }
         for (member, _) in &sequence.members {
             member.sequences.fetch_sub(1, SeqCst);
+            let key = (member.wiring.model.clone(), sequence.id.clone());
+            if self.closing.get(&key) == Some(&number) {
+                self.closing.remove(&key);
+            }
         }
         self.freed.push((number, sequence));
     }
@@ -310,6 +321,9 @@ impl<T> Turn<T> {
             }
         });
         self.add_variables(job);
+        if job.options.parts.is_some() {
+            job.hold_until_released(self.done.take());
+        }
         let outcome = sequences.executor.run(job).await;
         // A program's state is its own affair, so its errors end nothing.
         self.has_succeeded = outcome.as_ref().is_err_and(|error| error.kind == Kind::Answered);
@@ -336,10 +350,10 @@ impl<T> Turn<T> {
     }
 
     /// For an ensemble. It only keeps the order, since its models have the state and know if that is lost.
-    pub async fn run_in_order<R>(mut self, work: impl Future<Output = R>) -> R {
+    pub async fn await_order(&mut self, job: &Job) {
         self.await_previous().await;
         self.has_succeeded = true;
-        work.await
+        job.hold_until_released(self.done.take());
     }
 
     async fn await_previous(&mut self) {

@@ -162,14 +162,17 @@ impl Admitted {
     pub async fn run(&mut self, gateway: &Arc<Gateway>, model: &Model) -> Result<Values> {
         let job = &mut self.job;
         let results = match (&self.pipeline, &model.batcher, self.turn.take()) {
-            (Some(pipeline), _, Some(turn)) => {
-                Box::pin(turn.run_in_order(pipeline.run(gateway, model, job))).await?
+            (Some(pipeline), _, mut turn) => {
+                if let Some(turn) = &mut turn {
+                    turn.await_order(job).await;
+                }
+                pipeline.run(gateway, model, job).await?
             }
-            (Some(pipeline), _, None) => pipeline.run(gateway, model, job).await?,
             (None, Some(batcher), _) => return Box::pin(batcher.run(job, self.timeouts[1])).await,
             (None, None, Some(turn)) => Box::pin(turn.run(job)).await?,
             (None, None, None) => gateway.executor.run(job).await?,
         };
+        job.release();
         model.statistics.lock().ran(self.rows, job.report.times);
         Ok(results)
     }

@@ -135,7 +135,7 @@ impl Batcher {
         self.executor.check(&job.order)?;
         let (place, mut answer) = match self.enter(job, rows, is_joinable) {
             Ok(waiting) => waiting,
-            Err(_slot) => return self.run_alone(job, rows).await,
+            Err(slot) => return self.run_in_slot(job, rows, slot).await,
         };
         let since = Instant::now();
         // The queue's timeout is on the wait alone, since a run may well take longer.
@@ -155,9 +155,9 @@ impl Batcher {
                 job.report = report;
                 Ok(outputs)
             }
-            Ok(Outcome::Turn(_slot)) => {
+            Ok(Outcome::Turn(slot)) => {
                 let waited = since.elapsed().as_nanos() as u64;
-                self.run_alone(job, rows).await.inspect(|_| job.report.times.queue_ns += waited)
+                self.run_in_slot(job, rows, slot).await.inspect(|_| job.report.times.queue_ns += waited)
             }
             Err(_) => self.run_alone(job, rows).await,
         }
@@ -186,6 +186,13 @@ impl Batcher {
         state.waiting.insert(place, Waiting { number, order, options, rows, since: Instant::now(), answer });
         self.launch(state);
         Ok((Place(self, number), answered))
+    }
+
+    async fn run_in_slot(&self, job: &mut Job, rows: usize, slot: Slot) -> Result<Values> {
+        job.hold_until_released(slot);
+        let outcome = self.run_alone(job, rows).await;
+        job.release();
+        outcome
     }
 
     async fn run_alone(&self, job: &mut Job, rows: usize) -> Result<Values> {

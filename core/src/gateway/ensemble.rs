@@ -311,6 +311,7 @@ impl Flow<'_> {
         let (outcome, mut report) = match parts {
             None => inference.run_for_parent(None).await,
             Some(parts) => {
+                self.job.release(); // the next step of its sequence can no longer overtake it
                 let (sender, receiver) = mpsc::channel(1);
                 let send =
                     |part| parts.send(renamed(part)).map(|sent| sent.map_err(|_| Error::cancelled("")));
@@ -335,11 +336,19 @@ impl Flow<'_> {
             model.ensemble.is_none()
                 && model.batcher.as_ref().is_none_or(|batcher| batcher.rules.most_rows.is_none())
         };
+        // An output that is its graph's own input never reaches a worker.
+        let is_given_back = |place: usize| {
+            let model = self.model_of(place);
+            let own = self.steps[place].inputs.iter().filter(|(_, name)| name == tensor);
+            let mut ports = own.filter_map(|(own, _)| model.input(own).ok());
+            model.is_graph()
+                && ports.any(|input| model.outputs.iter().any(|output| output.tensor == input.tensor))
+        };
         let mut readers = (0..self.steps.len()).filter(|place| self.steps[*place].reads(tensor));
         self.keeps
             && !self.job.order.outputs.contains(tensor)
             && needs_no_bytes(producer)
-            && readers.all(needs_no_bytes)
+            && readers.all(|place| needs_no_bytes(place) && !is_given_back(place))
     }
 }
 

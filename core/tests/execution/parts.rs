@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use dinfer_core::error::{Code, Error, Kind, Result};
 use dinfer_core::execution::executor::Options;
+use dinfer_core::execution::message::Link;
 use dinfer_core::execution::plan::Plan;
 use dinfer_core::execution::program::Schedule;
 use dinfer_core::tasks::Task;
 use dinfer_core::tensor::Values;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use crate::rig::{Rig, number, one, served, tensor, until, wait};
@@ -123,6 +125,23 @@ fn an_answer_in_parts_needs_a_stream_and_is_never_begun_again() {
         assert_eq!(wait(task).unwrap().ok(), expected);
     }
     assert!(rig.run(&plan, 7, served()).unwrap_err().text.contains("ask on a stream"));
+}
+
+#[test]
+fn a_request_that_is_open_after_its_run_is_blamed_for_crashes() {
+    let (rig, open) = (Rig::new(1), Arc::<Mutex<Vec<_>>>::default());
+    let own = open.clone();
+    let plan = rig.deploy_program(Schedule::default(), move |requests| {
+        own.lock().push(requests[0].clone());
+        Ok(())
+    });
+    let task = rig.start(&plan, 0, reader().0);
+    for crash in 1..=3 {
+        until(|| open.lock().len() == crash && rig.hosts[0].blockage().is_none());
+        rig.relink(0, || {});
+        rig.executor.peer_found();
+    }
+    assert!(wait(task).unwrap().unwrap_err().text.contains("quarantined"));
 }
 
 #[test]

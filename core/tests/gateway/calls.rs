@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use dinfer_core::error::{Code, Result};
 use dinfer_core::execution::host::{Exchange, ModelCall};
 use dinfer_core::execution::message::Call;
+use dinfer_core::execution::program::Schedule;
+use dinfer_core::gateway::models::Policy;
 use dinfer_core::gateway::request::Parameter;
 
-use crate::pipelines::{Server, ask, first, one, ys_of};
+use crate::pipelines::{Server, ask, first, one, x_of, ys_of};
 use crate::support::{assert_refused, wait_until};
 
 fn start(caller: &Arc<Exchange>, model: &str, x: u8, takes_parts: bool) -> Result<ModelCall> {
@@ -65,6 +67,20 @@ fn calls_have_a_limit_on_their_depth() {
 }
 
 #[test]
+fn clients_requests_do_not_take_on_the_depth_of_calls_in_their_batch() {
+    let mut server = Server::new();
+    server.program("m", Policy::default(), Schedule { most_rows: 4, ..Schedule::default() }, |requests| {
+        for request in requests {
+            assert_eq!(request.envelope().depth, requests[0].envelope().depth);
+            request.end(if x_of(request) == 0 { Ok(0) } else { call(request, "m", 0) }.map(|y| one("y", y)));
+        }
+        Ok(())
+    });
+    let tasks: Vec<_> = (0..100).map(|_| server.start(ask("m", &[1]))).collect();
+    tasks.into_iter().for_each(|task| drop(ys_of(task).unwrap()));
+}
+
+#[test]
 fn a_call_ends_with_its_callers_deadline_or_cancellation() {
     let (mut server, events) = (Server::new(), Arc::<AtomicUsize>::default());
     let own = events.clone();
@@ -93,7 +109,7 @@ fn a_decoupled_model_is_called_only_for_its_parts() {
     server.function("sum", |request, x| {
         let call = start(request, "counter", x, x > 0)?;
         std::iter::from_fn(|| call.next().transpose())
-            .try_fold(0, |sum, part| Ok(sum + first(&part?, "y").unwrap()))
+            .try_fold(0, |sum, part| Ok(sum + first(&part?, "y").unwrap_or(0)))
     });
     assert_eq!(server.run(ask("sum", &[10])).unwrap(), [45]);
     assert_refused(server.run(ask("sum", &[0])), "ask on a stream");

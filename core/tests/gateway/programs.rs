@@ -77,6 +77,41 @@ fn a_sequence_waits_for_a_slot_and_outlives_its_programs_errors() {
 }
 
 #[test]
+fn a_sequence_comes_after_the_last_one_with_its_id() {
+    let (mut server, order) = (Server::new(), Arc::<Mutex<Vec<u8>>>::default());
+    let own = order.clone();
+    server.program("m", stateful(), Schedule::default(), move |requests| {
+        own.lock().push(x_of(&requests[0]));
+        requests[0].end(Ok(one("y", 0)));
+        Ok(())
+    });
+    server.ensemble("e", false, &[("m", &["x"], "y")]);
+    for model in ["m", "e"] {
+        let tasks: Vec<_> =
+            (0..40).map(|x| server.start(step(model, x, 7, x % 4 == 0, x % 8 == 3))).collect();
+        tasks.into_iter().for_each(|task| drop(ys_of(task).unwrap()));
+        assert_eq!(order.lock().split_off(0), Vec::from_iter(0..40));
+    }
+}
+
+#[test]
+fn a_decoupled_model_gets_its_next_step_before_it_has_ended_the_last() {
+    let (mut server, open) = (Server::new(), Mutex::new(Vec::new()));
+    server.program("m", Policy { is_decoupled: true, ..stateful() }, Schedule::default(), move |requests| {
+        open.lock().push(requests[0].clone());
+        if requests[0].envelope().ends {
+            open.lock().drain(..).for_each(|request| request.end(Ok(one("y", x_of(&request)))));
+        }
+        Ok(())
+    });
+    server.ensemble("e", true, &[("m", &["x"], "y")]);
+    for model in ["m", "e"] {
+        let tasks = [0, 1, 2].map(|x| server.start(step(model, x, 7, x == 0, x == 2)));
+        assert_eq!(tasks.map(|task| ys_of(task).unwrap()), [[0], [1], [2]]);
+    }
+}
+
+#[test]
 fn generate_takes_other_keys_as_parameters() {
     let mut server = Server::new();
     server.function("m", |_, x| Ok(x));

@@ -139,6 +139,7 @@ fn a_shape_that_the_data_does_not_fill_takes_no_memory() {
                 sent.inputs[0].shape = shape.into();
                 let (outcome, largest) = measuring_memory(|| infer(&served, &sent));
                 assert!(outcome.is_err() && largest < 1 << 16, "{dtype:?} {shape:?} took {largest}");
+                served.gateway.take_ended(); // or the log's list would grow
             }
         }
     }

@@ -20,7 +20,7 @@ use dinfer_core::gateway::request::{Input, Output, Request};
 use dinfer_core::tasks;
 use dinfer_core::tensor::{DType, Name, Tensor, Values, element_count, push_string, rows_of};
 use fastrand::Rng;
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::{Mutex, RwLock};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
 /// The model rejects a tensor that begins with these bytes.
@@ -225,8 +225,6 @@ thread_local! {
 
 /// Also gives the size of the largest block that this thread asked for meanwhile, even if it was never touched.
 pub fn measuring_memory<T>(work: impl FnOnce() -> T) -> (T, usize) {
-    // A thread's first wait may grow parking_lot's own table.
-    Condvar::new().wait_for(&mut Mutex::new(()).lock(), Duration::ZERO);
     LARGEST.set(0);
     (work(), LARGEST.get())
 }

@@ -48,12 +48,15 @@ impl Host {
 
         let end = Instant::now();
         partition.totals.lock().compute_ns += (end - start).as_nanos() as u64;
-        for request in batch.iter().map(|exchange| &exchange.request) {
-            let was_reported = self.state.lock().health.ended(&request.id, start, end);
-            if was_reported || request.watched {
-                self.links
-                    .send(&request.id.driver, Message::notice(Event::Ran, &self.id, request.id.clone()));
-            }
+        for exchange in &batch {
+            let id = &exchange.request.id;
+            let is_watched = self.state.lock().health.ended(id, start, end) || exchange.request.watched;
+            // One that is still open may yet crash the worker, so it counts as running until its last answer.
+            let event =
+                if exchange.has_ended() { is_watched.then_some(Event::Ran) } else { Some(Event::Released) };
+            event
+                .into_iter()
+                .for_each(|event| self.links.send(&id.driver, Message::notice(event, &self.id, id.clone())));
         }
         schedule.thread.as_ref().inspect(|thread| thread.free());
         let mut state = self.state.lock();
@@ -89,6 +92,7 @@ impl State {
         let is_like = |other: &Queued| {
             Arc::ptr_eq(&first.partition, &other.partition)
                 && may_join(other)
+                && depth_of(other) == depth_of(first)
                 && have_like_rows(
                     &first.execute.payload.values,
                     &other.execute.payload.values,
@@ -114,6 +118,12 @@ impl State {
 /// One that is tried again runs alone, or a request that crashes its worker would take the same others with it.
 fn may_join(queued: &Queued) -> bool {
     queued.execute.request.id.attempt == 0
+}
+
+/// A batch's calls lie one deeper than its deepest request.
+fn depth_of(queued: &Queued) -> (u32, bool) {
+    let request = &queued.execute.request;
+    (request.envelope.as_ref().map_or(0, |envelope| envelope.depth), request.nested)
 }
 
 fn rows_in(queued: &Queued) -> usize {

@@ -1,7 +1,7 @@
 //! A program's calls to other models. Each goes to a gateway, which runs it as it would a client's request.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
@@ -33,7 +33,7 @@ struct Open {
     id: RequestId,
     gateway: Name,
     lane: Name,
-    callers: Vec<RequestId>,
+    callers: Vec<(RequestId, Weak<Exchange>)>,
     /// Those of the callers that are traced.
     traces: Vec<Arc<Mutex<Vec<Span>>>>,
     /// With whether the last has been taken.
@@ -45,7 +45,6 @@ struct Open {
 pub struct ModelCall {
     host: Arc<Host>,
     open: Arc<Open>,
-    takes_parts: bool,
 }
 
 impl ModelCall {
@@ -66,7 +65,10 @@ impl ModelCall {
             id: RequestId { driver: host.id.clone(), number: state.calls.next_number, attempt: 0 },
             gateway,
             lane: first.partition.lane.clone(),
-            callers: callers.iter().map(|caller| caller.request.id.clone()).collect(),
+            callers: callers
+                .iter()
+                .map(|caller| (caller.request.id.clone(), Arc::downgrade(caller)))
+                .collect(),
             traces: callers.iter().filter_map(|caller| caller.spans.clone()).collect(),
             answers: Mutex::default(),
             answered: Condvar::new(),
@@ -87,14 +89,13 @@ impl ModelCall {
         }
 
         let trace = (!open.traces.is_empty()).then(|| Trace::leaving(&host.id, Some(0), Vec::new()));
-        let (payload, takes_parts) =
-            (Payload { values: inputs, trace, is_borrowed: true, ..Payload::default() }, call.takes_parts);
+        let payload = Payload { values: inputs, trace, is_borrowed: true, ..Payload::default() };
         host.links.send(&open.gateway, Message::Call(open.id.clone(), Box::new(call), payload));
         host.end_unwanted_calls();
-        Ok(Self { host, open, takes_parts })
+        Ok(Self { host, open })
     }
 
-    /// Waits for the answer, or for its next part. None follows the last.
+    /// Waits for the answer, or for its next part. None follows the last, which may be empty.
     pub fn next(&self) -> Result<Option<Values>> {
         let (Open { id, gateway, .. }, mut answers) = (&*self.open, self.open.answers.lock());
         self.open.answered.wait_while(&mut answers, |(waiting, is_over)| waiting.is_empty() && !*is_over);
@@ -108,7 +109,7 @@ impl ModelCall {
             Some(Answer::Last(outcome)) => {
                 answers.1 = true;
                 self.open.answered.notify_all();
-                outcome.map(|values| (!(self.takes_parts && values.is_empty())).then_some(values))
+                outcome.map(Some)
             }
         }
     }
@@ -149,12 +150,19 @@ impl Host {
         let state = self.state.lock();
         let reason = |open: &Arc<Open>| match self.links.contains(&open.gateway) {
             false => Some((open.clone(), Error::unavailable("The gateway was lost during the call."))),
-            true if open.callers.iter().any(|caller| self.wants(&state, caller)) => None,
+            true if open.callers.iter().any(|(caller, _)| self.wants(&state, caller)) => None,
             true => Some((open.clone(), Error::cancelled("The caller's request was cancelled."))),
         };
         let unwanted: Vec<_> = state.calls.open.values().filter_map(reason).collect();
         drop(state);
-        unwanted.into_iter().for_each(|(open, error)| self.give_up_call(&open, error));
+        for (open, error) in unwanted {
+            // Other gateways' requests in its batch are run again, or they would get the program's error.
+            open.callers
+                .iter()
+                .filter_map(|(_, caller)| caller.upgrade())
+                .for_each(|caller| caller.cut_short(&error));
+            self.give_up_call(&open, error);
+        }
     }
 
     /// To every gateway, since the calls of one cycle may go through different ones.

@@ -103,16 +103,22 @@ impl Exchange {
         }
     }
 
-    /// With no values, the answer has had its last part. Only the first end counts.
+    /// With no values, the answer has had its last part. Only the first end counts, and none once it is cancelled,
+    /// since its program may then have stopped half way.
     pub fn end(&self, outcome: Result<Values>) {
-        let has_parts = self.has_parts.lock();
+        let _sending = self.has_parts.lock();
         if !self.has_ended() {
-            let sent = if *has_parts {
-                self.host.await_room(&self.request, self.partition.spec.index)
-            } else {
-                Ok(())
-            };
-            self.report(sent.and(outcome));
+            self.report(self.host.await_room(&self.request, self.partition.spec.index).and(outcome));
+        }
+    }
+
+    /// Only one that has sent nothing, and so can be run again.
+    pub(super) fn cut_short(&self, error: &Error) {
+        if let Some(_sending) =
+            self.has_parts.try_lock().filter(|has_parts| !**has_parts && !self.has_ended())
+        {
+            self.is_cut_short.store(true, SeqCst);
+            self.report(Err(error.clone()));
         }
     }
 

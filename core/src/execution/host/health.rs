@@ -53,11 +53,12 @@ impl Health {
         });
     }
 
+    /// It counts for the request's whole batch.
     pub fn note_activity(&mut self, request: &RequestId) {
-        self.running
-            .iter_mut()
-            .filter(|run| run.request == *request)
-            .for_each(|run| run.active = Instant::now());
+        let batch =
+            self.running.iter().find(|run| run.request == *request).map(|run| (run.thread, run.since));
+        let members = self.running.iter_mut().filter(|run| Some((run.thread, run.since)) == batch);
+        members.for_each(|run| run.active = Instant::now());
     }
 
     /// Whether its driver was told that it was slow.

@@ -99,6 +99,8 @@ struct State {
     /// The requests that programs have been given, and have not ended.
     open_exchanges: usize,
     calls: Calls,
+    /// Those of its programs.
+    slots: Vec<Weak<Slots>>,
     queued_runs: usize,
     queued_bytes: usize,
     cancelled: Recent<RequestId>,
@@ -155,6 +157,10 @@ impl Host {
 
     pub fn load_program(&self, spec: PartitionSpec, program: Box<dyn Program>, schedule: Schedule) {
         let slots = Slots::new(self.this.clone(), schedule.slots);
+        let mut state = self.state.lock();
+        state.slots.retain(|slots| slots.strong_count() > 0);
+        state.slots.push(Arc::downgrade(&slots));
+        drop(state);
         self.add(spec, Body::Program(program, schedule, slots));
     }
 
@@ -341,6 +347,7 @@ impl Host {
         drop(guard);
         self.producers.notify_all();
         self.end_unwanted_calls();
+        self.drop_unwanted_backlog();
     }
 
     /// Frees the state that the driver's requests below this number have left, or are about to leave.

@@ -71,6 +71,14 @@ impl Partition {
 }
 
 impl Host {
+    pub(super) fn drop_unwanted_backlog(&self) {
+        let all = self.state.lock().slots.clone();
+        for slots in all.iter().filter_map(Weak::upgrade) {
+            let backlog = &mut slots.state.lock().backlog;
+            backlog.retain(|waiting| self.wants(&self.state.lock(), &waiting.request.id));
+        }
+    }
+
     /// Gives the request back, unless it is a step for a program and must wait for a slot, or has lost its own.
     pub(super) fn with_slot(&self, execute: Execute) -> Option<Execute> {
         let request = execute.request.clone();

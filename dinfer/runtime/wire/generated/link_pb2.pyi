@@ -529,6 +529,8 @@ class Notice(_message.Message):
         """What was on its way to or from `peer` may be lost."""
         JOINING: Notice._Event.ValueType  # 9
         """It follows for the oldest request that waits for inputs. A driver that has given that up cancels it again."""
+        RELEASED: Notice._Event.ValueType  # 10
+        """A program has returned from its run, and will answer the request later."""
 
     class Event(_Event, metaclass=_EventEnumTypeWrapper): ...
     EVENT_UNSPECIFIED: Notice.Event.ValueType  # 0
@@ -548,6 +550,8 @@ class Notice(_message.Message):
     """What was on its way to or from `peer` may be lost."""
     JOINING: Notice.Event.ValueType  # 9
     """It follows for the oldest request that waits for inputs. A driver that has given that up cancels it again."""
+    RELEASED: Notice.Event.ValueType  # 10
+    """A program has returned from its run, and will answer the request later."""
 
     EVENT_FIELD_NUMBER: _builtins.int
     SENDER_FIELD_NUMBER: _builtins.int
