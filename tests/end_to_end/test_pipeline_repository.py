@@ -122,6 +122,15 @@ def test_a_change_to_any_file_is_a_new_load_in_new_processes(watched):
     wait_until(lambda: {w["pid"] for w in workers(watched) if w["backend"] == "python"} == pids(watched, "m"))
 
 
+def test_a_range_of_instances_follows_the_load(watched):
+    slow = {"m/1/model.py": SCRIPT.replace("arrays = ", "__import__('time').sleep(0.05); arrays = ")}
+    put(watched.folder, {"m/dinfer.yaml": "replicas: [1, 2]"} | script("m", 2) | slow)
+    until_index(watched, "m", "1")
+    assert len(pids(watched, "m")) == 1
+    with steady_load(lambda _: factor_of(watched, "m"), threads=8, flat_out=True):
+        wait_until(lambda: len(pids(watched, "m")) == 2, 90)
+
+
 def test_ensembles_follow_their_steps_and_come_back_by_themselves(watched):
     put(watched.folder, chain("a_outer", "inner", "net", version=1) | chain("inner", "net", "net"))
     assert "step 1 ('net')" in until_index(watched, "a_outer", failed="1")["1"]

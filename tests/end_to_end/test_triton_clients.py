@@ -138,7 +138,8 @@ def test_the_repository_calls(client, described, api):
     assert [states()[name] for name in ("flat", "broken", "scores")] == ["UNAVAILABLE"] * 2 + ["READY"]
     client.load_model("flat")
     assert states()["flat"] == "READY"
-    assert refusal(client.load_model, "flat", config="{}")[0] in ("UNIMPLEMENTED", "501")
+    own = {"config": "{}", "files": {"file:1/model.onnx": b"any"}}
+    assert refusal(client.load_model, "flat", **own)[0] in ("UNIMPLEMENTED", "501")
     assert refusal(client.load_model, "absent")[0] in ("NOT_FOUND", "404")
 
 

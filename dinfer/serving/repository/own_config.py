@@ -23,7 +23,7 @@ _KINDS = {name: option.kind for name, option in declared(ModelOptions).items() i
 _KEYS = ("format_version", *_KINDS)
 _APPLICABLE = {
     "file": tuple(key for key in _KINDS if key != "environment"),
-    "python": ("environment", "replicas", "resources", "threads", "sequence_timeout", "max_sequences"),
+    "python": ("environment", "replicas", "resources", "sequence_timeout", "max_sequences"),
     "ensemble": ("sequence_timeout", "max_sequences"),
 }
 

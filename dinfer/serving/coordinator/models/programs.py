@@ -1,5 +1,6 @@
 """Brings a Python model or an ensemble to where it can take requests. Neither is planned, or warmed up."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from dinfer.backend.registry import BackendChoice, parse_choices
 from dinfer.compiler.planner import Partition, Plan, Stage
 from dinfer.errors import ModelError
+from dinfer.formatting import counted
 from dinfer.ir.dialects.python import PYTHON, program_graph
 from dinfer.ir.graph import Graph
 from dinfer.runtime.load_settings import LoadSettings
@@ -23,6 +25,8 @@ from dinfer.serving.repository.config_message import from_dict
 from dinfer.serving.repository.ensemble import Found, check_ensemble
 from dinfer.serving.repository.stated_contract import stated_contract
 from dinfer.serving.repository.triton_config import read_message
+
+logger = logging.getLogger(__name__)
 
 ENSEMBLE = "ensemble"
 
@@ -61,11 +65,12 @@ def load_program(
     instances = len(addresses) or settings.replicas or 1
     config = program.script_config(configuration, name, instances, on_a_gpu)
     script = Path(str(version.source)).relative_to(configuration.folder).as_posix()
+    logger.info("Starting %s of %s", counted(instances, "instance"), name)
     with repository.reading(version):
         files = program.shipped_files(configuration, version)
         graph = program_graph(files, script, name, version.number, as_json(config))
 
-    stage = Stage(choice.name, (0,), 1.0, replicas=instances, threads=settings.threads, workers=addresses)
+    stage = Stage(choice.name, (0,), 1.0, replicas=instances, workers=addresses)
     plan = Plan(graph, (Partition(0, choice.name, 0, graph, ()),), (stage,), {}, {}, backends=(choice,))
     wiring, specs = wire(plan, name, (), version.number)
     stateful = config.HasField("sequence_batching")
