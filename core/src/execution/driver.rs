@@ -1,5 +1,6 @@
 //! The driver starts each attempt at a job, gathers its results, and ends it if its route breaks.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -76,6 +77,11 @@ struct Entry {
     waker: Option<Waker>,
 }
 
+struct Running {
+    order: Arc<Order>,
+    stage: usize,
+}
+
 type Key = (u64, u32);
 
 #[derive(Default)]
@@ -83,7 +89,7 @@ pub(super) struct State {
     pub router: Router,
     entries: FxHashMap<Key, Entry>,
     /// What each host has said that it is running.
-    running: FxHashMap<(Name, Key), Arc<Order>>,
+    running: FxHashMap<(Name, Key), Running>,
     unanswered: FxHashMap<Name, u32>,
     /// For each host whose link has been lost: the number of the first job since then.
     pub first_since_loss: FxHashMap<Name, u64>,
@@ -230,10 +236,14 @@ impl Driver {
     /// `blame` is given each order that the host was running, before any of them is tried again, and whether it was
     /// running another model too.
     pub fn peer_lost(&self, peer: &Name, blame: impl Fn(&Order, bool)) {
-        let running: Vec<_> = self.state.lock().running.extract_if(|(host, _), _| host == peer).collect();
-        let is_shared = running.iter().any(|(_, order)| !Arc::ptr_eq(&order.plan, &running[0].1.plan));
-        for ((_, (_, attempt)), order) in running {
-            order.crashes.lock().add(order.plan.stage_of(peer), attempt, is_shared);
+        let mut running: Vec<_> = self.state.lock().running.extract_if(|(host, _), _| host == peer).collect();
+        // An earlier attempt at the same job has ended, though its RAN is lost or has overtaken its RUNNING.
+        running.sort_by_key(|((_, key), _)| Reverse(*key));
+        running.dedup_by_key(|((_, (number, _)), _)| *number);
+        let is_shared =
+            running.iter().any(|(_, run)| !Arc::ptr_eq(&run.order.plan, &running[0].1.order.plan));
+        for ((_, (_, attempt)), Running { order, stage }) in running {
+            order.crashes.lock().add(stage, attempt, is_shared);
             blame(&order, is_shared);
         }
         let state = &mut *self.state.lock();
@@ -292,7 +302,8 @@ impl Driver {
         if let (Event::Running | Event::Slow | Event::Stalled, Some(key)) = (event, own)
             && let Some(entry) = state.entries.get_mut(&key).filter(|entry| !entry.has_ended)
         {
-            state.running.insert((host.clone(), key), entry.order.clone());
+            let stage = entry.request.route.iter().position(|chosen| *chosen == host).unwrap_or_default();
+            state.running.insert((host.clone(), key), Running { order: entry.order.clone(), stage });
             // It may only be waiting for a device, so it has half of its time to itself.
             let time = entry.request.deadline.map_or(PATIENCE, |end| end - entry.started);
             let is_late = entry.started.elapsed() > time / 2;

@@ -62,10 +62,6 @@ impl Plan {
         self.routes.read().as_ref().map_or(0, |replicas| replicas.iter().map(Vec::len).sum())
     }
 
-    pub(super) fn stage_of(&self, host: &Name) -> Option<usize> {
-        self.routes.read().as_ref().ok()?.iter().position(|hosts| hosts.contains(host))
-    }
-
     pub(super) fn set_routes(&self, routes: Option<Result<Replicas>>) {
         *self.routes.write() = routes.unwrap_or_else(|| Err(unloaded(&self.wiring)));
     }

@@ -35,19 +35,17 @@ pub type Sample = (Values, Vec<Name>);
 /// so a loss in another stage begins the count again.
 #[derive(Debug, Default)]
 pub(super) struct Crashes {
-    stage: Option<usize>,
+    stage: usize,
     /// A bit for each attempt.
     alone: u64,
     shared: u64,
 }
 
 impl Crashes {
-    /// There is no stage for a host that has left the routes.
-    pub(super) fn add(&mut self, stage: Option<usize>, attempt: u32, is_shared: bool) {
-        if stage.zip(self.stage).is_some_and(|(new, old)| new != old) {
-            *self = Self::default();
+    pub(super) fn add(&mut self, stage: usize, attempt: u32, is_shared: bool) {
+        if stage != self.stage {
+            *self = Self { stage, ..Self::default() };
         }
-        self.stage = stage.or(self.stage);
         *(if is_shared { &mut self.shared } else { &mut self.alone }) |= 1 << (attempt % 64);
     }
 

@@ -98,7 +98,7 @@ impl HandleStore {
         streams: &mut Streams,
     ) -> (usize, Place) {
         if to.shares_memory && data.len() > MAX_INLINE_ON_HOST_BYTES {
-            if let Some(segment) = self.reader.pass_on(data) {
+            if let Some(segment) = self.reader.pass_on(data, to.id) {
                 return (PASSED_ON, Place::Segment(segment));
             }
             // A copy takes about a sixteenth of the time of other work on as many bytes.

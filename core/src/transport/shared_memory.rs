@@ -168,7 +168,12 @@ impl Pool {
     }
 
     pub fn leased(&self) -> usize {
-        self.segments.lock().all.iter().filter(|segment| !segment.mapping.is(FREE)).count()
+        self.segments
+            .lock()
+            .all
+            .iter()
+            .filter(|segment| !segment.mapping.is(FREE) && !segment.mapping.is(RETIRED))
+            .count()
     }
 
     /// Drops the segments that are idle, or leased for too long or to a reader that is gone.
@@ -178,8 +183,11 @@ impl Pool {
         let Segments { folder, all, .. } = &mut *self.segments.lock();
         all.retain(|segment| {
             let (is_free, age) = (segment.mapping.is(FREE), segment.leased_at.elapsed());
-            let stays =
-                if is_free { age < idle } else { age < leased && Some(&*segment.reader) != lost_reader };
+            let stays = if is_free {
+                age < idle
+            } else {
+                age < leased && Some(&*segment.reader) != lost_reader && !segment.mapping.is(RETIRED)
+            };
             if let Some((folder, _)) = folder.as_ref().filter(|_| !stays) {
                 segment.mapping.lease().store(RETIRED, Ordering::Release);
                 let _ = fs::remove_file(folder.join(segment.number.to_string()));
@@ -246,6 +254,8 @@ type Key = (String, u64);
 struct Mapped {
     by_key: FxHashMap<Key, Arc<Mapping>>,
     by_address: BTreeMap<usize, Key>,
+    /// For each segment and peer, the latest lease that was passed on to that peer.
+    passed: FxHashMap<(usize, Name), u64>,
 }
 
 /// Other processes' segments, each mapped once.
@@ -274,13 +284,15 @@ impl Reader {
     }
 
     /// A handle for one more reader, if these bytes were read in place. They hold the lease meanwhile.
-    pub fn pass_on(&self, data: &Bytes) -> Option<Handle> {
-        let (mapped, address) = (self.mapped.lock(), data.as_ptr().addr());
-        let (start, key) = mapped.by_address.range(..=address).next_back()?;
-        let (mapping, offset) = (&mapped.by_key[key], address - start);
+    pub fn pass_on(&self, data: &Bytes, reader: &Name) -> Option<Handle> {
+        let (Mapped { by_key, by_address, passed }, address) =
+            (&mut *self.mapped.lock(), data.as_ptr().addr());
+        let (start, key) = by_address.range(..=address).next_back()?;
+        let (mapping, offset) = (&by_key[key], address - start);
         let lease = mapping.lease().load(Ordering::Acquire);
         (offset + data.len() <= mapping.capacity() && !matches!(lease, FREE | RETIRED)).then(|| {
             mapping.readers().fetch_add(1, Ordering::AcqRel);
+            passed.insert((*start, reader.clone()), lease);
             Handle {
                 owner: key.0.clone(),
                 number: key.1,
@@ -292,14 +304,24 @@ impl Reader {
     }
 
     /// A segment that was passed on may have an owner that is no peer, and whose end only its folder shows.
-    pub fn unmap_retired(&self, lost_owner: Option<&str>) {
-        let Mapped { by_key, by_address } = &mut *self.mapped.lock();
+    pub fn unmap_retired(&self, lost_peer: Option<&str>) {
+        let Mapped { by_key, by_address, passed } = &mut *self.mapped.lock();
+        for ((start, _), lease) in passed.extract_if(|(_, reader), _| Some(&**reader) == lost_peer) {
+            // It may never count itself out.
+            let _ = by_key[&by_address[&start]].lease().compare_exchange(
+                lease,
+                RETIRED,
+                Ordering::AcqRel,
+                Ordering::Relaxed,
+            );
+        }
         let mut lives = FxHashMap::default();
         by_key.retain(|(owner, _), mapping| {
             let is_live = *lives.entry(owner.clone()).or_insert_with(|| self.root.is_shared_with(owner));
-            is_live && Some(&**owner) != lost_owner && !mapping.is(RETIRED)
+            is_live && Some(&**owner) != lost_peer && !mapping.is(RETIRED)
         });
         by_address.retain(|_, key| by_key.contains_key(key));
+        passed.retain(|(start, _), _| by_address.contains_key(start));
     }
 
     fn map(&self, key: Key) -> Result<Arc<Mapping>, Unreadable> {
@@ -312,7 +334,7 @@ impl Reader {
         let mapping = file.and_then(|file| Mapping::new(&file));
         let mapping =
             mapping.map_err(|error| Unreadable::Stale(format!("its segment cannot be opened: {error}")))?;
-        let Mapped { by_key, by_address } = &mut *self.mapped.lock();
+        let Mapped { by_key, by_address, .. } = &mut *self.mapped.lock();
         let mapping = by_key.entry(key.clone()).or_insert(mapping).clone();
         by_address.insert(mapping.data_address(), key);
         Ok(mapping)

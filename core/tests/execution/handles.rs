@@ -203,6 +203,17 @@ fn a_tensor_that_is_passed_on_is_not_copied_and_stays_until_its_last_reader_is_d
 }
 
 #[test]
+fn a_lease_that_was_passed_on_ends_with_its_reader() {
+    let pair = Pair::new();
+    let held = Value::Tensor(pair.import(pair.export(1)).unwrap());
+    export(&pair.receiver, &held, true, &mut Streams::new());
+    pair.receiver.expire(Some("b"));
+    assert_eq!(pair.sender.live(), 0);
+    pair.export(2);
+    assert_eq!(held.tensor().unwrap().data()[0], 1);
+}
+
+#[test]
 fn a_tensor_whose_owner_is_lost_is_copied_when_it_is_passed_on() {
     let pair = Pair::new();
     let held = Value::Tensor(pair.import(pair.export(1)).unwrap());

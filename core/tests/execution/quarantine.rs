@@ -1,10 +1,14 @@
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dinfer_core::error::Code;
-use dinfer_core::execution::message::Link;
+use dinfer_core::error::{Code, Result};
+use dinfer_core::execution::message::{Event, Link, Message, Request};
 use dinfer_core::execution::quarantine::Record;
+use dinfer_core::tasks::Task;
+use dinfer_core::tensor::Name;
+use parking_lot::Mutex;
 
-use crate::rig::{Gate, Rig, number, one, replicas, served, until, wait};
+use crate::rig::{Gate, Rig, number, one, plan, replicas, served, until, wait};
 
 /// A record, with times in seconds.
 struct Timed(Record, Instant);
@@ -118,23 +122,60 @@ fn only_the_request_that_was_running_at_two_losses_is_quarantined() {
     gate.open();
 }
 
+/// A request whose hosts only listen, so that a test can say what they are running.
+struct Scripted(Rig, Task<Result<(u64, u32)>>, Arc<Attempts>);
+
+#[derive(Default)]
+struct Attempts(Mutex<Vec<Arc<Request>>>);
+
+impl Link for Attempts {
+    fn send(&self, message: Message) {
+        if let Message::Execute(execute) = message {
+            self.0.lock().push(execute.request);
+        }
+    }
+}
+
+impl Scripted {
+    fn start() -> Self {
+        let (rig, plan, attempts) = (Rig::new(0), plan("model"), Arc::<Attempts>::default());
+        ["a", "b", "c", "d"].into_iter().for_each(|host| rig.links.insert(host.into(), attempts.clone()));
+        rig.executor.route(&plan, Some(Ok(replicas(&[&["a", "b"], &["c", "d"]]))));
+        let task = rig.start(&plan, 13, served());
+        Self(rig, task, attempts)
+    }
+
+    fn attempt(&self, number: usize) -> Arc<Request> {
+        until(|| self.2.0.lock().len() > number || self.1.is_finished());
+        self.2.0.lock().get(number).expect("it was quarantined").clone()
+    }
+
+    fn running(&self, attempt: usize, host: &Name) {
+        self.0.executor.send(Message::notice(Event::Running, host, self.attempt(attempt).id.clone()));
+    }
+}
+
 #[test]
 fn a_request_that_was_running_at_losses_in_two_stages_is_not_blamed() {
-    let (rig, gate) = (Rig::new(3), Gate::default());
-    let own = gate.clone();
-    let plan = rig.deploy("model", move |_, x, _| {
-        own.pass();
-        Ok(x)
-    });
-    rig.executor.peer_lost(&"another".into());
-    let unlucky = rig.start(&plan, 13, served());
-    until(|| gate.arrivals() == 1);
-    rig.lose(0);
-    until(|| gate.arrivals() == 2);
-    rig.executor.route(&plan, Some(Ok(replicas(&[&["host2"], &["host1", "host2"]]))));
-    rig.lose(1);
-    gate.open();
-    assert_eq!(wait(unlucky).unwrap().unwrap(), (13, 3));
+    let scripted = Scripted::start();
+    for stage in 0..2 {
+        let host = &scripted.attempt(stage).route[stage];
+        scripted.running(stage, host);
+        scripted.0.executor.peer_lost(host);
+    }
+    scripted.attempt(2);
+}
+
+#[test]
+fn one_loss_counts_once_though_the_end_of_an_earlier_attempt_was_not_heard() {
+    let scripted = Scripted::start();
+    let (first, other) = (&scripted.attempt(0).route[0], &scripted.attempt(0).route[1]);
+    scripted.0.links.remove("b", &scripted.0.links.get("b").unwrap());
+    scripted.running(0, first);
+    scripted.0.executor.peer_lost(other);
+    scripted.running(1, first);
+    scripted.0.executor.peer_lost(first);
+    scripted.attempt(2);
 }
 
 #[test]
