@@ -143,6 +143,7 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
                     {"backend": stage.backend, "workers": list(stage.workers)} for stage in model.stages
                 ],
                 "steps": list(map(_step_dict, model.steps)),
+                "generation": _generation_dict(model.generation) if model.HasField("generation") else None,
             }
             for model in reply.models
         ],
@@ -156,6 +157,10 @@ def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
         },
         "replacements": reply.replacements,
     }
+
+
+def _generation_dict(streams: control_pb2.StatusReply.Generation) -> dict[str, Any]:
+    return {field.name: getattr(streams, field.name) for field in streams.DESCRIPTOR.fields}
 
 
 def _step_dict(step: control_pb2.StatusReply.Step) -> dict[str, Any]:

@@ -90,6 +90,12 @@ def print_status(status: Mapping[str, Any]) -> None:
     if steps := [row for model in models for row in _step_rows(model)]:
         print_table(("Ensemble", "Step", "Model", "Reads", "Writes", "Runs", "Mean time"), steps)
         print_line()
+    if streams := [_streams_row(model) for model in models if model["generation"]]:
+        print_table(
+            ("Language model", "Context", "Streams", "Waiting", "Cache", "Tokens", "First token", "Tokens/s"),
+            streams,
+        )
+        print_line()
     print_table(
         ("Worker", "Backend", "Host", "PID", "State", "Partitions", "Queued", "Live handles"),
         (
@@ -131,7 +137,24 @@ def _model_row(model: Mapping[str, Any]) -> tuple[object, ...]:
     batching = f"up to {model['max_batch']}" if model["max_batch"] else "off"
     if model["steps"]:
         stages, batching = f"ensemble of {counted(len(model['steps']), 'step')}", "by its steps"
+    if model["generation"]:
+        batching = "by token"
     return *row, stages, batching, model["succeeded"], model["failed"], model["sequences"]
+
+
+def _streams_row(model: Mapping[str, Any]) -> tuple[object, ...]:
+    streams = model["generation"]
+    first, pace = streams["mean_first_token_seconds"], streams["mean_tokens_per_second"]
+    return (
+        f"{model['name']} {model['version']}",
+        streams["max_context"],
+        f"{streams['running']} of {streams['max_streams']}",
+        streams["waiting"],
+        format_bytes(streams["cached_bytes"]),
+        f"{streams['prompt_tokens']:,} in, {streams['generated_tokens']:,} out",
+        f"{1000 * first:,.0f} ms" if first else "",
+        f"{pace:,.1f}" if pace else "",
+    )
 
 
 def _step_rows(model: Mapping[str, Any]) -> Iterator[tuple[object, ...]]:

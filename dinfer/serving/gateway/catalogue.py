@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from dinfer.client.messages import UNLOADED
 from dinfer.ir.dialects.dialect import EqualSizes
 from dinfer.options.model import SchedulingOptions
 from dinfer.serving.gateway.contract import Contract
+
+if TYPE_CHECKING:
+    from dinfer.serving.generation.files import Generation
 
 
 class LabelFile(NamedTuple):
@@ -86,6 +89,8 @@ class Offer:
     """If its file's signatures share variables, the models that they are. A sequence belongs to them all."""
     contract: Contract | None = None
     """Without one, clients see the model's own tensors."""
+    generation: "Generation | None" = None
+    """Of a language model, whose plan then takes steps, and not its clients' requests."""
 
     @property
     def batching(self) -> bool:

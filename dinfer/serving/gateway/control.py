@@ -61,7 +61,14 @@ class ControlService:
     async def reading(self) -> Reading:
         status = await self.status(pb.StatusRequest(), None)
         models = [
-            ModelReading(entry, each.offer, each.signature, each.statistics, each.routed.requests)
+            ModelReading(
+                entry,
+                each.offer,
+                each.signature,
+                each.statistics,
+                self._routing.requests(each.offer.plan_id),
+                each.front and each.front.totals,
+            )
             for entry, each in zip(status.models, self._models, strict=False)  # the absent come last
         ]
         failed_loads = [absence for absence in self._models.absences if absence.failed]
@@ -104,10 +111,11 @@ class ControlService:
             stages=[pb.StatusReply.Stage(backend=backend, workers=workers) for backend, workers in stages],
             max_batch=offer.batch_rows or 0,
             notes=offer.notes,
-            sequences=served.routed.sequences,
+            sequences=0 if served.front else served.routed.sequences,
             succeeded=statistics.successes,
             failed=statistics.failure_count,
             steps=map(_step, offer.policy.steps, statistics.steps),
+            generation=_generation(served),
         )
 
     async def _worker(self, worker_id: str, address: str) -> pb.StatusReply.Worker:
@@ -116,6 +124,25 @@ class ControlService:
             with contextlib.suppress(Error):
                 info, reachable = await ask(self._mesh, address, "Describe", seconds=_ANSWER_SECONDS), True
         return pb.StatusReply.Worker(address=address, reachable=reachable, info=info)
+
+
+def _generation(served: Served) -> pb.StatusReply.Generation | None:
+    if served.front is None or (generation := served.offer.generation) is None:
+        return None
+    scheduler, totals = served.front.scheduler, served.front.totals
+    cached = scheduler.cached_tokens
+    return pb.StatusReply.Generation(
+        max_context=generation.decoder.max_context,
+        max_streams=generation.decoder.max_streams,
+        running=scheduler.running,
+        waiting=scheduler.waiting,
+        cached_tokens=cached,
+        cached_bytes=cached * generation.token_bytes,
+        prompt_tokens=totals.prompt_tokens,
+        generated_tokens=totals.generated_tokens,
+        mean_first_token_seconds=totals.first_token_seconds.mean,
+        mean_tokens_per_second=totals.tokens_per_second.mean,
+    )
 
 
 def _step(step: Step, totals: tuple[int, int]) -> pb.StatusReply.Step:

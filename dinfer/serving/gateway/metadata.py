@@ -82,6 +82,8 @@ def model_config(served: Served) -> pb.ModelConfig:
             policy.labels.get(info.name),
         )
         config.output.add(**fields, label_filename=labels.file_name if labels else "")
+    if policy.decoupled:
+        config.model_transaction_policy.decoupled = True
     if model.stateful:
         config.sequence_batching.CopyFrom(stated.sequence_batching)
         config.sequence_batching.max_sequence_idle_microseconds = round(policy.sequence_timeout * 1e6)

@@ -1,7 +1,8 @@
 """The models that a gateway offers, by name and version."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from dinfer import _core
 from dinfer.runtime.signature import Signature
@@ -10,6 +11,9 @@ from dinfer.serving.gateway.catalogue import Absence, Catalogue, Offer
 from dinfer.serving.gateway.monitoring.statistics import Statistics
 from dinfer.serving.gateway.ports import ports_of
 from dinfer.serving.gateway.routing import Routing
+
+if TYPE_CHECKING:
+    from dinfer.serving.gateway.fronts import Hosted
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,8 @@ class Served:
     """Whether its requests wait at the gateway, to be batched or for a queue's timeout."""
     routed: _core.Plan
     core: _core.Model
+    front: "Hosted | None" = None
+    """Of a language model."""
 
     @property
     def statistics(self) -> Statistics:
@@ -40,7 +46,7 @@ class Models:
         return iter(self._served.values())
 
     def update(self, catalogue: Catalogue) -> None:
-        by_version = {(served.wiring.name, served.wiring.version): served.core for served in self}
+        by_version = {(served.wiring.name, served.wiring.version): served for served in self}
         offered = [
             known
             if (known := self._served.get(o.plan_id)) and (known.offer is o or known.offer == o)
@@ -71,11 +77,19 @@ class Models:
         """With why it takes no requests, unless that is only a worker's replacement."""
         return self._core.readiness(served.core, served.routed)
 
-    def _serve(self, offer: Offer, by_version: Mapping[tuple[str, str], _core.Model]) -> Served:
+    def _serve(self, offer: Offer, by_version: Mapping[tuple[str, str], Served]) -> Served:
         wiring, routed = self._routing.table.plans[offer.plan_id].wiring, self._routing.plans[offer.plan_id]
-        joins = offer.batching and not wiring.is_program  # whose batches are made on its workers
-        queues = joins or (offer.policy.limits_queue and not wiring.stateful)
-        signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
         replaced = by_version.get((wiring.name, wiring.version))  # or its counters would run backwards
-        core = self._core.model(routed, offer, ports_of(signature, offer), wiring.stateful, queues, replaced)
-        return Served(wiring, offer, signature, queues, routed, core)
+        front = None
+        if offer.generation:
+            totals = replaced.front.totals if replaced and replaced.front else None
+            front = self._routing.front(offer.plan_id, offer.generation, totals)
+            wiring = replace(wiring, stateful=False)  # its sequences are not its clients'
+        joins = offer.batching and not wiring.is_program  # whose batches are made on its workers
+        queues = joins or (offer.policy.limits_queue and not wiring.stateful and not front)
+        signature = offer.contract.signature(wiring.signature) if offer.contract else wiring.signature
+        plan, sides = front.plan if front else routed, ports_of(signature, offer)
+        core = self._core.model(
+            plan, offer, sides, wiring.stateful, queues, replaced.core if replaced else None
+        )
+        return Served(wiring, offer, signature, queues, routed, core, front)

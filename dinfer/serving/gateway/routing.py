@@ -1,17 +1,37 @@
 """Gives the core the routing table."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from dinfer import _core
 from dinfer.serving.gateway.table import RoutingTable
 
+if TYPE_CHECKING:
+    from dinfer.serving.gateway.fronts import Fronts, Hosted
+    from dinfer.serving.generation.files import Generation
+    from dinfer.serving.generation.totals import Totals
+
 
 class Routing:
-    def __init__(self, executor: _core.Executor) -> None:
-        self.executor = executor
+    def __init__(self, mesh: _core.Mesh) -> None:
+        self._mesh, self.executor = mesh, _core.Executor(mesh.id, mesh.links, served=True)
         self.table = RoutingTable()
         self.plans: Mapping[str, _core.Plan] = {}
         """By id."""
+        self._fronts: Fronts | None = None
+
+    def front(self, plan_id: str, generation: "Generation", totals: "Totals | None") -> "Hosted":
+        """It lasts as long as its plan, so streams end on the version that they began on."""
+        from dinfer.serving.gateway.fronts import Fronts
+
+        fronts = self._fronts = self._fronts or Fronts(self.executor, self._mesh)
+        routes, routed = self.table.plans[plan_id], self.plans[plan_id]
+        return fronts.hosted.get(plan_id) or fronts.add(routes, routed, generation, totals)
+
+    def requests(self, plan_id: str) -> int:
+        """A stream counts between its steps too, and while it waits."""
+        hosted = self._fronts and self._fronts.hosted.get(plan_id)
+        return max(self.plans[plan_id].requests, hosted.plan.requests if hosted else 0)
 
     def update(self, table: RoutingTable) -> None:
         old = self.plans
@@ -24,4 +44,6 @@ class Routing:
                 self.executor.route(plans[key], routes.replicas, routes.problem)
         for key in old.keys() - plans.keys():
             self.executor.route(old[key], None)
+        if self._fronts:
+            self._fronts.update(table.plans)
         self.table, self.plans = table, plans

@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from dinfer import _core, timers
 from dinfer.errors import Error
+from dinfer.ir.graph.decoder import Decoder
 from dinfer.machine import available_cores
 from dinfer.runtime.peers import ask
 from dinfer.runtime.settings import DRAIN_SECONDS
@@ -29,6 +30,7 @@ from dinfer.serving.gateway.http import Routes
 from dinfer.serving.gateway.models import Models
 from dinfer.serving.gateway.monitoring.metrics import metrics_route
 from dinfer.serving.gateway.monitoring.request_log import Ended, RequestLog
+from dinfer.serving.gateway.openai import openai_routes
 from dinfer.serving.gateway.outbox import Command, Outbox
 from dinfer.serving.gateway.page import page_routes
 from dinfer.serving.gateway.rest import Rest
@@ -40,6 +42,7 @@ from dinfer.serving.gateway.warm_up import WarmUp
 
 if TYPE_CHECKING:
     from dinfer.serving.gateway.monitoring.otel import Tracer
+    from dinfer.serving.generation.steps import Abilities
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +95,14 @@ class Gateway:
     def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
         return WarmUp(self._server.routing, plan_id, shapes).batching_problem()
 
+    def find_abilities(self, plan_id: str, decoder: Decoder) -> "Abilities":
+        from dinfer.serving.generation.reading import check_libraries
+        from dinfer.serving.generation.steps import find_abilities
+
+        check_libraries()  # its node may lack what the coordinator's has
+        routing = self._server.routing
+        return find_abilities(routing.executor, routing.plans[plan_id], decoder)
+
     def report(self) -> Report:
         return run_on_loop(self._server.report())
 
@@ -116,11 +127,15 @@ class _Server:
         self.announced: Announcement = RoutingTable(version=-1), None
 
     async def report(self) -> Report:
-        hosts_in_use, with_state = self.routing.executor.hosts_in_use, self._core.sequence_hosts()
+        executor = self.routing.executor
+        hosts_in_use, with_state = (
+            executor.hosts_in_use,
+            self._core.sequence_hosts() + executor.sequence_hosts(),
+        )
         traffic = {
-            plan_id: Traffic(plan.requests, {*hosts_in_use(plan), *(with_state if plan.sequences else ())})
+            plan_id: Traffic(requests, {*hosts_in_use(plan), *(with_state if plan.sequences else ())})
             for plan_id, plan in self.routing.plans.items()
-            if plan.requests or plan.sequences
+            if (requests := self.routing.requests(plan_id)) or plan.sequences
         }
         return Report(self.routing.table.version, traffic)
 
@@ -129,7 +144,7 @@ class _Server:
         _core.start_threads(max(available_cores() // 2, 1) if settings.shares_cores else available_cores())
         self._tasks, self._settings = Tasks(), settings
         mesh = self._mesh = _core.Mesh(worker_token, settings.worker_tls)
-        self.routing = Routing(_core.Executor(mesh.id, mesh.links, served=True))
+        self.routing = Routing(mesh)
         core = self._core = _core.Gateway(self.routing.executor, settings)
         models = self._models = Models(core, self.routing)
         self._log = RequestLog(settings.log_requests, self._tracer(settings))
@@ -141,7 +156,7 @@ class _Server:
         access, limit = settings.access, settings.max_request_bytes + ENVELOPE_BYTES
         self._ports = _core.Server(access.token, access.control_token, limit, handlers.PATIENCE_SECONDS)
         metrics = metrics_route(self._control.reading)
-        routes = [*Rest(self._service).routes(), *page_routes(self._control), metrics]
+        routes = [*Rest(self._service).routes(), *openai_routes(models), *page_routes(self._control), metrics]
         addresses = Addresses(
             await self._start_grpc(),
             self._start_http(settings.http_port, Routes(routes)),

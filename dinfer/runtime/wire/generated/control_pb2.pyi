@@ -100,6 +100,53 @@ class StatusReply(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Generation(_message.Message):
+        """The streams of a language model, at this gateway."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MAX_CONTEXT_FIELD_NUMBER: _builtins.int
+        MAX_STREAMS_FIELD_NUMBER: _builtins.int
+        RUNNING_FIELD_NUMBER: _builtins.int
+        WAITING_FIELD_NUMBER: _builtins.int
+        CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+        CACHED_BYTES_FIELD_NUMBER: _builtins.int
+        PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+        GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+        MEAN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+        MEAN_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+        max_context: _builtins.int
+        max_streams: _builtins.int
+        running: _builtins.int
+        waiting: _builtins.int
+        cached_tokens: _builtins.int
+        cached_bytes: _builtins.int
+        prompt_tokens: _builtins.int
+        """So far, as are the means, which are 0 before there is a stream."""
+        generated_tokens: _builtins.int
+        mean_first_token_seconds: _builtins.float
+        mean_tokens_per_second: _builtins.float
+        def __init__(
+            self,
+            *,
+            max_context: _builtins.int = ...,
+            max_streams: _builtins.int = ...,
+            running: _builtins.int = ...,
+            waiting: _builtins.int = ...,
+            cached_tokens: _builtins.int = ...,
+            cached_bytes: _builtins.int = ...,
+            prompt_tokens: _builtins.int = ...,
+            generated_tokens: _builtins.int = ...,
+            mean_first_token_seconds: _builtins.float = ...,
+            mean_tokens_per_second: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "cached_tokens", b"cached_tokens", "generated_tokens", b"generated_tokens", "max_context", b"max_context", "max_streams", b"max_streams", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_tokens_per_second", b"mean_tokens_per_second", "prompt_tokens", b"prompt_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Model(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -115,6 +162,7 @@ class StatusReply(_message.Message):
         FAILED_FIELD_NUMBER: _builtins.int
         LOADED_FIELD_NUMBER: _builtins.int
         STEPS_FIELD_NUMBER: _builtins.int
+        GENERATION_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         version: _builtins.str
         ready: _builtins.bool
@@ -138,6 +186,8 @@ class StatusReply(_message.Message):
         def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Step]:
             """Of an ensemble, which has no stages."""
 
+        @_builtins.property
+        def generation(self) -> Global___StatusReply.Generation: ...
         def __init__(
             self,
             *,
@@ -153,10 +203,11 @@ class StatusReply(_message.Message):
             failed: _builtins.int = ...,
             loaded: _builtins.bool = ...,
             steps: _abc.Iterable[Global___StatusReply.Step] | None = ...,
+            generation: Global___StatusReply.Generation | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "loaded", b"loaded", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "steps", b"steps", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "generation", b"generation", "loaded", b"loaded", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "steps", b"steps", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,22 @@ _PARTITION_TOTALS = {
     "boundary_bytes": _Total("dinfer_partition_boundary_bytes", "Of the tensors from other partitions"),
 }
 
+_STREAM_FIGURES = {
+    "running": (GaugeMetricFamily, "dinfer_streams_running", "Texts that are being generated"),
+    "waiting": (GaugeMetricFamily, "dinfer_streams_waiting", "Those that wait for room in the cache"),
+    "cached_tokens": (GaugeMetricFamily, "dinfer_cache_tokens", "Of the streams that are running"),
+    "cached_bytes": (GaugeMetricFamily, "dinfer_cache_bytes", "Their keys and values, in all stages"),
+    "prompt_tokens": (CounterMetricFamily, "dinfer_prompt_tokens", "Of the prompts that were read"),
+    "generated_tokens": (CounterMetricFamily, "dinfer_generated_tokens", "Without any that were replayed"),
+}
+_STREAM_HISTOGRAMS = {
+    "first_token_seconds": ("dinfer_time_to_first_token_seconds", "With a stream's wait for the cache"),
+    "tokens_per_second": (
+        "dinfer_stream_tokens_per_second",
+        "Of each finished stream, after its first token",
+    ),
+}
+
 
 def metrics_route(read: Callable[[], Awaitable[Reading]]) -> Route:
     of_models = ModelMetrics()
@@ -61,7 +77,9 @@ class _Families(Collector):
 
 
 def _exposition(reading: Reading) -> bytes:
-    own = _Families(_server(reading), _models(reading), _partitions(reading), _workers(reading.status))
+    own = _Families(
+        _server(reading), _models(reading), _streams(reading), _partitions(reading), _workers(reading.status)
+    )
     return generate_latest(own) + with_triton_names(generate_latest(_Families(triton_families(reading))))
 
 
@@ -102,6 +120,26 @@ def _models(reading: Reading) -> Iterator[Metric]:
         for field, family in seconds.items():
             family.add_metric(labels, getattr(totals, field) / 1e9)
     yield from (ready, failed, requests, latency, *seconds.values(), batches, sequences)
+
+
+def _streams(reading: Reading) -> Iterator[Metric]:
+    if not (models := [model for model in reading.models if model.streams]):
+        return
+    for field, (kind, name, text) in _STREAM_FIGURES.items():
+        family = kind(name, text, labels=_MODEL)
+        for model in models:
+            family.add_metric(
+                (model.status.name, model.status.version), getattr(model.status.generation, field)
+            )
+        yield family
+    for field, (name, text) in _STREAM_HISTOGRAMS.items():
+        histogram = HistogramMetricFamily(name, text, labels=_MODEL)
+        for model in models:
+            bounds, counts, total = getattr(model.streams, field)
+            histogram.add_metric(
+                (model.status.name, model.status.version), _cumulative(bounds, counts), total
+            )
+        yield histogram
 
 
 def _batch_sizes(runs: Mapping[int, int]) -> tuple[list[tuple[str, float]], int]:

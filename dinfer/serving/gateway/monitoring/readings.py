@@ -1,12 +1,15 @@
 """What the metrics and the page are made from."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dinfer.runtime.signature import Signature
 from dinfer.runtime.wire.generated import control_pb2 as pb
 from dinfer.serving.gateway.catalogue import Absence, Offer
 from dinfer.serving.gateway.monitoring.statistics import Statistics
+
+if TYPE_CHECKING:
+    from dinfer.serving.generation.totals import Totals
 
 
 class ModelReading(NamedTuple):
@@ -15,6 +18,8 @@ class ModelReading(NamedTuple):
     signature: Signature
     statistics: Statistics
     in_flight: int
+    streams: "Totals | None" = None
+    """Of a language model."""
 
 
 class Reading(NamedTuple):

@@ -1,0 +1,156 @@
+"""From a prompt or a chat to tokens, and from tokens to text."""
+
+import itertools
+import re
+import secrets
+from collections.abc import Collection, Container, Sequence
+
+from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
+
+from dinfer.errors import Error, InputError, ModelError, brief
+from dinfer.serving.generation.files import LanguageFiles
+from dinfer.serving.generation.template import ChatTemplate, Message
+
+# Of a longer text, only as much is encoded as shows that it cannot fit.
+_QUICK_CHARACTERS = 2**18
+
+
+class Language:
+    """Making one takes up to seconds, mostly without the GIL. Any thread may use it.
+
+    In a chat, only the template can write a special token. Those that the messages spell are escaped while it
+    is rendered. Those that are then in the text become secret aliases, which alone the tokenizer matches.
+    """
+
+    def __init__(self, files: LanguageFiles, max_context: int) -> None:
+        self.max_context, self.end_tokens = max_context, frozenset(files.end_tokens)
+        self._template = files.chat_template and ChatTemplate(files.chat_template, files.special_tokens)
+        # Digits pass through a template's filters as they are.
+        self._escape, alias = (str(10**20 + secrets.randbelow(10**20)) for _ in range(2))
+        try:
+            tokenizer = Tokenizer.from_str(files.tokenizer)
+            tokenizer.padding = tokenizer.truncation = None
+            plain = tokenizer.compile()
+        except ValueError as error:
+            raise ModelError(f"The model's tokenizer.json cannot be used: {brief(error)}") from None
+        specials = {
+            token.content: (number, token)
+            for number, token in plain.added_tokens.items()
+            if token.special or number in self.end_tokens or token.content in files.special_tokens.values()
+        }
+        for text in files.special_tokens.values():
+            if text not in specials and (number := plain.token_to_id(text)) is not None:
+                specials[text] = number, AddedToken(text)
+        tokenizer.add_special_tokens([token for _, token in specials.values() if not token.special])
+        self._aliases = {text: f"\ue000{alias}{number}\ue000" for text, (number, _) in specials.items()}
+        tokenizer.add_tokens(
+            [
+                AddedToken(self._aliases[text], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                for text, (_, token) in specials.items()
+            ]
+        )
+        self._tokenizer = tokenizer.compile()
+        self._aliased = {self._tokenizer.token_to_id(self._aliases[t]): n for t, (n, _) in specials.items()}
+        self._first = plain.token_to_id(files.special_tokens.get("bos_token", ""))
+        self._special = re.compile(_any_of(specials))
+        # A message's end may begin a token that the next message, or the template, would complete.
+        self._typed = re.compile(_any_of(specials, or_cut_by=r"\s*+\Z"))
+
+    def encode(self, prompt: str) -> list[int]:
+        """Its special tokens count as such, since its writer does a template's work."""
+        self._refuse_if_huge(prompt)
+        tokens = self._tokenizer.encode(prompt).ids
+        return self._fitting(tokens if tokens or self._first is None else [self._first])
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        if not self._template:
+            raise InputError("The model has no chat template, so it takes a prompt and not messages.")
+        self._refuse_if_huge("\n".join(text for message in messages for text in message.values()))
+        escaped = [
+            {
+                key: text if key == "role" else self._typed.sub(self._escaped, text)
+                for key, text in each.items()
+            }
+            for each in messages
+        ]
+        try:
+            text = self._template.render(escaped)
+        except Error as error:
+            raise type(error)(brief(self._unescaped(str(error)))) from None
+        text = self._unescaped(self._special.sub(lambda found: self._aliases[found[0]], text))
+        tokens = self._tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+        return self._fitting([self._aliased.get(token, token) for token in tokens])
+
+    def checked(self, tokens: list[int]) -> list[int]:
+        """A prompt that a client has encoded."""
+        for token in self._fitting(tokens):
+            if not 0 <= token < 2**32 or token in self._aliased or self._tokenizer.id_to_token(token) is None:
+                raise InputError(f"The prompt has the token {brief(token, 40)}, which the tokenizer lacks.")
+        return tokens
+
+    def decoding(self, prompt: Sequence[int]) -> "Decoding":
+        return Decoding(self._tokenizer, prompt, self._aliased)
+
+    def too_long(self, tokens: object) -> InputError:
+        return InputError(
+            f"The prompt has {tokens} tokens, but the context holds {self.max_context}, with the answer."
+        )
+
+    def _escaped(self, found: re.Match[str]) -> str:
+        return "".join(char if char.isspace() else f"{self._escape}{ord(char):07}" for char in found[0])
+
+    def _unescaped(self, text: str) -> str:
+        first, *others = text.split(self._escape)
+        return first + "".join(chr(int(part[:7])) + part[7:] for part in others)
+
+    def _refuse_if_huge(self, text: str) -> None:
+        size = _QUICK_CHARACTERS
+        while size < len(text):
+            if (count := len(self._tokenizer.encode(text[:size]))) > 2 * self.max_context:
+                raise self.too_long(f"over {count - 1}")
+            size *= 2
+
+    def _fitting(self, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise InputError("The prompt has no tokens.")
+        if len(tokens) >= self.max_context:
+            raise self.too_long(len(tokens))
+        return tokens
+
+
+class Decoding:
+    """The text of the tokens after a prompt, in whole characters. Special tokens have none."""
+
+    def __init__(self, tokenizer: CompiledTokenizer, prompt: Sequence[int], unknown: Container[int]) -> None:
+        self._tokenizer, self._unknown = tokenizer, unknown
+        # Without the prompt, the first token would lose its space.
+        self._stream = tokenizer.decode_stream(prompt, skip_special_tokens=True)
+        self._before, self._held = list(prompt), list[int]()
+
+    def step(self, token: int) -> str:
+        if token in self._unknown:  # a model's vocabulary may be padded beyond its tokenizer's
+            return ""
+        self._held.append(token)
+        if text := self._stream.step(token):
+            self._before, self._held = self._held, []
+        return text or ""
+
+    def rest(self) -> str:
+        """What has waited for the end of a character that never came."""
+        if not self._held:
+            return ""
+        return self._tokenizer.decode(self._before + self._held)[len(self._tokenizer.decode(self._before)) :]
+
+
+def _any_of(texts: Collection[str], or_cut_by: str = "") -> str:
+    """A pattern for the longest of them. It is a trie, since there may be thousands."""
+
+    def branches(ends: Collection[str]) -> list[str]:
+        groups = itertools.groupby(sorted(filter(None, ends)), key=lambda end: end[0])
+        return [re.escape(char) + after({end[1:] for end in group}) for char, group in groups]
+
+    def after(ends: Collection[str]) -> str:
+        last = [""] if "" in ends else [or_cut_by] if or_cut_by else []
+        return f"(?:{'|'.join(branches(ends) + last)})"
+
+    return "|".join(branches(texts)) or "(?!)"
