@@ -75,7 +75,9 @@ class WorkerClient:
 
         def frames() -> Iterator[Frame]:
             yield Frame(hello=f"coordinator {secrets.token_hex(8)}")
-            while not ended.wait(timers.RENEWAL.seconds) and self.is_still_there():
+            # Only a standalone worker's plans expire. Another's silence may be a model that keeps the GIL.
+            period = timers.RENEWAL.seconds if self.standalone else None
+            while not ended.wait(period) and self.is_still_there():
                 pass
 
         with contextlib.suppress(grpc.RpcError, ValueError):  # the latter once the channel is closed

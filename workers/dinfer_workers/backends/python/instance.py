@@ -42,7 +42,7 @@ class Instance(Program):
         except BaseException:
             self.model_thread.stop()
             raise
-        context.is_decoupled = using_decoupled_model_transaction_policy(self._config)
+        self._is_decoupled = using_decoupled_model_transaction_policy(self._config)
         self._places_by_slot = places_by_slot(self._config)
 
     def lend_thread(self) -> None:
@@ -51,14 +51,14 @@ class Instance(Program):
         self.model_thread.begin(self.thread.serve)
 
     def execute(self, requests: list[_core.Exchange]) -> None:
-        received = [ReceivedRequest(exchange, context.is_decoupled) for exchange in requests]
+        received = [ReceivedRequest(exchange, self._is_decoupled) for exchange in requests]
         given = self._placed(received) if self._places_by_slot else received
         context.running[id(requests)] = requests
         token = batch.set(requests)
         try:
             returned = self._model.execute(list(given))  # it may change its list
             if type(returned) is not list and inspect.isawaitable(returned):
-                self._run_async(self._await(returned, given, requests))
+                self._run_async(self._await(returned, given, requests), requests[0].leads_back)
                 return
             self._answer(given, returned)
         except BaseException as problem:
@@ -88,12 +88,12 @@ class Instance(Program):
         context.loop = start_loop()
         return context.loop
 
-    def _run_async(self, coroutine: Any) -> None:
-        if context.loop_waits_for_itself and len(context.running) > 1:
+    def _run_async(self, coroutine: Any, leads_back: bool) -> None:
+        if leads_back and context.blocking_calls:  # the loop may be waiting for this very request
             asyncio.run(coroutine)
             return
         running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        if not context.is_decoupled:
+        if not self._is_decoupled:
             running.result()
 
     async def _await(

@@ -23,7 +23,7 @@ from dinfer_workers.backends.python.pipe import Pipe, PipeClosed
 
 logger = logging.getLogger(__name__)
 
-_FIELDS = ("id", "sequence_id", "starts", "ends", "slot", "parameters", "timeout", "outputs")
+_FIELDS = ("id", "sequence_id", "starts", "ends", "slot", "parameters", "timeout", "outputs", "leads_back")
 _METRICS_SECONDS = 0.25
 
 

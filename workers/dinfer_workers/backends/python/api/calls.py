@@ -27,13 +27,14 @@ class Call:
         version: str,
         inputs: dict[str, Array],
         outputs: Sequence[str],
-        request_id: str = "",
-        parameters: str = "",
-        takes_parts: bool = False,
+        request_id: str,
+        parameters: str,
+        takes_parts: bool,
+        may_block: bool,
     ) -> None:
         self._call = self._refusal = None
-        # A decoupled model also gets new requests meanwhile, which belong on its loop.
-        self._may_lead_back = not context.is_decoupled or model == context.name
+        if may_block and context.loop is not None and asyncio._get_running_loop() is context.loop:
+            context.blocking_calls.add(self)
         try:
             if not (callers := context.callers()):
                 raise UnavailableError(
@@ -77,17 +78,12 @@ class Call:
         if (call := self._call) is None:
             refusal, self._refusal = self._refusal, None
             return refusal
-        is_on_loop = context.loop is not None and asyncio._get_running_loop() is context.loop
-        if blocks_loop := is_on_loop and self._may_lead_back:
-            context.loop_waits_for_itself = True
         try:
             if (outputs := call.next()) is not None:
                 return InferenceResponse(tensors_of(outputs))
-            self._call = None
-            return None
+            last = None
         except Error as error:
-            self._call = None
-            return InferenceResponse(error=for_model(error))
-        finally:
-            if blocks_loop:
-                context.loop_waits_for_itself = False
+            last = InferenceResponse(error=for_model(error))
+        self._call = None
+        context.blocking_calls.discard(self)
+        return last

@@ -18,13 +18,12 @@ class Context:
         self.name = ""
         self.folder = ""
         """Its version's."""
-        self.is_decoupled = False
         self.begin_call: Callable[..., Any] = _core.ModelCall
         self.running: dict[int, Sequence[_core.Exchange]] = {}
         """The batches whose `execute` has not returned."""
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.loop_waits_for_itself = False
-        """Whether the loop's thread is blocked in a call, which may lead back to this instance."""
+        self.blocking_calls: weakref.WeakSet[object] = weakref.WeakSet()
+        """Those for which the loop's own thread waits, or may come to wait."""
         self._open: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.RLock()  # the collector may run a model's code at any moment
 

@@ -95,21 +95,21 @@ class InferenceRequest:
             )
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | Call:
-        return self._begin(True, True) if decoupled else self._begin(False, False).whole()
+        call = self._begin(decoupled, is_async=False)
+        return call if decoupled else call.whole()
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
         """The call begins now, and not when it is awaited."""
         answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        call = self._begin(decoupled, True)
+        call = self._begin(decoupled, is_async=True)
         if not decoupled:
             return call.in_background(call.whole)
         answer.set_result(call)
         return answer
 
-    def _begin(self, takes_parts: bool, goes_on: bool) -> Call:
-        """With `goes_on`, the model may change the inputs before they have been sent."""
+    def _begin(self, decoupled: bool, is_async: bool) -> Call:
         inputs = arrays_of(self._inputs)
-        if goes_on:
+        if decoupled or is_async:  # the model goes on, and may change them before they have been sent
             inputs = {name: array.copy() for name, array in inputs.items()}
         parameters = self._parameters
         if self._sequence or self._timeout:
@@ -121,7 +121,16 @@ class InferenceRequest:
             if self._timeout:
                 given["timeout"] = self._timeout
             parameters = json.dumps(given)
-        return Call(self._model, self._version, inputs, self._outputs, self._id, parameters, takes_parts)
+        return Call(
+            self._model,
+            self._version,
+            inputs,
+            self._outputs,
+            self._id,
+            parameters,
+            decoupled,
+            may_block=decoupled or not is_async,
+        )
 
 
 def _as_json(parameters: Mapping[str, Any] | str | None) -> str:
