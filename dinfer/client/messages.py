@@ -205,5 +205,7 @@ def _worker_dict(worker: control_pb2.StatusReply.Worker) -> dict[str, Any]:
         "sequences": info.live_sequences,
         "weight_bytes_received": info.weight_bytes_received,
         "live_handles": info.live_handles,
-        "handles_sent": {way: info.handles_sent[way] for way in ("inline", "shared_memory", "stream")},
+        "handles_sent": {
+            way: info.handles_sent[way] for way in ("inline", "shared_memory", "stream", "kept", "passed_on")
+        },
     }
