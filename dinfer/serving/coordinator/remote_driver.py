@@ -17,7 +17,7 @@ class RemoteDriver:
         self._token, self._tls = token, tls
         self.mesh = _core.Mesh(token, tls)
         self.executor = _core.Executor(self.mesh.id, self.mesh.links)
-        self.routing = Routing(self.executor)
+        self.routing = Routing(self.executor, self.mesh)
         self.mesh.start()
 
     def link(self, worker: str, address: str) -> None:

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 class Routing:
-    def __init__(self, mesh: _core.Mesh) -> None:
-        self._mesh, self.executor = mesh, _core.Executor(mesh.id, mesh.links, served=True)
+    def __init__(self, executor: _core.Executor, mesh: _core.Mesh) -> None:
+        self.executor, self._mesh = executor, mesh
         self.table = RoutingTable()
         self.plans: Mapping[str, _core.Plan] = {}
         """By id."""

@@ -144,7 +144,7 @@ class _Server:
         _core.start_threads(max(available_cores() // 2, 1) if settings.shares_cores else available_cores())
         self._tasks, self._settings = Tasks(), settings
         mesh = self._mesh = _core.Mesh(worker_token, settings.worker_tls)
-        self.routing = Routing(mesh)
+        self.routing = Routing(_core.Executor(mesh.id, mesh.links, served=True), mesh)
         core = self._core = _core.Gateway(self.routing.executor, settings)
         models = self._models = Models(core, self.routing)
         self._log = RequestLog(settings.log_requests, self._tracer(settings))
