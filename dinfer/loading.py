@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dinfer.compiler.network import ModelSource, Network, default_name, label_of, read_graphs
 from dinfer.compiler.passes import Optimization
+from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.saved import model_sha256, read_plan
 from dinfer.errors import LayersFailed, ModelError, UsageError
 from dinfer.ir.dialects.files import pick_signature
@@ -45,6 +46,11 @@ def pick_graph(
     if decided := settings.settled_by_a_saved_plan():
         raise UsageError(f"A saved plan has made its own choice of {', '.join(decided)}; leave that out.")
     saved = read_plan(Path(plan_file))
+    if saved.generate != settings.generate:
+        made = (
+            "with --generate, so it needs that too" if saved.generate else "without --generate; make it again"
+        )
+        raise UsageError(f"{plan_file} was made {made}.")
     if signature not in (None, saved.signature or next(iter(graphs))):
         raise UsageError(f"{plan_file} is not a plan for the signature {signature!r}.")
     if saved.model_sha256 != (found := model_sha256(graphs.values())):
@@ -65,6 +71,10 @@ def pick_graph(
 
 
 def load_graph(graph: Graph, name: str, settings: LoadSettings) -> Model:
+    return Model(*load_hosts(graph, name, settings))
+
+
+def load_hosts(graph: Graph, name: str, settings: LoadSettings) -> tuple[Plan, LocalHosts]:
     lineup = settings.line_up(graph)
     choices = {choice.name: choice for choice in lineup.choices}
     backend = cache(lambda each: choices[each].create())
@@ -73,6 +83,6 @@ def load_graph(graph: Graph, name: str, settings: LoadSettings) -> Model:
         plan = choose_plan(graph, lineup, advisors, settings, LocalBench(backend))
         instances = [choices[stage.backend].create() for stage in plan.stages]
         try:
-            return Model(plan, LocalHosts(name, plan, instances, plan.backends if settings.fallback else ()))
+            return plan, LocalHosts(name, plan, instances, plan.backends if settings.fallback else ())
         except LayersFailed as failure:
             advisors.hand_back(failure)

@@ -11,6 +11,7 @@ from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan, make_plan
 from dinfer.ir.graph import Graph
 from dinfer.runtime.advisors import Advisors
+from dinfer.runtime.decoding.steps import as_steps
 from dinfer.runtime.host import PartitionHost
 from dinfer.runtime.nested import NestedModel
 from dinfer.runtime.partition import Degradation
@@ -29,7 +30,7 @@ class LocalHosts:
         backends: Sequence[Backend],
         fallbacks: Sequence[BackendChoice] = (),
     ) -> None:
-        self.wiring, specs = wire(plan, name, fallbacks)
+        self.wiring, specs = as_steps(plan.graph, *wire(plan, name, fallbacks))
         self._links = _core.Links()
         self.executor = _core.Executor(self.driver_id, self._links)
         self.routed = self.executor.plan(self.wiring)

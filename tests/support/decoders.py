@@ -140,7 +140,7 @@ class _Writer:
         return helper.make_tensor_value_info(name, element, shape)
 
     def op(self, op: str, *inputs: object, out: Sequence[str] = (), **attributes: object) -> str:
-        """An operand that is no name becomes a constant: a float of the model's type, unless it is an array."""
+        """An operand that is not a name becomes a constant."""
         domain, _, op = op.rpartition(":")
         name = f"{self.scope}/{op}_{len(self.nodes)}"
         operands, out = [x if isinstance(x, str) else self.constant(x) for x in inputs], out or [name]

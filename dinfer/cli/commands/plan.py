@@ -9,9 +9,16 @@ from dinfer.cli.flags import tensors as tensor_flags
 from dinfer.cli.flags.options import OptionFlags
 from dinfer.errors import UsageError
 from dinfer.options.declaring import Section, declared
-from dinfer.options.model import LoadOptions, MemoryOptions
+from dinfer.options.model import GenerationOptions, LoadOptions, MemoryOptions
 
-_FLAGS = OptionFlags(*declared(LoadOptions), *declared(MemoryOptions), "replicas", "remote")
+_FLAGS = OptionFlags(
+    *declared(LoadOptions),
+    *declared(MemoryOptions),
+    *declared(GenerationOptions),
+    "replicas",
+    "remote",
+    "gateways",
+)
 
 
 @_FLAGS.add_to(**planning.SAMPLE_SECTIONS, token_file=Section.CLUSTER)
@@ -46,6 +53,8 @@ def plan(
     from dinfer.ir.tensorfiles import check_writable
     from dinfer.loading import pick_graph
     from dinfer.runtime.load_settings import LoadSettings
+    from dinfer.serving.generation.exports import model_in
+    from dinfer.serving.generation.reading import read_decoder
     from dinfer.serving.runner import open_planner
     from dinfer.tools.pictures import plan_to_dot, plan_to_html
 
@@ -56,10 +65,13 @@ def plan(
     if models := [path for path in written if path.suffix.lower() in (".onnx", ".tflite")]:
         raise UsageError(f"That would overwrite a model at {models[0]}; name an .html, .dot or .json file.")
     check_writable(written)
+    model = str(model_in(model)) if options.generate else model
     samples = planning.read_samples(model, options, sample, scale, mean, std)
     settings = LoadSettings.of(options, samples=samples)
     graphs = read_signatures(model)
     graph, settings = pick_graph(model, graphs, options.signature, settings, options.plan)
+    if options.generate:
+        graph, _ = read_decoder(model, graph, options)
     graph, _ = get_dialect(graph.dialect).scores_as_tensors(graph)
     with (
         console.showing_progress("dinfer.measure.tuning"),
@@ -86,7 +98,8 @@ def plan(
         return
     views.print_plan(explained := explain(planned), layers)
     print_findings(explained)
-    if planned.findings is None and planned.stages and options.tune_seconds and options.plan is None:
+    may_predict = options.tune_seconds and options.plan is None and not options.generate
+    if planned.findings is None and planned.stages and may_predict:
         console.print_line()
         console.print_line("It might take long to run, so nothing is predicted; --goal measures it.")
     if written:

@@ -36,6 +36,8 @@ def print_plan(plan: Mapping[str, Any], every_layer: bool = False) -> None:
                 for index, copy in copies
             ),
         )
+    if plan["generation"]:
+        _print_cache(plan["generation"], plan["stages"])
     if plan["rewrites"]:
         print_line()
         print_table(
@@ -62,6 +64,24 @@ def print_plan(plan: Mapping[str, Any], every_layer: bool = False) -> None:
     for note in plan["notes"]:
         print_line()
         print_line(note)
+
+
+def _print_cache(generation: Mapping[str, Any], stages: list[Mapping[str, Any]]) -> None:
+    print_line()
+    print_table(
+        ("Stage", "Cache", "Memory in all"),
+        (
+            (index, format_bytes(stage["cache_bytes"]), format_bytes(stage["memory_bytes"]))
+            for index, stage in enumerate(stages)
+        ),
+    )
+    streams, tokens = counted(generation["max_streams"], "stream"), generation["max_context"]
+    how = (
+        "is updated in place"
+        if generation["in_place"]
+        else "is copied by each step, which needs room for it twice"
+    )
+    print_line(f"The cache holds {streams} of {tokens:,} tokens for each gateway, and {how}.")
 
 
 def _print_refusals(layers: list[Mapping[str, Any]]) -> None:

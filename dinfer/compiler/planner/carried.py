@@ -1,6 +1,7 @@
 """Layers that only prepare a constant, such as the Dequantize before a weight.
 
 They are not assigned. Each partition that needs one gets its own, so no weight crosses a boundary.
+So it is with a decoder's masks, positions and sizes, which each partition makes from inputs of its own.
 """
 
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from dinfer.backend.evaluator import Evaluator
 from dinfer.errors import ModelError, listing
 from dinfer.ir.dialects import Trait, get_dialect
 from dinfer.ir.graph import STRING, Graph, Layer, Weight
+from dinfer.ir.graph.decoder import decoder_of
 from dinfer.ir.graph.order import post_order
 
 
@@ -22,10 +24,13 @@ class CarriedLayers:
         any_refused = any(refusals.values())
         # A constant has its tensor's type, which would round what the engine holds in float32.
         in_float32 = dialect.patterns.precision.float32_layers(graph) if any_refused else ()
+        tokens = decoder.tokens if (decoder := decoder_of(graph)) else None
+        at_hand = {*graph.constants, *(graph.inputs if decoder else ())}
         for layer in graph.layers:
             if (
-                not all(name in graph.constants or name in self._producers for name in layer.reads)
+                not all(name in at_hand or name in self._producers for name in layer.reads)
                 or dialect.traits(graph, layer) & (Trait.RANDOM | Trait.HIDDEN_STATE)
+                or (tokens in layer.reads and Trait.SHAPE_OF not in dialect.traits(graph, layer))
                 or any(name in graph.results or graph.tensors[name].dtype is None for name in layer.writes)
             ):
                 continue

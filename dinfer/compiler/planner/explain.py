@@ -7,6 +7,7 @@ from dinfer.compiler.planner.carried import CarriedLayers
 from dinfer.compiler.planner.plan import MEM_COPY, Findings, Plan, Prediction, Stage
 from dinfer.compiler.planner.units import find_bonds
 from dinfer.ir.graph import Graph, Layer, TensorInfo
+from dinfer.ir.graph.decoder import decoder_of
 
 
 def explain(plan: Plan) -> dict[str, Any]:
@@ -41,7 +42,18 @@ def explain(plan: Plan) -> dict[str, Any]:
         ],
         "rewrites": [{"rewrite": name, "layers": list(layers)} for name, layers in plan.rewrites.items()],
         "notes": list(plan.notes),
+        "generation": _generation(plan),
         **_findings(plan.findings or Findings(None, 0)),
+    }
+
+
+def _generation(plan: Plan) -> dict[str, Any] | None:
+    if (decoder := decoder_of(plan.graph)) is None:
+        return None
+    return {
+        "max_context": decoder.max_context,
+        "max_streams": decoder.max_streams,
+        "in_place": decoder.in_place,
     }
 
 
@@ -54,6 +66,7 @@ def _stage(stage: Stage) -> dict[str, Any]:
         "threads": stage.threads,
         "workers": list(stage.workers),
         "memory_bytes": stage.memory_bytes,
+        "cache_bytes": stage.cache_bytes,
         "measured_ms": _milliseconds(stage.seconds),
     }
 
@@ -96,7 +109,7 @@ def _tensor(info: TensorInfo) -> dict[str, Any]:
 
 
 def _carried(plan: Plan) -> set[str]:
-    """The layers that only prepare a constant, and so go wherever it is needed."""
+    """The layers that only prepare a constant or a decoder's mask, and so go wherever that is needed."""
     carried = CarriedLayers(plan.graph, {}, Evaluator())
     return {layer.name for layer in plan.graph.layers if layer in carried} - plan.refusals.keys()
 

@@ -47,6 +47,8 @@ class Stage:
     """For a request, if it was measured."""
     busy: float | None = None
     """The cores that it keeps busy meanwhile."""
+    cache_bytes: int = 0
+    """The part of `memory_bytes` that holds a decoder's cache, when every stream has its whole context."""
 
 
 @dataclass(frozen=True)

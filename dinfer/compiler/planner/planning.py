@@ -21,6 +21,7 @@ from dinfer.compiler.planner.cuts.slivers import merge_slivers
 from dinfer.compiler.planner.cuts.stages import Piece, cut_into_stages
 from dinfer.compiler.planner.estimates.costs import WORK_PER_SECOND, Costs, estimate_costs
 from dinfer.compiler.planner.estimates.memory import Room
+from dinfer.compiler.planner.estimates.steps import step_costs
 from dinfer.compiler.planner.layout import pieces_as_saved
 from dinfer.compiler.planner.partition import Run, group_by_backend
 from dinfer.compiler.planner.pins import apply_pins, check_pins, pin_of
@@ -31,6 +32,7 @@ from dinfer.compiler.planner.units import Unit
 from dinfer.errors import ModelError, UsageError, listing
 from dinfer.ir.dialects import get_dialect
 from dinfer.ir.graph import Graph, Shape, format_shape
+from dinfer.ir.graph.decoder import decoder_of
 
 
 class Advisor(Protocol):
@@ -91,12 +93,13 @@ class Planner:
         )
         check_pins(self._assignment, constraints.pins)
 
-        self.room = Room(graph, self._carried, lambda: self.costs, constraints.worker_memory, reported_memory)
+        self.room = Room(graph, self._carried, lambda: self.costs, constraints, reported_memory)
         self._runs, self._merged = self._without_slivers()
 
     @cached_property
     def costs(self) -> Costs:
-        return estimate_costs(self.graph, self.shapes)
+        decoder = decoder_of(self.graph)
+        return step_costs(self.graph, decoder) if decoder else estimate_costs(self.graph, self.shapes)
 
     def supports(self, units: Iterable[Unit], backend: str) -> bool:
         return not any(layer.name in self.refusals[backend] for unit in units for layer in unit.layers)
@@ -140,7 +143,8 @@ class Planner:
                 f"The model's stages need {len(pieces)} partitions, but the most allowed is {most}."
             )
         partitions = build_partitions(self.graph, pieces, self._carried, self._boundaries)
-        is_plain = len(pieces) < 2 and "costs" not in vars(self)  # they take a while, on a large graph
+        # Costs take a while, on a large graph.
+        is_plain = len(pieces) < 2 and "costs" not in vars(self) and not decoder_of(self.graph)
         costs = Costs.uniform(self.graph) if is_plain else self.costs
         members: dict[int, list[int]] = {}
         for partition in partitions:
@@ -151,7 +155,9 @@ class Planner:
             backend, units = pieces[indices[0]].backend, [unit for i in indices for unit in pieces[i].units]
             share = sum(work[index] for index in indices) / sum(work)
             need, limit = self.room.need(units, costs), self.room.usable(backend)
-            stages.append(Stage(backend, tuple(indices), share, need, limit))
+            stages.append(
+                Stage(backend, tuple(indices), share, need, limit, cache_bytes=self.room.cache_bytes(units))
+            )
         crossing = dict.fromkeys(copy.name for partition in partitions for copy in partition.copies)
         halves = {single: name for name, single in self._boundaries.singles.items()}
         return Plan(
@@ -179,7 +185,11 @@ class Planner:
                 )
         stages = (
             replace(
-                then, partitions=now.partitions, memory_bytes=now.memory_bytes, memory_limit=now.memory_limit
+                then,
+                partitions=now.partitions,
+                memory_bytes=now.memory_bytes,
+                memory_limit=now.memory_limit,
+                cache_bytes=now.cache_bytes,
             )
             for then, now in zip(saved.stages, plan.stages, strict=True)
         )

@@ -15,6 +15,7 @@ from dinfer.compiler.planner.lineup import AUTO
 from dinfer.compiler.planner.plan import Findings, Plan, Stage
 from dinfer.errors import ModelError, brief
 from dinfer.ir.graph import Graph, MappedFile, Weight
+from dinfer.ir.graph.decoder import decoder_of
 from dinfer.text import decode_text
 
 FORMAT, FORMAT_VERSION = "dinfer plan", 1
@@ -44,6 +45,7 @@ class SavedPlan:
     signature: str | None = None
     optimize: bool = True
     fp16: bool = False
+    generate: bool = False
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     backends: tuple[SavedBackend, ...]
     stages: tuple[Stage, ...]
@@ -70,6 +72,7 @@ class SavedPlan:
             partitions=tuple(partitions),
             notes=plan.notes,
             findings=plan.findings,
+            generate=decoder_of(plan.graph) is not None,
             **about_the_model,
         )
 

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from dinfer.compiler.planner.blocks import find_blocks
 from dinfer.ir.dialects import Trait, get_dialect
 from dinfer.ir.graph import Graph, Layer
+from dinfer.ir.graph.decoder import decoder_of
 from dinfer.ir.graph.order import post_order
 
 
@@ -44,6 +46,8 @@ def _all_bonds(graph: Graph, layers: Sequence[Layer]) -> Iterator[Bond]:
     def with_consumers(name: str) -> list[Layer]:
         return [*producer(name), *graph.consumers.get(name, ())]
 
+    for block in find_blocks(graph, layers) if decoder_of(graph) else ():
+        yield Bond(block, "a decoder's block", breakable=True)
     yield Bond([layer for layer in layers if Trait.HIDDEN_STATE in traits[layer]], "shared state")
     for state in graph.state:
         yield Bond(with_consumers(state.before) + producer(state.after), "shared state")

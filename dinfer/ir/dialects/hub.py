@@ -33,6 +33,24 @@ def download(address: str) -> Path:
         raise UnavailableError(f"Cannot download {address}: {brief(error, 300)}") from error
 
 
+def download_if_present(address: str) -> Path | None:
+    """With HF_HUB_OFFLINE, the cache is taken to have all that there is."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    repository, revision, file = _parse(address)
+    if file.startswith("../"):
+        return None
+    try:
+        return download(address)
+    except NotFoundError:
+        return None
+    except UnavailableError:
+        # The cache also remembers the files that a commit lacks.
+        if constants.HF_HUB_OFFLINE or try_to_load_from_cache(repository, file, revision=revision or None):
+            return None
+        raise
+
+
 def sibling(address: str, downloaded: Path, relative: str) -> str:
     """The address of a file near this one, in the same commit though the branch may have moved on."""
     repository, _, file = _parse(address)

@@ -7,6 +7,13 @@ from dinfer.ir.graph.graph import Graph
 DECODER = "decoder"
 """In the `details` of such a graph and of its subgraphs: the fields of a Decoder."""
 
+CACHE_GROWS = "cache_grows"
+"""In the `details` of what a backend gets of such a graph, where nearly every run has shapes that are new:
+whether each run's outputs are also larger than the last's."""
+
+PIECE = 64
+"""The tokens of a prompt that one step takes. Other streams wait for that long."""
+
 
 class Decoder(NamedTuple):
     """Its graph's state is its cache. Each such tensor has a row for each stream, and its initial shape is 0

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan
+from dinfer.compiler.planner.estimates.steps import first_step
 from dinfer.compiler.planner.lineup import Lineup, default_backends
 from dinfer.compiler.planner.place import place
 from dinfer.compiler.planner.planning import Planner
 from dinfer.compiler.planner.saved import SavedPlan
-from dinfer.errors import Error, InputError
+from dinfer.errors import Error, InputError, UsageError
 from dinfer.ir.graph import Graph, Shape
+from dinfer.ir.graph.decoder import decoder_of
 from dinfer.measure.tuning.bench import Bench
 from dinfer.measure.tuning.budget import Budget
 from dinfer.runtime.advisors import Advisors
@@ -32,6 +34,23 @@ def choose_plan(
     predict: bool = False,
 ) -> Plan:
     """Its stages have their replicas and threads. With `predict`, even a plan that is not tuned is timed."""
+    if decoder_of(graph) is None:
+        return _choose(graph, lineup, advisors, settings, bench, predict)
+    if settings.shapes or settings.tuning.samples:
+        raise UsageError("A decoder is planned for steps of one token; leave out shapes and samples.")
+    if bench.cores and settings.saved is None:  # one stream is in one stage at a time
+        replicas = settings.replicas or 1
+        settings = replace(
+            settings, replicas=replicas, threads=settings.threads or max(bench.cores // replicas, 1)
+        )
+    plan = _choose(graph, lineup, advisors, settings, bench, predict=False)
+    # A prediction is for requests that each take one run.
+    return replace(plan, findings=plan.findings and replace(plan.findings, predicted=None, replicated=None))
+
+
+def _choose(
+    graph: Graph, lineup: Lineup, advisors: Advisors, settings: LoadSettings, bench: Bench, predict: bool
+) -> Plan:
     saved, searched = settings.saved, () if settings.saved else lineup.searched
     bench.get_ready(searched)
     advisors.may_be_absent.update(lineup.unnamed)
@@ -54,7 +73,7 @@ def choose_plan(
         return plan
     stages = Counter(stage.backend for stage in plan.stages)
     may_be_unlike = any(count > 1 and len(bench.addresses(backend)) > 1 for backend, count in stages.items())
-    is_small = sum(stage.memory_bytes for stage in plan.stages) <= _LARGEST_MODEL_BYTES
+    is_small = sum(stage.memory_bytes - stage.cache_bytes for stage in plan.stages) <= _LARGEST_MODEL_BYTES
     if searched or settings.tuning.goal or (may_be_unlike and is_small and settings.tuning.tune_seconds):
         return _tuned(graph, planner, lineup, advisors, settings, bench)
     if predict and settings.tuning.tune_seconds and _is_quick(planner, plan):
@@ -109,6 +128,8 @@ def _tuned(
     from dinfer.measure.tuning.cache import CachedPlan
     from dinfer.measure.tuning.tuner import Tuner
 
+    if decoder := decoder_of(graph):
+        settings = replace(settings, tuning=replace(settings.tuning, samples=[first_step(graph, decoder)]))
     tuner = Tuner(planner, bench, settings, Budget(settings.tuning.tune_seconds))
     present = [choice for choice in lineup.choices if advisors.is_present(choice.name)]
     machines = [(choice, bench.fingerprint(choice.name), bench.addresses(choice.name)) for choice in present]

@@ -8,7 +8,7 @@ import numpy as np
 
 from dinfer.backend import Workload
 from dinfer.ir.graph import Array, Graph
-from dinfer.ir.graph.decoder import DECODER, decoder_of
+from dinfer.ir.graph.decoder import CACHE_GROWS, DECODER, Decoder, decoder_of
 from dinfer.runtime.decoding import steps
 from dinfer.runtime.decoding.caches import AppendedCache, CacheTensor, InPlaceCache
 from dinfer.runtime.decoding.sampling import sample
@@ -16,24 +16,23 @@ from dinfer.runtime.decoding.sampling import sample
 
 def compile_steps(subgraph: Graph, compile_plain: Callable[[Graph], Workload]) -> Workload:
     """Any subgraph but a decoder's that takes steps is compiled as it is."""
-    if steps.OWN_INPUTS not in subgraph.details:
+    if steps.OWN_INPUTS not in subgraph.details or (decoder := decoder_of(subgraph)) is None:
         return compile_plain(subgraph)
     crossing = (name for name in subgraph.inputs if name not in steps.INPUTS)
+    details = {key: each for key, each in subgraph.details.items() if key not in (DECODER, steps.OWN_INPUTS)}
     plain = replace(
         subgraph,
         inputs=(*crossing, *subgraph.details[steps.OWN_INPUTS], *(each.before for each in subgraph.state)),
         outputs=(*subgraph.outputs, *(each.after for each in subgraph.state)),
         tensors={name: info for name, info in subgraph.tensors.items() if name not in steps.INPUTS},
         state=(),
-        details={k: value for k, value in subgraph.details.items() if k not in (DECODER, steps.OWN_INPUTS)},
+        details={**details, CACHE_GROWS: not decoder.in_place},
     )
-    return _Stage(subgraph, compile_plain(plain))
+    return _Stage(subgraph, decoder, compile_plain(plain))
 
 
 class _Stage(Workload):
-    def __init__(self, subgraph: Graph, workload: Workload) -> None:
-        decoder = decoder_of(subgraph)
-        assert decoder is not None
+    def __init__(self, subgraph: Graph, decoder: Decoder, workload: Workload) -> None:
         self._decoder, self._workload, self._outputs = decoder, workload, subgraph.outputs
         self._own = {name: subgraph.tensors[name].dtype for name in subgraph.details[steps.OWN_INPUTS]}
         self._tensors = [CacheTensor.of(subgraph, state) for state in subgraph.state]

@@ -10,6 +10,7 @@ from typing import Any
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan
 from dinfer.errors import Error, UnavailableError
+from dinfer.runtime.decoding.steps import as_steps
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring, wire
 from dinfer.serving.coordinator.control.desired import Desired, PlanSpec, StageSpec
@@ -118,7 +119,7 @@ class Deployment:
     def wire(
         self, plan: Plan, name: str, version: str, fallbacks: Sequence[BackendChoice]
     ) -> tuple[Wiring, Sequence[PartitionSpec], str]:
-        return self.identify(plan, *wire(plan, name, fallbacks, version))
+        return self.identify(plan, *as_steps(plan.graph, *wire(plan, name, fallbacks, version)))
 
     def identify(
         self, plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec]

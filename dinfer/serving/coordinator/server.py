@@ -157,7 +157,7 @@ def _first_workers(repository: Repository, settings: ServerSettings) -> int:
     ):
         return 1
     stages = load.stages or 1
-    replicas = size_for_one_machine(stages, cores, load.replicas, load.threads).replicas
+    replicas = size_for_one_machine(stages, cores, load.replicas or int(load.generate), load.threads).replicas
     weight_bytes = sum(weight.length for graph in repository.graphs.values() for weight in graph.weights())
     # Where memory may be short, the plan has fewer. And more than this would start no sooner.
     return 1 if 4 * replicas * weight_bytes > available_memory() else min(stages * replicas, 2 * cores)

@@ -95,8 +95,9 @@ class Scheduler:
                 if len(open_groups := [group for group in self._groups if group.is_open]) < self._width:
                     group = _Group(self._open_steps, self._abilities)
                     self._groups.append(group)
+                    # A process aborts if its interpreter ends while a daemon thread is inside the core.
                     threading.Thread(
-                        target=self._serve, args=(group,), name="dinfer-streams", daemon=True
+                        target=self._serve, args=(group,), name="dinfer-streams", daemon=False
                     ).start()
                 else:
                     group = min(open_groups, key=lambda each: each.size)

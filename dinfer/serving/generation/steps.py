@@ -10,11 +10,8 @@ import numpy as np
 from dinfer import _core
 from dinfer.errors import BackendError, InputError, ModelError
 from dinfer.ir.graph import Array
-from dinfer.ir.graph.decoder import Decoder
+from dinfer.ir.graph.decoder import PIECE, Decoder
 from dinfer.runtime.decoding import steps
-
-PIECE = 64
-"""The tokens of a prompt that one step takes. Other streams wait for that long."""
 
 # Rounding moves logits by a few hundredths of their spread where activations are quantized. A wrong mask or
 # position moves them by far more.

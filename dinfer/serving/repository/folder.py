@@ -10,6 +10,7 @@ from dinfer.errors import ModelError, UnavailableError, listing
 from dinfer.ir.dialects.files import files_of
 from dinfer.ir.graph import Graph
 from dinfer.runtime.wire.generated.inference_pb2 import ModelConfig
+from dinfer.serving.generation.exports import files_beside
 from dinfer.serving.repository.entries import DEEPEST, Configuration, Entry, Kind, Stamp, Version, stamp_of
 from dinfer.serving.repository.override import overriding
 from dinfer.serving.repository.own_config import OWN_CONFIG, read_own_config
@@ -59,7 +60,7 @@ class Folder:
                 if configuration.kind != "file":
                     raise ModelError(f"An ensemble needs a folder, but {path} is a file.")
             read_own_config(_own_config_of(path), configuration)
-            return Entry(name, [Version("1", path, stamp_of(files_of(path)))], configuration)
+            return Entry(name, [Version("1", path, stamp_of(_files_of_loose(path)))], configuration)
         unstated = _kind_of_files(path)
         if override:
             configuration = read_message(overriding(stated_in(path), override, unstated), path, unstated)
@@ -118,7 +119,7 @@ def _versions_in(path: Path, configuration: Configuration) -> list[Version]:
         ]
     else:
         versions = [
-            Version(number, _model_in(folder, file_name), stamp)
+            Version(number, model := _model_in(folder, file_name), stamp | stamp_of(_beside(model, path)))
             for number, folder in chosen.items()
             if (stamp := stamp_of(_files_in(folder, DEEPEST - (folder != path))))
         ]
@@ -138,7 +139,8 @@ def _model_in(folder: Path, file_name: str | None) -> Path:
             return _only_model_in(path, "model.onnx")
         if file_name or os.path.exists(path):
             return path
-    return _only_model_in(folder)
+    found, inner = _only_model_in(folder), folder / "onnx"  # as the hub's repositories have it
+    return _only_model_in(inner, "model.onnx") if found == folder and _holds_model(inner) else found
 
 
 def _only_model_in(folder: Path, preferred: str = "") -> Path:
@@ -175,9 +177,18 @@ def _leads_up(link: Path, folders: Sequence[str]) -> bool:
     return any(Path(folder).is_relative_to(target) for folder in folders)
 
 
+def _files_of_loose(model: Path) -> list[Path]:
+    return [*files_of(model), *_beside(model, model.parent)]
+
+
+def _beside(model: Path, within: Path) -> list[Path]:
+    """A language model's tokenizer and configs."""
+    return [file for file in files_beside(model) if file.is_relative_to(within)]
+
+
 def _stamp_of_model(place: Path) -> Stamp:
     if not os.path.isdir(place):
-        return stamp_of([*files_of(place), _own_config_of(place)])
+        return stamp_of([*_files_of_loose(place), _own_config_of(place)])
     files = list(_files_in(place, DEEPEST))
     if any(file.suffix == ".py" for file in files):
         files = list(_files_in(place, _DEEPEST_PACKAGE))

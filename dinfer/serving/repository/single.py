@@ -9,14 +9,16 @@ from dinfer.compiler.network import ModelSource
 from dinfer.errors import UnimplementedError
 from dinfer.ir.dialects.files import files_of
 from dinfer.ir.graph import Graph
+from dinfer.serving.generation.exports import files_beside
 from dinfer.serving.repository.entries import Configuration, Entry, Stamp, Version, stamp_of
 from dinfer.serving.repository.snapshot import Snapshots
 
 
 class SingleModel:
-    def __init__(self, source: ModelSource, name: str, may_change: bool) -> None:
+    def __init__(self, source: ModelSource, name: str, may_change: bool, generates: bool = False) -> None:
         """It is read at once, so that a wrong file is reported before anything is started."""
         self._source, self._name, self._snapshots = source, name, Snapshots(may_change)
+        self._generates = generates
         self._latest = self._version()
         self.graphs = self._snapshots.read(self._latest)
 
@@ -43,5 +45,6 @@ class SingleModel:
         return True
 
     def _version(self) -> Version:
-        files = files_of(Path(self._source)) if isinstance(self._source, str | os.PathLike) else ()
+        files = files_of(Path(self._source)) if isinstance(self._source, str | os.PathLike) else []
+        files += files_beside(files[0]) if files and self._generates else ()
         return Version("1", self._source, stamp_of(files))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dinfer.compiler.planner.units import Unit
 from dinfer.ir.dialects import Trait, get_dialect
@@ -21,6 +21,8 @@ class Costs:
     bytes: Mapping[str, int]
     heavy: frozenset[Layer]
     """The layers at which engines start a fused pattern."""
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)
+    """Of the tensors that are known to grow beyond their typical size."""
 
     @classmethod
     def uniform(cls, graph: Graph) -> "Costs":
@@ -48,8 +50,11 @@ def estimate_costs(graph: Graph, input_shapes: Mapping[str, Shape]) -> Costs:
             total += _PER_LAYER * len(body.layers) + sum(weight.length for weight in body.weights())
         return total
 
-    sizes = {
+    return Costs({layer: work(layer) for layer in graph.layers}, tensor_bytes(graph, shapes), heavy)
+
+
+def tensor_bytes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    return {
         name: math.prod(shapes.get(name, ())) * (4 if info.dtype is None else info.dtype.itemsize)
         for name, info in graph.tensors.items()
     }
-    return Costs({layer: work(layer) for layer in graph.layers}, sizes, heavy)

@@ -1,14 +1,18 @@
 """What a worker needs to hold some layers."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 
 from dinfer.compiler.planner.carried import CarriedLayers
 from dinfer.compiler.planner.estimates.costs import Costs
+from dinfer.compiler.planner.estimates.steps import cache_bytes
+from dinfer.compiler.planner.settings import Constraints
 from dinfer.compiler.planner.units import Unit
 from dinfer.errors import ModelError
 from dinfer.ir.graph import Graph, Weight
+from dinfer.ir.graph.decoder import decoder_of
 
 # An engine packs its weights anew, and for a moment has some of them twice: at least the largest.
 _PER_WEIGHT_BYTE = 1.15
@@ -33,14 +37,18 @@ class Room:
         graph: Graph,
         carried: CarriedLayers,
         costs: Callable[[], Costs],
-        given: int | None,
+        constraints: Constraints,
         reported: Callable[[str], int | None],
     ) -> None:
-        """The memory of a backend's worker is the less of what the user has `given` and what it reports."""
-        self._graph, self._carried, self._costs, self._given = graph, carried, costs, given
+        """The memory of a backend's worker is the less of what the user has given and what it reports."""
+        given = self._given = constraints.worker_memory
+        self._graph, self._carried, self._costs = graph, carried, costs
         self._limit = cache(lambda backend: min(filter(None, (given, reported(backend))), default=None))
         self._weights_of = cache(self._find_weights)
-        self._whole = _need(graph.weights(), 0)
+        self._decoder = decoder = decoder_of(graph)
+        self._gateways = constraints.gateways
+        self._caches = {s.after: cache_bytes(graph, decoder, s) for s in graph.state} if decoder else {}
+        self._whole = _need(graph.weights(), 0) + self._for_caches([Unit(list(graph.layers))])
 
     def usable(self, backend: str) -> int | None:
         """What a worker has for models."""
@@ -52,7 +60,8 @@ class Room:
         usable = self.usable(backend)
         if usable is None:
             return True
-        if self._given is None and requests == 1 and copies * self._whole + _AMPLE_BYTES <= usable:
+        is_plain = self._given is None and requests == 1 and self._decoder is None
+        if is_plain and copies * self._whole + _AMPLE_BYTES <= usable:
             return True
         return copies * (self._whole + requests * self._tensor_bytes) <= usable
 
@@ -61,9 +70,18 @@ class Room:
         return _need((), _largest_tensor(self._costs(), [Unit(list(self._graph.layers))]))
 
     def need(self, units: Sequence[Unit], costs: Costs) -> int:
-        return _need(
-            (weight for unit in units for weight in self._weights_of(unit)), _largest_tensor(costs, units)
-        )
+        weights = (weight for unit in units for weight in self._weights_of(unit))
+        return _need(weights, _largest_tensor(costs, units)) + self._for_caches(units)
+
+    def cache_bytes(self, units: Iterable[Unit]) -> int:
+        """Of a decoder, for the streams of all gateways."""
+        written = (name for unit in units for layer in unit.layers for name in layer.writes)
+        return self._gateways * sum(self._caches.get(name, 0) for name in written) if self._caches else 0
+
+    def _for_caches(self, units: Iterable[Unit]) -> int:
+        """A step that appends to its streams' cache has it twice, and a step is for one gateway's streams."""
+        held = self.cache_bytes(units)
+        return held if self._decoder is None or self._decoder.in_place else held + held // self._gateways
 
     def fits(self, units: Sequence[Unit], backend: str) -> bool:
         return self.is_roomy(backend) or self.need(units, self._costs()) <= (self.usable(backend) or 0)
@@ -77,14 +95,16 @@ class Room:
             return [len(units)] * len(units)
         weights = list(map(self._weights_of, units))
         free = (self.usable(backend) or 0) - _need((), _largest_tensor(self._costs(), units))
-        room = min(free / _PER_WEIGHT_BYTE, free - _second_copy(self._largest_weight(units)))
+        second_copy = _second_copy(self._largest_weight(units))
+        caches = [0, *itertools.accumulate(self._for_caches([unit]) for unit in units)]
         held: Counter[Weight] = Counter()
         ends, end, size = [], 0, 0
         for start, own in enumerate(weights):
-            while (
-                end < len(units)
-                and size + (more := sum(w.length for w in weights[end] if not held[w])) <= room
-            ):
+            while end < len(units):
+                more = sum(weight.length for weight in weights[end] if not held[weight])
+                room = free - (caches[end + 1] - caches[start])
+                if size + more > min(room / _PER_WEIGHT_BYTE, room - second_copy):
+                    break
                 held.update(weights[end])
                 size, end = size + more, end + 1
             if end == start:
@@ -113,13 +133,14 @@ class Room:
         unit = max(units, key=lambda each: self.need([each], costs))
         layer = max(unit.layers, key=lambda each: self.need([Unit([each])], costs))
         tensor, weight = _largest_tensor(costs, units), self._largest_weight(units)
-        most = max(_need(self._weights_of(each), tensor, weight) for each in units)
+        most = max(_need(self._weights_of(each), tensor, weight) + self._for_caches([each]) for each in units)
         needed = min(most + _PROCESS_BYTES, int(most / (1 - _PROCESS_SHARE))) + 2
         bonded = f", with the {len(unit.layers) - 1} that must stay with it," if len(unit.layers) > 1 else ""
+        advice = " A smaller --max-context or --max-streams needs less." if self._decoder else ""
         return NoRoom(
             f"The model cannot be cut to fit: the layer {layer.name!r} ({layer.op}){bonded} needs a worker "
             f"with {needed:,} bytes ({needed / 2**20:,.1f} MiB), "
-            f"but one for {backend} has {self._limit(backend):,}.",
+            f"but one for {backend} has {self._limit(backend):,}.{advice}",
             needed,
         )
 
@@ -145,6 +166,5 @@ def _second_copy(length: int) -> int:
 
 
 def _largest_tensor(costs: Costs, units: Iterable[Unit]) -> int:
-    return max(
-        (costs.bytes.get(n, 0) for unit in units for layer in unit.layers for n in layer.writes), default=0
-    )
+    written = (name for unit in units for layer in unit.layers for name in layer.writes)
+    return max((costs.peak_bytes.get(name, costs.bytes.get(name, 0)) for name in written), default=0)

@@ -89,6 +89,22 @@ def is_identity(graph: Graph, layer: Layer) -> bool:
     return False
 
 
+def extension_shape(layer: Layer, inputs: Sequence[Shape]) -> Shape | None:
+    """The first output's, for those of onnxruntime's own operators that change the size of their data."""
+    options = layer.attributes
+    match layer.op_type.removeprefix("com.microsoft:"):
+        case "MatMulNBits" | "MatMulBnb4":
+            return (*inputs[0][:-1], options["N"])
+        case "GatherBlockQuantized" if not options.get("gather_axis"):
+            return (*inputs[1], *inputs[0][1:])
+        case "GroupQueryAttention" if not layer.inputs[1]:  # the keys and values are packed with the query
+            heads = options["num_heads"]
+            return (*inputs[0][:-1], inputs[0][-1] * heads // (heads + 2 * options["kv_num_heads"]))
+        case "GroupQueryAttention" | "MultiHeadAttention" | "RotaryEmbedding":
+            return inputs[0]
+    return None
+
+
 def multiplies(layer: Layer, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> int:
     if layer.op_type in _CONVOLUTIONS:
         positions = inputs[0] if layer.op_type == "ConvTranspose" else outputs[0]

@@ -146,6 +146,8 @@ class _Estimate:
 
     def _infer(self, layer: Layer) -> dict[str, TensorInfo]:
         domain, op_type = split_op(layer)
+        if domain and (shape := facts.extension_shape(layer, [self.shapes.get(n, ()) for n in layer.inputs])):
+            return {layer.outputs[0]: TensorInfo(layer.outputs[0], shape=shape)}
         found = shape_inference.infer_node_outputs(
             onnx.defs.get_schema(op_type, self._opsets[domain], domain),
             to_node(layer),

@@ -17,7 +17,11 @@ from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wire.tls import File
 from dinfer.serving.coordinator.placement.resources import resources_by_backend
 from dinfer.serving.coordinator.standalone import Remotes
+from dinfer.serving.generation.exports import is_export, model_in, name_of_export
+from dinfer.serving.generation.reading import check_libraries, read_export
 from dinfer.serving.repository import Folder, Repository, SingleModel
+from dinfer.serving.repository.own_config import OWN_CONFIG
+from dinfer.serving.repository.triton_config import TRITON_CONFIG
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +37,16 @@ def open_repository(
     required: Collection[str],
 ) -> Repository:
     """It finds what mistakes it can before Ray is started. It must have the `required` models."""
+    if load.generate and _is_one_export(source):
+        name, source = name or name_of_export(source), model_in(source)
     if not _is_folder(source):
         logger.info("Reading %s", label_of(source))
-        model = SingleModel(source, name or default_name(source), changes)
+        model = SingleModel(source, name or default_name(source), changes, load.generate)
         _check_present(required, model)
         graph, load = pick_graph(source, model.graphs, signature, load, plan)
+        if load.generate:
+            check_libraries()
+            read_export(source, graph, load)
         check_shapes(graph, load.shapes or {})
         remotes.check_all_used(load.backends)
         resources_by_backend(load.resources, remotes.line_up(graph, load).choices, remotes.workers)
@@ -75,6 +84,15 @@ def _check_present(required: Collection[str], repository: Repository) -> None:
 
 def stem_of(source: ModelSource) -> str:
     return default_name(os.path.abspath(source) if _is_folder(source) else source)
+
+
+def _is_one_export(source: ModelSource) -> TypeGuard[str | os.PathLike[str]]:
+    """One with settings of its own is a repository, or they would not be read."""
+    return (
+        isinstance(source, str | os.PathLike)
+        and is_export(source)
+        and not any(os.path.exists(Path(source, name)) for name in (OWN_CONFIG, TRITON_CONFIG))
+    )
 
 
 def _is_folder(source: ModelSource) -> TypeGuard[str | os.PathLike[str]]:

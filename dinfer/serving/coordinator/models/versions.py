@@ -11,25 +11,37 @@ from dinfer.compiler.planner.lineup import line_up
 from dinfer.errors import Error, UnavailableError, listing
 from dinfer.ir.dialects import get_dialect
 from dinfer.ir.graph import Graph
+from dinfer.ir.graph.decoder import decoder_of
 from dinfer.loading import pick_graph
 from dinfer.machine import available_cores
+from dinfer.options.declaring import declared
+from dinfer.options.model import GenerationOptions
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.coordinator.deployment import Deployment
+from dinfer.serving.coordinator.models import decoders
 from dinfer.serving.coordinator.models.install import install
 from dinfer.serving.coordinator.models.programs import load_ensemble, load_program
 from dinfer.serving.gateway.catalogue import LabelFile, Offer, Policy
 from dinfer.serving.gateway.contract import Contract
 from dinfer.serving.gateway.metadata import check_servable
 from dinfer.serving.gateway.monitoring.outline import outline_of
+from dinfer.serving.generation.reading import could_generate
 from dinfer.serving.repository import Configuration, Entry, Repository, Stamp, Version
 from dinfer.serving.repository.contract import bind, typical_shapes, without_unlisted_outputs
 from dinfer.serving.repository.ensemble import Found, Interface, interface_of
 
 logger = logging.getLogger(__name__)
 
-_OPEN_IN_A_SAVED_PLAN = ("threads", "replicas", "max_replicas", "resources", "fallback")
+_OPEN_IN_A_SAVED_PLAN = (
+    "threads",
+    "replicas",
+    "max_replicas",
+    "resources",
+    "fallback",
+    *declared(GenerationOptions),
+)
 
 
 @dataclass(frozen=True)
@@ -83,12 +95,20 @@ class VersionLoader:
         own = dict(entry.configuration.load)
         usual = self._defaults.load
         if "plan" in own:  # it overrides the server's planning flags, as the model's other keys do
-            usual = LoadSettings(**{key: getattr(usual, key) for key in _OPEN_IN_A_SAVED_PLAN})
+            kept = {key: getattr(usual, key) for key in _OPEN_IN_A_SAVED_PLAN}
+            usual = LoadSettings().overridden(kept | {"gateways": usual.constraints.gateways})
         signature = own.pop("signature", self._defaults.signature)
         plan_file = own.pop("plan", self._defaults.plan)
         graphs = self._repository.read(version)
         settings = self._settings(next(iter(graphs.values())), usual, own)
         first, settings = pick_graph(version.source, graphs, signature, settings, plan_file)
+        cores = available_cores() if self._defaults.fill_cores else None
+        if settings.generate:
+            return self._load_decoder(entry, version, basis, first, settings, cores)
+        if could_generate(first):
+            logger.warning(
+                "%s is served as tensors, cache and all; --generate serves it as text.", entry.name
+            )
         first, classes = get_dialect(first.dialect).scores_as_tensors(first)
         policy, contract = self._defaults.policy, None
         if (listed := entry.configuration.listing) is not None:
@@ -106,7 +126,6 @@ class VersionLoader:
         if signature is None and plan_file is None:
             models.update((f"{entry.name}.{key}", graph) for key, graph in list(graphs.items())[1:])
         models = dict(get_dialect(first.dialect).share_variables(models))
-        cores = available_cores() if self._defaults.fill_cores else None
         policy = replace(policy, **entry.configuration.policy)
         settings = replace(settings, tuning=replace(settings.tuning, max_batch=policy.max_batch))
         for output, names in classes.items():
@@ -138,6 +157,32 @@ class VersionLoader:
                 self._deployment.remove(plan_id)
             raise
         return LoadedVersion(basis, plans, interfaces, offers)
+
+    def _load_decoder(
+        self,
+        entry: Entry,
+        version: Version,
+        basis: Basis,
+        graph: Graph,
+        settings: LoadSettings,
+        cores: int | None,
+    ) -> LoadedVersion:
+        name, configuration = entry.name, entry.configuration
+        with self._repository.reading(version):
+            graph, files = decoders.read_to_serve(version, configuration, graph, settings)
+        plan, wiring = install(self._deployment, graph, name, version.number, settings, cores, lambda _: None)
+        try:
+            abilities = self._ask_a_gateway("find_abilities", wiring.plan_id, decoder_of(graph))
+        except Error:
+            self._deployment.remove(wiring.plan_id)
+            raise
+        policy = replace(self._defaults.policy, **configuration.policy)
+        offer = decoders.offer_of(plan, wiring, files, abilities, policy, configuration.notes)
+        _log_notes(name, offer)
+        interface = _interface(
+            replace(wiring, stateful=False), offer, 0
+        )  # its sequences are not its clients'
+        return LoadedVersion(basis, {name: plan}, {name: interface}, [offer])
 
     def _settings(self, graph: Graph, usual: LoadSettings, own: dict[str, Any]) -> LoadSettings:
         settings = usual.overridden(own)

@@ -28,6 +28,7 @@ from dinfer.ir.dialects.onnx.tensors import to_dtype
 from dinfer.ir.dialects.onnx.writer import to_model
 from dinfer.ir.dialects.patterns import IN_FLOAT32
 from dinfer.ir.graph import STRING, Array, Weight
+from dinfer.ir.graph.decoder import CACHE_GROWS
 from dinfer.ir.graph.strings import map_to_bytes, map_to_text
 from dinfer_workers.backends.onnxruntime.boundaries import refitted, with_counted_sizes
 from dinfer_workers.backends.onnxruntime.gaps import find_gaps, has_signed_products
@@ -119,6 +120,10 @@ class OnnxRuntimeBackend(Backend):
             options.add_session_config_entry("session.x64quantprecision", "1")
         # A pool that spins after its run would take the cores from the next stage.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if CACHE_GROWS in subgraph.details:
+            # It would keep a layout for every length of context, and every buffer that a cache has outgrown.
+            options.enable_mem_pattern = False
+            options.enable_cpu_mem_arena = not subgraph.details[CACHE_GROWS]
         files: dict[str, memoryview] = {}
 
         def locate(_name: str, weight: Weight) -> tuple[str, int]:
