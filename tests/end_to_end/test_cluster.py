@@ -21,8 +21,10 @@ from tests.support.engines import assert_close, own_engine
 from tests.support.hosts import isolated_hosts
 from tests.support.load import steady_load
 from tests.support.models import floats, minilm, minilm_inputs, onnx_file
+from tests.support.pipelines import add_ensemble, add_python_model, ensemble, step
 from tests.support.processes import DINFER, wait_until
-from tests.support.triton import add_model
+from tests.support.shared_server import workers_of
+from tests.support.triton import add_model, listed
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
 TOKEN = "open-sesame"
@@ -87,6 +89,30 @@ def test_minilm_goes_from_host_to_host_and_not_through_the_gateway(hosts):
             for worker in client.status()["workers"]
             if worker["host"] != "h1"
         )
+
+
+def test_an_ensemble_has_a_step_on_each_host_and_its_tensors_go_straight_between_them(hosts, tmp_path):
+    tensors = listed("input", "x", -1) + listed("output", "y", -1)
+    add_python_model(tmp_path, "widen", tensors, "y = x.repeat(1000)")
+    add_model(tmp_path, "network", CHAIN)
+    add_python_model(tmp_path, "narrow", tensors, "y = x.reshape(-1, 1000).min(axis=1)")
+    steps = step("widen", "x", "y=a"), step("network", "x=a", "y=b"), step("narrow", "x=b", "y")
+    add_ensemble(tmp_path, "model", ensemble(tensors, *steps))
+    homes = {"widen": hosts[2], "network": hosts[1], "narrow": hosts[0]}
+    for name, host in homes.items():
+        resource = f"{'onnxruntime' if name == 'network' else 'python'}.node:{host.address}"
+        (tmp_path / name / "dinfer.yaml").write_text(json.dumps({"resources": {resource: 0.01}}))
+
+    with serving(hosts, tmp_path) as server, connect(hosts, server.ready["address"]) as client:
+        for name, host in homes.items():
+            assert [worker["host"] for worker in workers_of(client, name)] == [host.name]
+        with steady_load(lambda number: asking(client, (1, 100)[number % 2])(number)):
+            pass
+        before = Counter({host.name: host.bytes_received() for host in hosts})
+        asking(client, 2000)(0)
+        received = Counter({host.name: host.bytes_received() for host in hosts}) - before
+        assert [round(received[name] / 8e6) for name in ("h1", "h2", "h3")] == [1, 1, 0], received
+        assert all(workers_of(client, name)[0]["handles_sent"]["kept"] for name in ("widen", "network"))
 
 
 def test_no_request_fails_while_a_host_is_cut_off_and_it_is_used_again_when_it_is_back(hosts, tmp_path):
