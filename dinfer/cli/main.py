@@ -10,6 +10,7 @@ import typer
 from dinfer.cli.commands import (
     backends,
     convert,
+    generate,
     infer,
     loadtest,
     plan,
@@ -36,6 +37,7 @@ for command in (
     serve.serve,
     stop.stop,
     infer.infer,
+    generate.generate,
     status.status,
     loadtest.loadtest,
     run.run,
@@ -45,7 +47,7 @@ for command in (
     worker.worker,
     backends.backends,
 ):
-    has_many_flags = command in (serve.serve, run.run, plan.plan)
+    has_many_flags = command in (serve.serve, run.run, plan.plan, generate.generate)
     app.command(cls=SectionedCommand if has_many_flags else None)(command)
 
 

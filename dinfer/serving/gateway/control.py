@@ -67,7 +67,7 @@ class ControlService:
                 each.signature,
                 each.statistics,
                 self._routing.requests(each.offer.plan_id),
-                each.front and each.front.totals,
+                each.front.totals if each.front else None,
             )
             for entry, each in zip(status.models, self._models, strict=False)  # the absent come last
         ]

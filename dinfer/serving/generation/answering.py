@@ -80,7 +80,7 @@ class Answering(TextStream):
         while rest:
             if not (may_wait or self._exchange.has_room):
                 threading.Thread(
-                    target=self._close, args=(rest, True), name="dinfer-reader", daemon=True
+                    target=self._close, args=(rest, True), name="dinfer-reader", daemon=False
                 ).start()
                 return
             if isinstance(each := rest.popleft(), Error):

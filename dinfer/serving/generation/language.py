@@ -13,6 +13,7 @@ from dinfer.serving.generation.template import ChatTemplate, Message
 
 # Of a longer text, only as much is encoded as shows that it cannot fit.
 _QUICK_CHARACTERS = 2**18
+_TAG = re.compile(r"[<\[][\w/|]+[>\]]")
 
 
 class Language:
@@ -50,11 +51,19 @@ class Language:
             ]
         )
         self._tokenizer = tokenizer.compile()
-        self._aliased = {self._tokenizer.token_to_id(self._aliases[t]): n for t, (n, _) in specials.items()}
+        numbers = {token.content: number for number, token in self._tokenizer.added_tokens.items()}
+        self._aliased = {numbers[self._aliases[text]]: number for text, (number, _) in specials.items()}
+        # Some vocabularies have special tokens as words too. One that stands for unknown text may stay.
+        unknown = plain.encode("\U0010fffd", add_special_tokens=False).ids
+        self._in_a_chat = {n: _spelled(text, plain) for text, (n, _) in specials.items() if n not in unknown}
+        self._in_a_chat |= {alias: [number] for alias, number in self._aliased.items()}
         self._first = plain.token_to_id(files.special_tokens.get("bos_token", ""))
         self._special = re.compile(_any_of(specials))
-        # A message's end may begin a token that the next message, or the template, would complete.
-        self._typed = re.compile(_any_of(specials, or_cut_by=r"\s*+\Z"))
+        # A template may join messages, or take words out of one, so even a "<" could become a special token.
+        # It must still find the tags that it looks for, such as </think>.
+        openings = {text if text[0].isalnum() or text[0].isspace() else text[0] for text in specials}
+        tags = {tag for tag in _TAG.findall(files.chat_template) if not self._special.search(tag)}
+        self._typed = re.compile(f"(?!{_any_of(tags)})(?:{_any_of(openings)})")
 
     def encode(self, prompt: str) -> list[int]:
         """Its special tokens count as such, since its writer does a template's work."""
@@ -79,7 +88,7 @@ class Language:
             raise type(error)(brief(self._unescaped(str(error)))) from None
         text = self._unescaped(self._special.sub(lambda found: self._aliases[found[0]], text))
         tokens = self._tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
-        return self._fitting([self._aliased.get(token, token) for token in tokens])
+        return self._fitting([each for token in tokens for each in self._in_a_chat.get(token, (token,))])
 
     def checked(self, tokens: list[int]) -> list[int]:
         """A prompt that a client has encoded."""
@@ -97,7 +106,7 @@ class Language:
         )
 
     def _escaped(self, found: re.Match[str]) -> str:
-        return "".join(char if char.isspace() else f"{self._escape}{ord(char):07}" for char in found[0])
+        return "".join(f"{self._escape}{ord(char):07}" for char in found[0])
 
     def _unescaped(self, text: str) -> str:
         first, *others = text.split(self._escape)
@@ -119,30 +128,44 @@ class Language:
 
 
 class Decoding:
-    """The text of the tokens after a prompt, in whole characters. Special tokens have none."""
+    """The text of the tokens after a prompt, in whole characters. Special tokens have none.
+
+    The library's own stream cannot be flushed, and fails if a model gives a stray byte after a byte token.
+    """
 
     def __init__(self, tokenizer: CompiledTokenizer, prompt: Sequence[int], unknown: Container[int]) -> None:
-        self._tokenizer, self._unknown = tokenizer, unknown
-        # Without the prompt, the first token would lose its space.
-        self._stream = tokenizer.decode_stream(prompt, skip_special_tokens=True)
-        self._before, self._held = list(prompt), list[int]()
+        self._decode, self._unknown = tokenizer.decode, unknown
+        # Decoded without those before it, a token may lose its space.
+        self._before, self._before_text, self._held = list(prompt), self._decode(prompt), list[int]()
 
     def step(self, token: int) -> str:
-        if token in self._unknown:  # a model's vocabulary may be padded beyond its tokenizer's
+        if token not in self._unknown:  # a model's vocabulary may be padded beyond its tokenizer's
+            self._held.append(token)
+        if not (text := self.rest()) or text.endswith("\ufffd"):
             return ""
-        self._held.append(token)
-        if text := self._stream.step(token):
-            self._before, self._held = self._held, []
-        return text or ""
+        self._before, self._before_text, self._held = self._held, self._decode(self._held), []
+        return text
 
     def rest(self) -> str:
-        """What has waited for the end of a character that never came."""
-        if not self._held:
-            return ""
-        return self._tokenizer.decode(self._before + self._held)[len(self._tokenizer.decode(self._before)) :]
+        """What waits for the end of a character."""
+        text = self._decode(self._before + self._held)
+        return (
+            text[len(self._before_text) :] if text.startswith(self._before_text) else self._decode(self._held)
+        )
 
 
-def _any_of(texts: Collection[str], or_cut_by: str = "") -> str:
+def _spelled(text: str, tokenizer: CompiledTokenizer) -> list[int]:
+    """Character by character, or else byte by byte."""
+    words = (
+        [char]
+        if char != text and tokenizer.token_to_id(char) is not None
+        else [f"<0x{byte:02X}>" for byte in char.encode()]
+        for char in text
+    )
+    return [n for word in itertools.chain(*words) if (n := tokenizer.token_to_id(word)) is not None]
+
+
+def _any_of(texts: Collection[str]) -> str:
     """A pattern for the longest of them. It is a trie, since there may be thousands."""
 
     def branches(ends: Collection[str]) -> list[str]:
@@ -150,7 +173,7 @@ def _any_of(texts: Collection[str], or_cut_by: str = "") -> str:
         return [re.escape(char) + after({end[1:] for end in group}) for char, group in groups]
 
     def after(ends: Collection[str]) -> str:
-        last = [""] if "" in ends else [or_cut_by] if or_cut_by else []
+        last = [""] if "" in ends else []
         return f"(?:{'|'.join(branches(ends) + last)})"
 
     return "|".join(branches(texts)) or "(?!)"

@@ -14,10 +14,10 @@ from dinfer.serving.generation.text import Ending
 if TYPE_CHECKING:
     from dinfer.serving.generation.language import Language
 
-TEXT_INPUT, TEXT_OUTPUT, CHAT = "text_input", "text_output", "chat"
+TEXT_INPUT, TEXT_OUTPUT, CHAT, SETTINGS = "text_input", "text_output", "chat", "sampling_parameters"
 FINISH_REASON, INPUT_TOKENS, OUTPUT_TOKENS = "finish_reason", "num_input_tokens", "num_output_tokens"
 
-_OPTIONAL = {
+_OPTIONAL: Mapping[str, Any] = {
     "max_tokens": np.int32,
     "temperature": np.float32,
     "top_p": np.float32,
@@ -26,10 +26,15 @@ _OPTIONAL = {
     "ignore_eos": bool,
     "stream": bool,
     "exclude_input_in_output": bool,
-    "sampling_parameters": STRING,
+    SETTINGS: STRING,
     CHAT: bool,
 }
-_OUTPUTS = {TEXT_OUTPUT: STRING, FINISH_REASON: STRING, INPUT_TOKENS: np.uint32, OUTPUT_TOKENS: np.uint32}
+_OUTPUTS: Mapping[str, Any] = {
+    TEXT_OUTPUT: STRING,
+    FINISH_REASON: STRING,
+    INPUT_TOKENS: np.uint32,
+    OUTPUT_TOKENS: np.uint32,
+}
 
 
 def tensors(has_template: bool) -> tuple[list[TensorInfo], list[TensorInfo]]:
@@ -51,8 +56,8 @@ def read_order(
     fields = {
         key: value for key, value in parameters.items() if key != "id" and not key.startswith("triton_")
     }
-    packed = given.pop("sampling_parameters", fields.pop("sampling_parameters", "{}"))
-    fields = without_nulls(fields | read_object("'sampling_parameters'", str(packed)) | given)
+    packed = given.pop(SETTINGS, fields.pop(SETTINGS, "{}"))
+    fields = without_nulls(fields | read_object(repr(SETTINGS), str(packed)) | given)
     text, is_chat = fields.pop(TEXT_INPUT), take_flag(fields, CHAT)
     streams = take_flag(fields, "stream", True) and not is_whole
     echo = "" if take_flag(fields, "exclude_input_in_output", True) else text
