@@ -20,9 +20,11 @@ from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer_workers.worker import Worker
 from tests.runtime.test_state import accumulator
 from tests.support.command import command
+from tests.support.decoders import export
 from tests.support.load import steady_load
 from tests.support.models import floats, onnx_file, tflite_file
 from tests.support.processes import is_alive, run, running, wait_until
+from tests.support.texts import Judge, official_client
 from tests.support.triton import add_model
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
@@ -89,6 +91,40 @@ def test_traffic_outlives_the_coordinator_and_the_next_one_adopts_the_workers(tm
                 assert second.wait(30) == 0
                 assert "Adopting 2 workers and 1 gateway" in second.stderr.read()
     wait_until(lambda: not any(map(is_alive, family)))
+
+
+def test_a_language_model_is_adopted_unless_its_template_has_changed(tmp_path, ray_address):
+    folder = export(tmp_path / "tiny-0.5", "merged", blocks=2)
+    judge, template = Judge(folder), folder / "chat_template.jinja"
+
+    def write(word):
+        template.write_text(word + " {{ messages[0].content }}")
+
+    def answers_with(word):
+        asked = {"model": "tiny-0.5", "messages": [{"role": "user", "content": "Hello"}]}
+        answer = client.chat.completions.create(**asked, max_tokens=12, temperature=0)
+        return answer.choices[0].message.content == judge.text(f"{word} Hello", 12)
+
+    write("first")
+    line = "serve", folder, "--generate", "--stages", 2, "--watch", "--ray", ray_address, "--grpc-port", 0
+    with (
+        running(*line) as first,
+        dinfer.Client(first.address) as watcher,
+        official_client(first.ready["http_address"]) as client,
+    ):
+        family = processes(watcher)
+        first.kill()
+        first.wait()
+        assert answers_with("first")
+        with running(*line) as second:
+            assert answers_with("first")
+            assert processes(watcher) == family
+            write("second")
+            wait_until(lambda: answers_with("second"), 60)
+            second.kill()
+        write("third")
+        with running(*line):
+            assert answers_with("third")
 
 
 def test_a_detached_coordinator_is_restarted_and_deployments_do_not_meet(tmp_path, ray_address, deployments):

@@ -155,8 +155,8 @@ class _Writer:
         self.weights.append(numpy_helper.from_array(array, name))
         return name
 
-    def embed(self) -> str:
-        return self.op("Gather", self.random.normal(size=(VOCABULARY, HIDDEN)), "input_ids")
+    def embed(self, tokens: str = "input_ids") -> str:
+        return self.op("Gather", self.random.normal(size=(VOCABULARY, HIDDEN)), tokens)
 
     def gain(self) -> np.ndarray:
         return self.random.uniform(0.8, 1.2, HIDDEN)
@@ -220,7 +220,9 @@ class _Optimum(_Writer):
     HEAD_SIZE = HEAD
 
     def write(self) -> None:
-        op, x = self.op, self.embed()
+        op = self.op
+        length = op("Unsqueeze", op("Gather", op("Shape", "input_ids"), 1), [0])
+        x = self.embed(op("Reshape", "input_ids", op("Concat", [-1], length, axis=0)))
         new = op("Gather", op("Shape", x), 1)
         past = op("Gather", op("Shape", "past_key_values.0.key" if self.has_past else [[[]]]), 2)
         total = op("Add", past, new)

@@ -33,7 +33,8 @@ def running(*arguments, command=DINFER, env=None, **options):
         try:
             ready = process.stdout.readline()
             assert ready, f"{line} ended with {process.wait()}"
-            process.address = json.loads(ready)["address"]
+            process.ready = json.loads(ready)
+            process.address = process.ready["address"]
             yield process
         finally:
             process.terminate()

@@ -36,7 +36,8 @@ def serve(
         str,
         typer.Argument(
             metavar="MODEL_OR_FOLDER",
-            help="An .onnx or .tflite file, hf://OWNER/REPO/FILE, or a folder of models such as Triton's.",
+            help="An .onnx or .tflite file, hf://OWNER/REPO/FILE, or a folder of models such as Triton's. "
+            "With --generate, also an export's folder or hf://OWNER/REPO.",
             show_default=False,
         ),
     ],

@@ -1,8 +1,10 @@
 """What marks a graph as a language model's decoder."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
-from dinfer.ir.graph.graph import Graph
+from dinfer.ir.graph.graph import Graph, State
 
 DECODER = "decoder"
 """In the `details` of such a graph and of its subgraphs: the fields of a Decoder."""
@@ -40,3 +42,11 @@ class Decoder(NamedTuple):
 
 def decoder_of(graph: Graph) -> Decoder | None:
     return Decoder(**graph.details[DECODER]) if DECODER in graph.details else None
+
+
+def token_bytes(graph: Graph, cache: Iterable[State]) -> int:
+    """What one token takes in these tensors."""
+    columns = (
+        replace(graph.tensors[x.before], shape=tuple(n or 1 for n in x.initial_shape or ())) for x in cache
+    )
+    return sum(column.static_bytes or 0 for column in columns)

@@ -20,7 +20,7 @@ def sample(logits: Array, settings: Array) -> Array:
             tokens = _nucleus(weights, top_p) if top_p < 1 else np.arange(len(weights))
             totals = weights[tokens].cumsum()
             chosen[row] = tokens[totals.searchsorted(draw * totals[-1], side="right")]
-    return chosen.astype(np.int64)
+    return np.asarray(chosen, np.int64)
 
 
 def _nucleus(weights: Array, share: float) -> Array:

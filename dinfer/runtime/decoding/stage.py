@@ -66,5 +66,5 @@ class _Stage(Workload):
             return np.array([columns])
         if name == decoder.mask:
             places = np.arange(columns + new)
-            return places < past + new if decoder.in_place else places >= columns - past
+            return np.asarray(places < past + new if decoder.in_place else places >= columns - past)
         return tokens

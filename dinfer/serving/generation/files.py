@@ -25,5 +25,5 @@ class Generation:
     decoder: Decoder
     files: LanguageFiles
     abilities: Abilities
-    token_bytes: int = 0
+    token_bytes: int
     """What the cache takes for one token, in all stages."""

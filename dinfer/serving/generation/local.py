@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dinfer import _core
 from dinfer.compiler.network import default_name, read_graphs
-from dinfer.ir.graph.decoder import decoder_of
+from dinfer.ir.graph.decoder import decoder_of, token_bytes
 from dinfer.loading import load_hosts, pick_graph
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.serving.generation.exports import model_in
@@ -29,4 +29,8 @@ def open_decoder(
     _, hosts = load_hosts(graph, default_name(file), settings)
     with contextlib.closing(hosts):
         abilities = find_abilities(hosts.executor, hosts.routed, decoder)
-        yield hosts.executor, hosts.routed, Generation(decoder, files, abilities)
+        yield (
+            hosts.executor,
+            hosts.routed,
+            Generation(decoder, files, abilities, token_bytes(graph, graph.state)),
+        )

@@ -64,7 +64,7 @@ def find_abilities(executor: _core.Executor, routed: _core.Plan, decoder: Decode
             runs = [
                 own.run(slots, tokens, [_GREEDY] * len(slots), decoder.logits) for slots, tokens in script
             ]
-        return runs[-1][0, -1].astype(np.float64)
+        return np.asarray(runs[-1][0, -1], np.float64)
 
     def agrees(*script: tuple[list[int], list[list[int]]]) -> bool:
         try:

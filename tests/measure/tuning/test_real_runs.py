@@ -12,6 +12,7 @@ from dinfer.testing import RemoteFaults, inject
 from tests.measure.tuning.scripted import chain_file, layout, verdicts
 from tests.runtime.test_state import accumulator
 from tests.support.command import command
+from tests.support.decoders import export
 from tests.support.engines import assert_close, own_engine
 from tests.support.models import floats, onnx_file, tflite_file
 from tests.support.processes import running
@@ -172,6 +173,14 @@ def board(name, layer_ms):
         "worker", "-c", f"{name}=mock", *options, "--listen", "127.0.0.1:0", "--allow-fault-injection"
     ) as worker:
         yield worker
+
+
+def test_the_quicker_worker_gets_more_of_a_decoders_blocks(tmp_path):
+    with board("npu", 0) as quick, board("npu", 3) as slow:
+        flags = f"-c npu --remote {slow.address},{quick.address} --stages 2 --tune-seconds 200"
+        plan = command(f"plan {export(tmp_path, 'optimum', blocks=4)} --generate {flags} --json").json
+    cache = {stage["workers"][0]: stage["cache_bytes"] for stage in plan["stages"]}
+    assert cache[quick.address] >= 3 * cache[slow.address]
 
 
 def test_unlike_standalone_workers_and_one_that_crashes(tmp_path, monkeypatch, cache):

@@ -100,6 +100,7 @@ def test_greedy_tokens_are_onnxruntimes(exported, kind, stages):
     with scheduling(exported[kind], stages=stages, max_streams=4) as (scheduler, generation):
         assert generation.abilities == Abilities(64, joins=True)
         assert generation.decoder.in_place == (kind == "genai")
+        assert generation.token_bytes == 6 * 2 * decoders.KV_HEADS * decoders.HEAD * 4
         scheduler.reroute(min(stages, 2))
         check_alone(scheduler, exported[kind])
         check_a_crowd(scheduler, exported[kind])

@@ -7,12 +7,11 @@ from functools import cache, cached_property
 
 from dinfer.compiler.planner.carried import CarriedLayers
 from dinfer.compiler.planner.estimates.costs import Costs
-from dinfer.compiler.planner.estimates.steps import cache_bytes
 from dinfer.compiler.planner.settings import Constraints
 from dinfer.compiler.planner.units import Unit
 from dinfer.errors import ModelError
 from dinfer.ir.graph import Graph, Weight
-from dinfer.ir.graph.decoder import decoder_of
+from dinfer.ir.graph.decoder import decoder_of, token_bytes
 
 # An engine packs its weights anew, and for a moment has some of them twice: at least the largest.
 _PER_WEIGHT_BYTE = 1.15
@@ -47,7 +46,8 @@ class Room:
         self._weights_of = cache(self._find_weights)
         self._decoder = decoder = decoder_of(graph)
         self._gateways = constraints.gateways
-        self._caches = {s.after: cache_bytes(graph, decoder, s) for s in graph.state} if decoder else {}
+        tokens = decoder.max_streams * decoder.max_context if decoder else 0
+        self._caches = {state.after: tokens * token_bytes(graph, [state]) for state in graph.state if decoder}
         self._whole = _need(graph.weights(), 0) + self._for_caches([Unit(list(graph.layers))])
 
     def usable(self, backend: str) -> int | None:

@@ -1,4 +1,4 @@
-"""What a decoder's steps cost, and what its cache takes."""
+"""What a decoder's steps cost, in time and in memory."""
 
 import math
 from collections.abc import Mapping
@@ -60,13 +60,6 @@ def step_costs(graph: Graph, decoder: Decoder) -> Costs:
         if writer := graph.producers.get(state.after):  # it reads its cache, and writes hardly any of it
             work[writer] = 2 * costs.bytes[state.before]
     return replace(costs, work=work, peak_bytes=_peak_bytes(graph, decoder))
-
-
-def cache_bytes(graph: Graph, decoder: Decoder, state: State) -> int:
-    """When all the streams of one gateway have their whole context."""
-    dtype = graph.tensors[state.before].dtype
-    assert dtype is not None
-    return math.prod(_cache_shape(state, decoder.max_streams, decoder.max_context)) * dtype.itemsize
 
 
 def _peak_bytes(graph: Graph, decoder: Decoder) -> Mapping[str, int]:

@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 from dinfer.compiler.planner import Plan
 from dinfer.errors import ModelError
 from dinfer.ir.graph import Graph
-from dinfer.ir.graph.decoder import decoder_of
+from dinfer.ir.graph.decoder import decoder_of, token_bytes
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.gateway.catalogue import Offer, Policy
@@ -66,5 +66,5 @@ def offer_of(
         notes=tuple(notes),
         outline=outline_of(plan),
         contract=Contract(inputs, outputs, wiring.platform, plan.stages[0].backend),
-        generation=Generation(decoder, files, abilities),
+        generation=Generation(decoder, files, abilities, token_bytes(plan.graph, plan.graph.state)),
     )

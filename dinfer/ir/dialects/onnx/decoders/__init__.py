@@ -5,7 +5,7 @@ from dataclasses import replace
 from dinfer.ir.dialects.onnx.decoders.interface import TOKENS, Sizes, find_interface, with_cache_as_state
 from dinfer.ir.dialects.onnx.decoders.last_token import scoring_the_last_token
 from dinfer.ir.dialects.onnx.decoders.merged import with_past_branch
-from dinfer.ir.dialects.onnx.decoders.sizes import with_sizes_from_inputs
+from dinfer.ir.dialects.onnx.decoders.sizes import with_sizes_from_inputs, with_tokens_as_given
 from dinfer.ir.dialects.onnx.shapes import infer
 from dinfer.ir.graph import Graph, State
 from dinfer.ir.graph.decoder import DECODER, Decoder
@@ -16,7 +16,7 @@ __all__ = ["Sizes", "as_decoder"]
 def as_decoder(graph: Graph, sizes: Sizes, max_context: int, max_streams: int) -> Graph:
     """A ModelError ends a sentence about why it cannot generate text."""
     interface = find_interface(graph)
-    graph = with_cache_as_state(with_past_branch(graph), interface, sizes)
+    graph = with_cache_as_state(with_tokens_as_given(with_past_branch(graph)), interface, sizes)
     graph = infer(scoring_the_last_token(infer(graph), interface.logits))
     graph, columns = with_sizes_from_inputs(graph)
     decoder = Decoder(

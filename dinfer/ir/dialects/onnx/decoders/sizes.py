@@ -7,10 +7,35 @@ from dataclasses import replace
 
 import numpy as np
 
+from dinfer.ir.dialects.constants import plain_integers
 from dinfer.ir.dialects.onnx.decoders.interface import COLUMNS, NEW, ROWS, TOKENS
 from dinfer.ir.graph import Dim, Graph, Layer, TensorInfo, Weight
 from dinfer.ir.graph.names import UniqueNames, names_in
 from dinfer.ir.graph.order import post_order
+
+
+def with_tokens_as_given(graph: Graph) -> Graph:
+    """Without `input_ids.view(-1, input_ids.shape[-1])`, which only hides the sizes after it."""
+
+    def operands(name: str, op_type: str) -> tuple[str, ...]:
+        layer = graph.producers.get(name)
+        return layer.inputs if layer and layer.op_type == op_type else ("",)
+
+    def is_idle(reshape: Layer) -> bool:
+        first, *others = operands(reshape.inputs[1], "Concat")
+        if plain_integers(graph, first) != (-1,) or len(others) != 1:
+            return False
+        shape, *index = operands(operands(others[0], "Unsqueeze")[0], "Gather")
+        is_of_tokens = operands(shape, "Shape") == (TOKENS,) and not graph.producers[shape].attributes
+        return is_of_tokens and plain_integers(graph, index[0]) in ((1,), (-1,))
+
+    same = {x.outputs[0] for x in graph.consumers.get(TOKENS, ()) if x.op_type == "Reshape" and is_idle(x)}
+    return graph.with_layers(
+        replace(layer, inputs=tuple(TOKENS if name in same else name for name in layer.inputs))
+        if same.intersection(layer.inputs)
+        else layer
+        for layer in graph.layers
+    )
 
 
 def with_sizes_from_inputs(graph: Graph) -> tuple[Graph, str]:
