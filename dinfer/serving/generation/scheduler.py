@@ -151,7 +151,7 @@ class _Group:
         if self._reading:
             self._reading.rotate(-1)
             slot = self._reading[-1]
-            self._step([slot], min(self._abilities.piece, self._unread(slot)))
+            self._step([slot], self._piece(slot))
             if slot in self._reading and not self._unread(slot):
                 self._reading.remove(slot)
                 self._rows.append(slot)
@@ -160,6 +160,11 @@ class _Group:
         for slots in [joined, *([slot] for slot in self._rows if slot not in joined)]:
             if slots and slots[0] in self._rows:
                 self._step(slots, 1)
+
+    def _piece(self, slot: int) -> int:
+        """It leaves no single token, for which engines have kernels that round in another way."""
+        unread, most = self._unread(slot), self._abilities.piece
+        return most - 1 if unread == most + 1 and most > 2 else min(unread, most)
 
     def _unread(self, slot: int) -> int:
         return self._streams[slot].prompt_length - int(self.steps.lengths[slot])

@@ -121,6 +121,14 @@ def test_float16(tmp_path, kind):
         check_alone(scheduler, folder, length=10)
 
 
+def test_no_piece_of_a_prompt_is_one_token(exported, monkeypatch):
+    counts, run = [], Steps.run
+    with scheduling(exported["genai"]) as (scheduler, _):
+        monkeypatch.setattr(Steps, "run", lambda *x: counts.append(len(x[2][0])) or run(*x))
+        check_alone(scheduler, exported["genai"], length=129, tokens=2)
+    assert counts == [64, 63, 2, 1]
+
+
 def test_another_backend(tmp_path):
     folder = decoders.export(tmp_path, "optimum", blocks=2)
     with scheduling(folder, backends="reference", stages=2) as (scheduler, _):

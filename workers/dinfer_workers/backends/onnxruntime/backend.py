@@ -31,6 +31,7 @@ from dinfer.ir.graph import STRING, Array, Weight
 from dinfer.ir.graph.decoder import CACHE_GROWS
 from dinfer.ir.graph.strings import map_to_bytes, map_to_text
 from dinfer_workers.backends.onnxruntime.boundaries import refitted, with_counted_sizes
+from dinfer_workers.backends.onnxruntime.by_row import with_products_by_row
 from dinfer_workers.backends.onnxruntime.gaps import find_gaps, has_signed_products
 from dinfer_workers.backends.onnxruntime.profile import profiled
 from dinfer_workers.backends.onnxruntime.provider import (
@@ -134,6 +135,8 @@ class OnnxRuntimeBackend(Backend):
         for layer in subgraph.layers:
             if reason := changed_since(layer, subgraph, older):
                 raise BackendError(f"layer {layer.name!r}: {reason}")
+        if CACHE_GROWS in subgraph.details and self.provider.name == CPU and not profile_prefix:
+            older = with_products_by_row(older)
         model = to_model(with_counted_sizes(older), locate).SerializeToString()
         if files:
             views = list(files.values())
