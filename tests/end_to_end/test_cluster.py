@@ -17,6 +17,7 @@ import trustme
 import dinfer
 from dinfer import timers
 from tests.support.certificates import issue
+from tests.support.decoders import export
 from tests.support.engines import assert_close, own_engine
 from tests.support.hosts import isolated_hosts
 from tests.support.load import steady_load
@@ -24,6 +25,7 @@ from tests.support.models import floats, minilm, minilm_inputs, onnx_file
 from tests.support.pipelines import add_ensemble, add_python_model, ensemble, step
 from tests.support.processes import DINFER, wait_until
 from tests.support.shared_server import workers_of
+from tests.support.texts import OLD_ROUTE, Judge, at_once, official_client
 from tests.support.triton import add_model, listed
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
@@ -113,6 +115,19 @@ def test_an_ensemble_has_a_step_on_each_host_and_its_tensors_go_straight_between
         received = Counter({host.name: host.bytes_received() for host in hosts}) - before
         assert [round(received[name] / 8e6) for name in ("h1", "h2", "h3")] == [1, 1, 0], received
         assert all(workers_of(client, name)[0]["handles_sent"]["kept"] for name in ("widen", "network"))
+
+
+@OLD_ROUTE
+def test_a_language_model_that_fits_no_host_generates_across_three(hosts, tmp_path):
+    folder, memory = export(tmp_path / "model", "optimum", inner=4096, context=64), 16 << 20
+    assert (folder / "model.onnx").stat().st_size > memory
+    judge, prompts = Judge(folder), ["The sea", "A stone is in the sea.", "There"]
+    options = "--generate", "--name", "model", "--max-streams", 4, "--worker-memory", memory
+    with serving(hosts, folder, *options) as server, connect(hosts, server.ready["address"]) as client:
+        assert sorted(places(client)) == [["h1"], ["h2"], ["h3"]]
+        with official_client(hosts.forward(f"{hosts[0].address}:8000"), TOKEN) as official:
+            texts = at_once(official, [{"model": "model", "prompt": each, "count": 30} for each in prompts])
+    assert texts == [judge.text(each, 30) for each in prompts]
 
 
 def test_no_request_fails_while_a_host_is_cut_off_and_it_is_used_again_when_it_is_back(hosts, tmp_path):

@@ -1,8 +1,8 @@
 """Keeps a stream's tokens from depending on the streams that share its step.
 
-MatMulNBits may have one kernel for a single row and another for several, as it has on AVX2. They differ in the
-last bit, but where the next product rounds its input to int8 that grows into other tokens. So a Scan takes the
-streams one by one through the layers between two attentions, whose weights meanwhile stay in the CPU's cache.
+MatMulNBits may have one kernel for a single row and another for several, as on AVX2. They differ in the
+last bit, which grows into other tokens where the next product rounds its input to int8. So a Scan takes the
+streams one by one through the layers between two attentions, whose weights stay in the CPU's cache.
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ def with_products_by_row(graph: Graph) -> Graph:
 
 
 def _operands(graph: Graph, layer: Layer) -> Sequence[str]:
-    """Those that have a vector for each token. There are none unless the layer takes every token by itself."""
+    """Those that have a vector for each token, if the layer takes every token by itself."""
     if layer.op_type in _BROADCASTING:
         vectors = [name for name in layer.inputs if len(graph.tensors[name].shape or ()) <= 1]
         return [name for name in layer.inputs if name not in vectors or name not in graph.constants]
