@@ -252,6 +252,8 @@ class Deployment:
         for gateway in observed.gateways if not self._has_started else ():
             if gateway.error is not None and gateway.process is None:
                 raise gateway.error
+            if gateway.fault is not None:
+                raise gateway.fault
 
     def _client_of(self, worker: Worker) -> WorkerClient | None:
         if worker.health is Health.UP:

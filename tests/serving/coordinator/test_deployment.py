@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dinfer.backend.registry import BackendChoice
-from dinfer.errors import UnavailableError
+from dinfer.errors import Error, UnavailableError
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.launchers import ThreadLauncher
 from dinfer.serving.coordinator.processes import Processes
@@ -70,3 +70,12 @@ def test_a_worker_that_could_not_start_for_one_model_is_tried_for_the_next(deplo
             deployment.any_worker(MOCK)
     with deployment.planning({}, ()):
         assert deployment.any_worker(MOCK).info.backend == "mock"
+
+
+def test_a_gateway_that_cannot_take_its_routes_fails_the_start(deployment, monkeypatch):
+    def update(*_):
+        raise ImportError("It lacks a library.")
+
+    monkeypatch.setattr(OwnGateway, "update", update)
+    with pytest.raises(Error, match="lacks a library"):
+        deployment.offer(Catalogue())

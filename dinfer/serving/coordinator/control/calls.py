@@ -323,10 +323,17 @@ class Announce(MemberCall[Gateway]):
     catalogue: Catalogue | None
 
     def succeeded(self, observed: Observed, outcome: Mapping[str, Error], now: float) -> None:
-        self.member.version = self.table.version
+        self.member.version, self.member.fault = self.table.version, None
         for plan_id, error in outcome.items():
             if (plan := observed.plans.get(plan_id)) and plan.phase is Phase.ROUTING:
                 observed.fail(plan, error)
+
+    def failed(self, observed: Observed, error: Error, now: float) -> None:
+        super().failed(observed, error, now)
+        if not isinstance(error, UnavailableError):
+            if self.member.fault is None:
+                logger.warning("A gateway cannot take its routes: %s", brief(error))
+            self.member.fault = error
 
 
 @dataclass(eq=False)

@@ -119,6 +119,8 @@ class Gateway(Member):
     version: int = -1
     """That of the routes which it has."""
     report: Report = field(default_factory=Report)
+    fault: Error | None = None
+    """Why it cannot take new routes, although it answers."""
 
     def __str__(self) -> str:
         return "gateway"

@@ -212,7 +212,7 @@ def answer(call: Any, who: str, check: Callable[[], None] = lambda: None, idle: 
         return _wait_for(call, check, idle)
     except ray.exceptions.RayError as error:
         if cause := _cause(error):
-            raise UnavailableError(f"{who} failed: {brief(repr(cause), 600)}") from error
+            raise Error(f"{who} failed: {brief(repr(cause), 600)}") from error
         raise ActorLost(f"{who} has died.") from error
 
 
@@ -237,9 +237,12 @@ def _wait_for(call: Any, check: Callable[[], None], idle: bool = False) -> Any:
 
 
 def _reason(error: BaseException) -> str:
-    if isinstance(error, ray.exceptions.RuntimeEnvSetupError):  # a traceback, with all that pip has said
-        lines = [line for line in str(error).splitlines() if line.strip()]
-        return f"its runtime_env failed: {brief(lines[-1], 300)}"
+    """Where Ray gives a traceback, the cause is at its end."""
+    last = str(error).strip().rpartition("\n")[2]
+    if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+        return f"its runtime_env failed: {brief(last, 300)}"
+    if getattr(error, "actor_init_failed", False):
+        return brief(last, 600)
     return brief(_cause(error) or error, 600)
 
 
