@@ -10,7 +10,7 @@ from dinfer.serving.repository.entries import Kind
 from dinfer.serving.repository.program import PACKED_ENVIRONMENT, SCRIPT
 from dinfer.serving.repository.triton_config import kind_of
 
-_PATH = re.compile(r"[/\\]|^\s*[.~$]")
+_PLAIN = re.compile(r"(?:[\w ,+\[\]-]|(?<=\d)\.(?=\d))*")  # words, numbers and lists of them
 _USUAL_FILES = {"file": ("model.onnx", "model.tflite"), "python": (SCRIPT,), "ensemble": ()}
 
 
@@ -34,7 +34,7 @@ def overriding(own: ModelConfig, text: str, unstated: Kind) -> ModelConfig:
             f"A load's config cannot name a file, {min(others)[1][:200]!r}, of its own choice."
         )
     if wanted == "python":
-        _keep_paths(own, given)
+        _check_parameters(own, given)
     return given
 
 
@@ -44,13 +44,14 @@ def _named_files(config: ModelConfig) -> Iterator[tuple[str, str]]:
     yield from (("state", each.data_file) for each in initials if each.data_file)
 
 
-def _keep_paths(own: ModelConfig, given: ModelConfig) -> None:
-    """Scripts take the names of their weights from parameters, and trust them as the operator's."""
+def _check_parameters(own: ModelConfig, given: ModelConfig) -> None:
+    """Scripts open, import and evaluate what their parameters say, and trust it as the operator's."""
     for key, parameter in given.parameters.items():
         is_new = key not in own.parameters or own.parameters[key] != parameter
-        if is_new and (key == PACKED_ENVIRONMENT or _PATH.search(parameter.string_value)):
+        if is_new and (key == PACKED_ENVIRONMENT or not _PLAIN.fullmatch(parameter.string_value)):
             raise ForbiddenError(
-                f"A load's config cannot set a Python model's parameter {key[:200]!r} to a path."
+                f"A load's config cannot set a Python model's parameter {key[:200]!r} to what may be a path "
+                "or code. Use plain words and numbers, or change its config.pbtxt."
             )
     if PACKED_ENVIRONMENT in own.parameters:
         given.parameters[PACKED_ENVIRONMENT].CopyFrom(own.parameters[PACKED_ENVIRONMENT])

@@ -63,11 +63,11 @@ def test_it_takes_the_place_of_the_whole_config(repository, name):
 
 def test_what_runs_stays_the_same(repository):
     assert repository.entry("named", "{}").versions[0].source.name == "other.py"
-    given = parameters(weights="/weights/a", size="0.5") | {"default_model_filename": "model.py"}
+    given = parameters(weights="/weights/a", size="[0.5, -1e-3]") | {"default_model_filename": "model.py"}
     configuration = repository.entry("script", json.dumps(given)).configuration
     assert configuration.policy["parameters"] == {
         "weights": "/weights/a",
-        "size": "0.5",
+        "size": "[0.5, -1e-3]",
         "EXECUTION_ENV_PATH": "/envs/a",
     }
 
@@ -88,6 +88,11 @@ def test_what_runs_stays_the_same(repository):
         ("script", parameters(EXECUTION_ENV_PATH="mine")),
         ("script", parameters(weights="/weights/b")),
         ("script", parameters(weights="..")),
+        ("script", parameters(weights="other.pkl")),
+        ("script", parameters(handler="package:function")),
+        ("script", parameters(mean="exit()")),
+        ("script", parameters(voice="en; reboot")),
+        ("script", parameters(voice="en\nreboot")),
         ("script", parameters(source="owner/repository")),
     ],
 )
