@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import os
 import re
 import sys
 import threading
@@ -43,6 +44,8 @@ class ServerLog:
         own.setLevel(logging.INFO)
         logging.root.addHandler(self._handler)
         self._undo.callback(logging.root.removeHandler, self._handler)
+        if not sys.stderr.isatty():
+            os.environ.setdefault("RAY_COLOR_PREFIX", "0")
         if self.is_json:
             # Or a line that cannot be written would be reported to the same handler, for ever.
             self._handler.handleError = lambda record: None  # type: ignore[method-assign]

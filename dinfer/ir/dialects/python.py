@@ -18,17 +18,26 @@ PYTHON = "python"
 
 
 def program_graph(
-    files: Mapping[str, Path], script: str, name: str, version: str, config: Mapping[str, Any]
+    files: Mapping[str, Path],
+    script: str,
+    name: str,
+    version: str,
+    config: Mapping[str, Any],
+    origin: str = "",
 ) -> Graph:
     """`files` go by their path in the model's folder, such as "1/model.py", and `script` is one of those.
 
-    `config` is in Triton's JSON form. The files are read now, and may change afterwards.
+    `config` is in Triton's JSON form. The files are read now, and may change afterwards. One that is a folder
+    is made empty. `origin` is where the model's folder is on this host.
     """
     if script not in files:
         raise ModelError(f"The Python model {name!r} has no file {script}.")
-    weights = {}
+    weights, folders = {}, []
     with Copies() as copies:
         for location, path in sorted(files.items()):
+            if location != script and path.is_dir():
+                folders.append(location)
+                continue
             try:
                 content = copies.of(path)
             except OSError as error:
@@ -39,6 +48,8 @@ def program_graph(
         "script": script,
         "version": version,
         "config": json.dumps(config),
+        "origin": origin,
+        "folders": tuple(folders),
         "executables": tuple(location for location in weights if os.access(files[location], os.X_OK)),
     }
     layer = Layer(name, f"{PYTHON}.Model", (), (), attributes, captures=tuple(weights))
@@ -55,6 +66,9 @@ class PythonDialect(Dialect):
     def write(self, graph: Graph, path: Path) -> None:
         """As a folder, which must be new. The graph may have come over a port, so no name is trusted."""
         (layer,) = graph.layers
+        for location in layer.attributes["folders"]:
+            check_location(location)
+            (path / location).mkdir(parents=True, exist_ok=True)
         for location, weight in graph.constants.items():
             check_location(location)
             target = path / location

@@ -1,6 +1,7 @@
 """A Python model in a repository: the config that its script is given, and the files that go with it."""
 
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from dinfer.errors import ModelError
@@ -12,6 +13,7 @@ PACKED_ENVIRONMENT = "EXECUTION_ENV_PATH"
 
 _MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
 _IDLE_MICROSECONDS = 1_000_000
+_LARGEST_HIDDEN_BYTES = 1 << 20  # a larger file is likely to be a copy under way
 
 
 def normalized(stated: ModelConfig, name: str) -> ModelConfig:
@@ -78,8 +80,27 @@ def shipped_files(configuration: Configuration, version: Version) -> dict[str, P
     folder, packed = configuration.folder, configuration.policy.get("parameters", {}).get(PACKED_ENVIRONMENT)
     left = packed and Path(packed.replace(_MODEL_FOLDER, str(folder)))
     paths = {Path(os.path.normpath(path)) for path, *_ in version.stamp}
+    files = {path for path in paths if path.is_relative_to(folder) and os.path.isfile(path)}
+    parents = {parent for file in files for parent in file.parents if parent.is_relative_to(folder)}
+    files.update(path for parent in parents for path in _unwatched(parent, parents, folder))
     return {
         path.relative_to(folder).as_posix(): path
-        for path in sorted(paths)
-        if path.is_relative_to(folder) and os.path.isfile(path) and not (left and path.is_relative_to(left))
+        for path in sorted(files)
+        if not (left and path.is_relative_to(left))
     }
+
+
+def _unwatched(parent: Path, parents: Collection[Path], folder: Path) -> Iterator[Path]:
+    """What a version's stamp leaves out and its script may count on: a .env, or a folder to write to."""
+    for name in os.listdir(parent) if os.access(parent, os.R_OK) else ():
+        path = parent / name
+        if name.startswith("."):
+            is_own = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+            is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+            if is_own and is_readable and os.path.getsize(path) <= _LARGEST_HIDDEN_BYTES:
+                yield path
+        elif path in parents or name == "__pycache__" or (parent == folder and name.isdigit()):
+            continue
+        elif os.path.isdir(path) and not os.path.islink(path):
+            yield path
+            yield from _unwatched(path, parents, folder)

@@ -72,12 +72,16 @@ def test_the_files_that_are_shipped_and_watched(tmp_path):
         'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "$$TRITON_MODEL_DIRECTORY/e.tgz" } }'
     )
     shipped = ["2/a/b/c/d/e/deep.py", "2/model.py", "config.pbtxt", "shared/words.txt"]
-    others = ["1/model.py", "2/.hidden", "2/__pycache__/model.pyc", "e.tgz"]
+    shipped += ["2/.env", "2/out/today/.gitkeep"]
+    others = ["1/model.py", "2/.git/HEAD", "2/__pycache__/model.pyc", "e.tgz"]
     put(tmp_path / "m", dict.fromkeys(shipped + others, ""))
     (tmp_path / "m/2/a/up").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "m/2/pipe")
     entry = entry_of(tmp_path, {"config.pbtxt": PYTHON + packed})
-    assert sorted(program.shipped_files(entry.configuration, entry.versions[0])) == shipped
+    (tmp_path / "m/2/.outside").symlink_to(__file__)
+    (tmp_path / "m/2/.weights.part").write_bytes(bytes(2 << 20))
+    folders = {"2/out", "2/out/today"}
+    assert program.shipped_files(entry.configuration, entry.versions[0]).keys() == {*shipped, *folders}
 
     def stamps():
         return Folder(tmp_path).scan(), entry_of(tmp_path, {}).versions[0].stamp
@@ -87,7 +91,7 @@ def test_the_files_that_are_shipped_and_watched(tmp_path):
     assert stamps() == before
     put(tmp_path / "m", {"1/model.py": "another version"})
     assert stamps()[1] == before[1]
-    for name in (shipped[0], shipped[-1]):
+    for name in (shipped[0], "shared/words.txt"):
         before = stamps()
         put(tmp_path / "m", {name: "changed"})
         scanned, version = stamps()

@@ -20,6 +20,7 @@ import dinfer
 from dinfer import timers
 from dinfer.testing import RemoteFaults
 from tests.support.processes import is_alive, running, wait_until
+from tests.support.repositories import put
 
 TENSORS = """
 backend: "python"
@@ -29,7 +30,7 @@ output { name: "y" data_type: TYPE_STRING dims: [1] }
 
 # A request's parameter `do` names a method, whose result is the answer, as JSON.
 COMMON = """
-import asyncio, ctypes, json, os, sqlite3, sys, threading, time
+import asyncio, ctypes, json, multiprocessing, os, sqlite3, subprocess, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -56,6 +57,9 @@ PLAIN = """
 import helper
 from . import helper as relative
 
+def own_name():
+    return helper.NAME
+
 class TritonPythonModel:
     def initialize(self, args):
         self.args, self.kept = args, []
@@ -74,6 +78,27 @@ class TritonPythonModel:
         label = open(os.path.join(self.args["model_repository"], "label.txt")).read()
         found = {"helpers": [helper.NAME, relative.NAME], "label": label, "folder": pb_utils.get_model_dir()}
         return self.args | found | {"pid": os.getpid(), "python": sys.executable}
+
+    def spawn(self, x):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply_async(own_name).get(30)
+
+    def start_a_child(self, x):
+        return subprocess.Popen(["sleep", "100"]).pid
+
+    def look_around(self, x):
+        here = os.path.dirname(__file__)
+        open(here + "/out/written", "w").close()
+        return [open(f"{here}/{name}").read() for name in (".env", ".cache/a", "../../stream/label.txt")]
+
+    def surroundings(self, x):
+        return os.environ.get("OMP_NUM_THREADS"), os.listdir(os.path.expanduser("~"))
+
+    def as_a_command(self, x):
+        return sys.argv[1:], subprocess.check_output(["cat"], text=True, timeout=10)
+
+    def say(self, x):
+        print("it was given", x[0])
 
     def query(self, x):
         return self.database.execute("select 7").fetchone()[0]
@@ -203,6 +228,8 @@ def add_model(repository, name, script=PLAIN, config=TENSORS):
     (repository / name / "label.txt").write_text("a label")
     (repository / name / "1" / "model.py").write_text(COMMON + textwrap.dedent(script))
     (repository / name / "1" / "helper.py").write_text(f"NAME = {name!r}")
+    (repository / name / "1" / "out").mkdir()
+    put(repository / name / "1", {".env": "a setting", ".cache/a": "cached"})
 
 
 def marking(path):
@@ -266,6 +293,21 @@ class Anywhere:
         assert (found["model_name"], found["model_version"]) == ("plain", "1")
         assert json.loads(found["model_config"])["input"][0]["dims"] == [-1]
         assert Path(found["folder"]).parents[2].stat().st_mode & 0o077 == 0
+
+    def test_it_finds_hidden_files_empty_folders_and_other_models(self, served):
+        assert served.ask("look_around") == ["a setting", "cached", "a label"]
+        assert not any((served.folder / "plain/1/out").iterdir())
+
+    def test_a_process_that_it_spawns_can_import_it(self, served):
+        assert served.ask("spawn") == "plain"
+
+    def test_it_has_no_arguments_and_no_input(self, served):
+        assert served.ask("as_a_command") == [[], ""]
+
+    def test_it_has_the_users_home_and_threads(self, served):
+        threads, names = served.ask("surroundings")
+        assert threads == os.environ.get("OMP_NUM_THREADS")
+        assert set(names) & set(home := os.listdir(Path.home())) or not home
 
     def test_execute_runs_on_the_thread_of_initialize(self, served):
         assert served.ask("query") == 7
@@ -431,6 +473,7 @@ def test_the_command_with_another_environment(tmp_path):
     repository, mark, log = tmp_path / "models", tmp_path / "finalized", tmp_path / "log"
     python = f"{sys.executable}3"  # the same one, by a name that tells it apart
     add_model(repository, "plain", PLAIN, marking(mark))
+    add_model(repository, "second")
     (repository / "plain" / "dinfer.yaml").write_text("environment: mine")
     command = "serve", repository, "--grpc-port", 0, "--http-port", 0
     with (
@@ -439,13 +482,18 @@ def test_the_command_with_another_environment(tmp_path):
     ):
         served = Served(server.address, "", repository)
         found = served.ask("describe")
-        assert found["python"] == python
+        assert (found["python"], served.ask("as_a_command")) == (python, [[], ""])
         with pytest.raises(InferenceServerException):
             served.ask("shout")
         lines = "a printed line", r"info plain: a logged \x1b[2Jline", 'raise ValueError("no good")'
         wait_until(lambda: all(line in log.read_text() for line in lines))
+        child = psutil.Process(served.ask("start_a_child"))
+        served.ask("say", [1])
+        served.ask("say", [2], "second")
+        wait_until(lambda: "given 1" in log.read_text() and "given 2" in log.read_text(), 4)
         os.kill(found["pid"], signal.SIGKILL)
         assert served.ask("describe")["pid"] != found["pid"]
-        wait_until(lambda: not os.path.exists(found["folder"]))
+        wait_until(lambda: not os.path.exists(found["folder"]) and not is_alive(child))
         assert not mark.exists()
     assert mark.exists()
+    assert "\x1b" not in log.read_text()

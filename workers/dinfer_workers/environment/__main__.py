@@ -3,10 +3,12 @@
 import json
 import os
 import pickle
-import sys
+import signal
 
 
 def main() -> None:
+    from_parent = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or a command that a model runs would wait for input
     with open(os.dup(1), "w") as reply:
         os.dup2(2, 1)  # whatever an engine prints must not pass for the reply
         try:
@@ -14,7 +16,7 @@ def main() -> None:
             from dinfer.backend.registry import installed
             from dinfer_workers.worker import Worker
 
-            environment, (choice, host, port, token, settings) = pickle.load(sys.stdin.buffer)
+            environment, (choice, host, port, token, settings) = pickle.load(from_parent)
             if choice.kind not in installed():
                 raise LookupError(f"the backend {choice.kind!r} is not installed there")
             started_in.add(environment)
@@ -23,9 +25,9 @@ def main() -> None:
             json.dump({"kind": type(error).__name__, "error": str(error)}, reply)
             return
         json.dump({"address": worker.address}, reply)
-    sys.stdin.buffer.read()
+    from_parent.read()
     worker.close()
-    os._exit(0)  # a thread that is still in an engine must not keep it
+    os.killpg(os.getpid(), signal.SIGKILL)  # with any threads and processes of an engine or a model
 
 
 main()

@@ -5,7 +5,9 @@ import json
 import os
 import pickle
 import select
+import signal
 import subprocess
+import threading
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import BackendError, UsageError, brief
@@ -35,6 +37,7 @@ class WorkerProcess:
             )
         except OSError as error:
             raise BackendError(f"{self._label} cannot be started: {error.strerror}.") from None
+        threading.Thread(target=self._end_its_children, name="dinfer-child", daemon=True).start()
         try:
             self.address = self._start(
                 pickle.dumps((choice.environment, (choice, host, port, token, settings)))
@@ -55,6 +58,13 @@ class WorkerProcess:
                 process.wait(self._stop_seconds)
             except (BrokenPipeError, subprocess.TimeoutExpired):
                 process.kill()
+
+    def _end_its_children(self) -> None:
+        """After a crash they would stay, and those that were forked would keep its port open."""
+        with contextlib.suppress(ChildProcessError):  # it leaves the status for `is_alive` to take
+            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _start(self, arguments: bytes) -> str:
         requests, replies = self._process.stdin, self._process.stdout

@@ -68,7 +68,7 @@ def load_program(
     logger.info("Starting %s of %s", counted(instances, "instance"), name)
     with repository.reading(version):
         files = program.shipped_files(configuration, version)
-        graph = program_graph(files, script, name, version.number, as_json(config))
+        graph = program_graph(files, script, name, version.number, as_json(config), str(configuration.folder))
 
     stage = Stage(choice.name, (0,), 1.0, replicas=instances, workers=addresses)
     plan = Plan(graph, (Partition(0, choice.name, 0, graph, ()),), (stage,), {}, {}, backends=(choice,))

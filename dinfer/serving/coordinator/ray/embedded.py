@@ -60,6 +60,7 @@ class EmbeddedRay:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             # With this file in its home, Ray takes the cloud to be known and asks no metadata address.
             Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+            _link_home(Path(folder))
             private_home = {
                 "HOME": folder,
                 "PYTHONUSERBASE": site.getuserbase(),
@@ -88,6 +89,14 @@ class EmbeddedRay:
                 self._log.seek(0)
                 raise UnavailableError(f"The embedded Ray did not start: {brief(self._log.read()[-600:])}")
             yield address
+
+
+def _link_home(folder: Path) -> None:
+    """Models look for their data and settings under ~. Ray's own files there are not for this Ray."""
+    home = Path.home()
+    for name in os.listdir(home) if os.access(home, os.R_OK) else ():
+        if not name.startswith((".ray", "ray_", "session_")):
+            (folder / name).symlink_to(home / name)
 
 
 def import_ray() -> None:

@@ -25,6 +25,8 @@ def main(folder: str, cores: str) -> None:
     parent = os.getppid()
     address_pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    from_parent = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or a command that a model runs would wait for input
     import ray
     from ray._private.node import Node
 
@@ -44,7 +46,7 @@ def main(folder: str, cores: str) -> None:
         with address_pipe:
             print(ray.get_runtime_context().gcs_address, file=address_pipe)
         # The end of the input alone would not do: a child that the parent has forked keeps it open.
-        while os.getppid() == parent and not select.select([sys.stdin], [], [], 0.2)[0]:
+        while os.getppid() == parent and not select.select([from_parent], [], [], 0.2)[0]:
             pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -98,7 +98,10 @@ def _connect(address: str | None) -> None:
             target = _checked(address)
         import_ray()
         import ray
+        from ray._private import ray_logging
 
+        if "RAY_DEDUP_LOGS" not in os.environ:  # it drops a line if another worker's differs only in numbers
+            ray_logging.RAY_DEDUP_LOGS = False  # type: ignore[attr-defined]
         try:
             with _keeping_sigterm_handler():
                 ray.init(target, logging_level=logging.ERROR)

@@ -1,6 +1,7 @@
 """The process of a RelayedInstance. It lasts for as long as its socket is open."""
 
 import os
+import signal
 import socket
 import sys
 import threading
@@ -104,7 +105,7 @@ def main(descriptor: str) -> None:
     pipe = _Server(connected).pipe
     pipe.start()
     pipe.closed.wait()
-    os._exit(0)  # the model's threads must not keep it
+    os.killpg(os.getpid(), signal.SIGKILL)  # with the threads and processes that the model has started
 
 
 if __name__ == "__main__":

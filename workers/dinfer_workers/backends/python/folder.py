@@ -1,5 +1,7 @@
 """A model's files on its worker, laid out as in its repository."""
 
+import contextlib
+import os
 import shutil
 import subprocess
 import tempfile
@@ -46,6 +48,8 @@ class ModelFolder:
         self.model = Model(layer.name, version, str(folder), script, config)
         try:
             write_model(graph, folder)
+            if origin := layer.attributes["origin"]:
+                _link_the_rest(Path(origin), folder)
         except BaseException as error:
             self.remove()
             if isinstance(error, OSError):
@@ -59,3 +63,25 @@ class ModelFolder:
         shutil.rmtree(self._root, ignore_errors=True)
         assert self._remover.stdin is not None
         self._remover.stdin.close()
+
+
+def _link_the_rest(origin: Path, folder: Path) -> None:
+    """Scripts also reach for other models, other versions and hidden caches, if this host has them."""
+    links = [(origin.parent, folder.parent, name) for name in _names_in(origin.parent)]
+    for parent, _, _ in os.walk(folder):
+        copy = Path(parent)
+        original = origin / copy.relative_to(folder)
+        links += [
+            (original, copy, name)
+            for name in _names_in(original)
+            if name.startswith(".") or (copy == folder and name.isdigit())
+        ]
+    for original, copy, name in links:
+        with contextlib.suppress(FileExistsError):
+            (copy / name).symlink_to(original / name)
+
+
+def _names_in(folder: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.listdir(folder)
+    return []

@@ -15,6 +15,7 @@ from dinfer_workers.backends.python.api.log import logger
 from dinfer_workers.backends.python.folder import Model
 
 _CLASS = "TritonPythonModel"
+_API_FOLDER = str(Path(__file__).with_name("path"))
 _COMPLETED = ("max_batch_size", "input", "output", "dynamic_batching", "model_transaction_policy")
 
 
@@ -58,14 +59,15 @@ class _Unfit(Exception):
 
 def _import(model: Model) -> Any:
     """As `1.model`, with its version's folder and its own on the path. Triton does the same."""
-    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = api
     # Ray has put the server's working folder first, where a utils.py would hide the model's.
     library, given = sysconfig.get_path("stdlib"), os.environ.get("PYTHONPATH", "").split(os.pathsep)
     ahead = sys.path[: sys.path.index(library)] if library in sys.path else []
     last = [entry for entry in ahead if not entry or entry not in given]
     own = [os.path.join(model.folder, model.version), model.folder]
-    sys.path[:] = [*(entry for entry in sys.path if entry not in last), *own, *last]
+    sys.path[:] = [_API_FOLDER, *(entry for entry in sys.path if entry not in last), *own, *last]
+    importlib.import_module("triton_python_backend_utils")
 
+    sys.argv = [os.path.join(model.folder, model.script)]  # some scripts parse it, for their defaults
     script = PurePosixPath(model.script)
     name = ".".join((*script.parent.parts, script.stem.replace(".", "_")))
     spec = importlib.util.spec_from_file_location(name, Path(model.folder, script))
