@@ -19,6 +19,8 @@ class Device:
     """A model that needs more is cut into stages. With None, a worker reports its machine's."""
     relative_speed: float = 1.0
     """Roughly, against a tuned engine on one core. The planner weighs small partitions by it."""
+    caches_in_place: bool = False
+    """Whether its workloads have `in_place`. If not, plans leave room for a decoder's cache twice."""
 
 
 @dataclass(frozen=True)
@@ -66,19 +68,13 @@ class Workload(ABC):
 
     def in_place(
         self, buffers: Mapping[str, tuple[str, Array]]
-    ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]]:
+    ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]] | None:
         """Optional: gives a function that runs on the other inputs, with a decoder's cache in these buffers.
 
         Each is by its input's name, with the output that is to be left in it, and that has its shape.
+        A workload that cannot gives None, whatever the buffers. Each `run` then gets the last one's cache.
         """
-
-        def run(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-            results = self.run({**inputs, **{name: buffer for name, (_, buffer) in buffers.items()}})
-            for output, buffer in buffers.values():
-                np.copyto(buffer, results[output])
-            return results
-
-        return run
+        return None
 
     def timed(
         self, inputs: Mapping[str, Array], record: Callable[[LayerTime], None]

@@ -36,7 +36,7 @@ def local_writer(source: str, settings: "LoadSettings", plan: Any, raw: bool) ->
         from dinfer.serving.generation.language import Language
 
         decoder, files = generation.decoder, generation.files
-        language = Language(files, decoder.max_context)
+        language = Language(files, decoder.max_context, generation.abilities.vocabulary)
         scheduler = Scheduler(partial(Steps, executor, routed, decoder), decoder, generation.abilities)
 
         def write(prompt: str, fields: Mapping[str, Any]) -> Pieces:

@@ -12,6 +12,7 @@ import tritonclient.grpc as triton
 import dinfer
 from dinfer.ir.graph.decoder import PIECE
 from dinfer.testing import RemoteFaults
+from tests.support.browser import browser, page  # noqa: F401
 from tests.support.processes import wait_until
 from tests.support.texts import (
     OLD_ROUTE,
@@ -196,3 +197,15 @@ def test_a_stream_ends_on_the_version_that_it_began_on(shared, server, client):
         faults.reset()
         assert text.result() == old.text(PROMPT, count)
         loading.result()
+
+
+def test_the_status_page_shows_the_streams(server, client, watcher, page):  # noqa: F811
+    """It comes last, since the browser's event loop stays until the module's end."""
+    from playwright.sync_api import expect
+
+    text_of(open_stream(client, "genai", PROMPT, 5))
+    generated = streams_of(watcher, "genai")["generated_tokens"]
+    page.goto(f"http://{server.http_address}/")
+    line = page.locator("#models p", has_text=f" {generated:,} tokens generated").first
+    expect(line).to_contain_text(f"0 of {MAX_STREAMS} streams running, 0 waiting", timeout=30_000)
+    expect(line).not_to_contain_text("–")

@@ -53,7 +53,7 @@ def _generation(plan: Plan) -> dict[str, Any] | None:
     return {
         "max_context": decoder.max_context,
         "max_streams": decoder.max_streams,
-        "in_place": decoder.in_place,
+        "in_place": not any(stage.copies_cache for stage in plan.stages if stage.cache_bytes),
     }
 
 

@@ -49,6 +49,8 @@ class Stage:
     """The cores that it keeps busy meanwhile."""
     cache_bytes: int = 0
     """The part of `memory_bytes` that holds a decoder's cache, when every stream has its whole context."""
+    copies_cache: bool = False
+    """Whether each step makes that anew, because of the model's operators or of the backend."""
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,14 @@ class Planner:
         )
         check_pins(self._assignment, constraints.pins)
 
-        self.room = Room(graph, self._carried, lambda: self.costs, constraints, reported_memory)
+        self.room = Room(
+            graph,
+            self._carried,
+            lambda: self.costs,
+            constraints,
+            reported_memory,
+            lambda x: advisor(x).device(),
+        )
         self._runs, self._merged = self._without_slivers()
 
     @cached_property
@@ -154,10 +161,9 @@ class Planner:
         for _, indices in sorted(members.items()):
             backend, units = pieces[indices[0]].backend, [unit for i in indices for unit in pieces[i].units]
             share = sum(work[index] for index in indices) / sum(work)
-            need, limit = self.room.need(units, costs), self.room.usable(backend)
-            stages.append(
-                Stage(backend, tuple(indices), share, need, limit, cache_bytes=self.room.cache_bytes(units))
-            )
+            need, limit = self.room.need(units, costs, backend), self.room.usable(backend)
+            stage, held = Stage(backend, tuple(indices), share, need, limit), self.room.cache_bytes(units)
+            stages.append(replace(stage, cache_bytes=held, copies_cache=self.room.copies_cache(backend)))
         crossing = dict.fromkeys(copy.name for partition in partitions for copy in partition.copies)
         halves = {single: name for name, single in self._boundaries.singles.items()}
         return Plan(
@@ -190,6 +196,7 @@ class Planner:
                 memory_bytes=now.memory_bytes,
                 memory_limit=now.memory_limit,
                 cache_bytes=now.cache_bytes,
+                copies_cache=now.copies_cache,
             )
             for then, now in zip(saved.stages, plan.stages, strict=True)
         )

@@ -50,7 +50,7 @@ class InPlaceCache:
             self._buffers.append(np.frombuffer(memory, tensor.dtype).reshape(shape))
         self._slots: list[int | None] = [None] * decoder.max_streams
         """By row."""
-        self._runs: dict[tuple[int, int], Callable[[Arrays], Arrays]] = {}
+        self._runs: dict[tuple[int, int], Callable[[Arrays], Arrays] | None] = {}
         """By first row and number of rows."""
 
     def run(self, inputs: Arrays, slots: Sequence[int], lengths: Sequence[int]) -> Arrays:
@@ -73,7 +73,9 @@ class InPlaceCache:
                     for tensor, buffer in zip(self._tensors, self._buffers, strict=True)
                 }
             )
-        return self._runs[rows](inputs)
+        run = self._runs[rows]
+        assert run is not None
+        return run(inputs)
 
     def _swap(self, one: int, other: int, lengths: Sequence[int]) -> None:
         """`one` may be free."""
@@ -104,8 +106,8 @@ class InPlaceCache:
 class AppendedCache:
     """One step's outputs are the next step's inputs. They are joined anew only when its streams change."""
 
-    def __init__(self, workload: Workload, tensors: Sequence[CacheTensor], _decoder: Decoder) -> None:
-        self._workload, self._tensors = workload, tensors
+    def __init__(self, workload: Workload, tensors: Sequence[CacheTensor], decoder: Decoder) -> None:
+        self._workload, self._tensors, self._pads_on_the_left = workload, tensors, not decoder.in_place
         self._batches: dict[tuple[int, ...], list[Array]] = {}
         """By the slots of their rows. Each slot is in one."""
 
@@ -122,6 +124,9 @@ class AppendedCache:
         self._batches[key] = [results[tensor.after] for tensor in self._tensors]
         return results
 
+    def _columns(self, length: int) -> slice:
+        return slice(-length, None) if self._pads_on_the_left else slice(length)
+
     def _split(self, batch: tuple[int, ...], lengths: Sequence[int]) -> None:
         """Tensor by tensor, as in the next, so that the cache is never held twice."""
         arrays = self._batches.pop(batch)
@@ -129,7 +134,7 @@ class AppendedCache:
         for tensor in self._tensors:
             array = arrays.pop(0)
             for row, own in rows.items():
-                own.append(array[tensor.part(row, slice(-lengths[batch[row]], None))].copy())
+                own.append(array[tensor.part(row, self._columns(lengths[batch[row]]))].copy())
 
     def _join(self, slots: tuple[int, ...], lengths: Sequence[int]) -> list[Array]:
         rows = {row: self._batches.pop((slot,)) for row, slot in enumerate(slots) if lengths[slot]}
@@ -137,5 +142,5 @@ class AppendedCache:
         for tensor in self._tensors:
             joined.append(np.zeros(tensor.shape(len(slots), columns), tensor.dtype))
             for row, own in rows.items():
-                joined[-1][tensor.part(row, slice(-lengths[slots[row]], None))] = own.pop(0)
+                joined[-1][tensor.part(row, self._columns(lengths[slots[row]]))] = own.pop(0)
         return joined

@@ -36,6 +36,7 @@ class _Stage(Workload):
         self._decoder, self._workload, self._outputs = decoder, workload, subgraph.outputs
         self._own = {name: subgraph.tensors[name].dtype for name in subgraph.details[steps.OWN_INPUTS]}
         self._tensors = [CacheTensor.of(subgraph, state) for state in subgraph.state]
+        self._is_in_place = decoder.in_place and workload.in_place({}) is not None
 
     def run(
         self,
@@ -45,7 +46,7 @@ class _Stage(Workload):
     ) -> Mapping[str, Array]:
         decoder, state = self._decoder, {} if state is None else state
         if "cache" not in state:
-            kind = InPlaceCache if decoder.in_place else AppendedCache
+            kind = InPlaceCache if self._is_in_place else AppendedCache
             state["cache"] = kind(self._workload, self._tensors, decoder)
         tokens, slots, lengths = inputs[steps.TOKENS], inputs[steps.SLOTS], inputs[steps.LENGTHS]
         given = {name: array for name, array in inputs.items() if name not in steps.INPUTS}

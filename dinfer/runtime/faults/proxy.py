@@ -125,6 +125,19 @@ class _FaultyWorkload(DeviceWorkload, Allocator):
         with self._wrapped.timed(inputs, record) as twin:
             yield _FaultyWorkload(twin, self._faults, self._name)
 
+    def in_place(
+        self, buffers: Mapping[str, tuple[str, Array]]
+    ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]] | None:
+        """Nothing is allocated or copied for such a run, so only the rules for `execute` apply."""
+        if (real := self._wrapped.in_place(buffers)) is None:
+            return None
+
+        def run(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+            made, corrupt = self._faults.apply(Call("execute", self._name), lambda: real(inputs))
+            return {name: _corrupted(array) for name, array in made.items()} if corrupt else made
+
+        return run
+
     def allocate(self, like: Array) -> _Handle:
         return _Handle(self._call("allocate", "", lambda: self._real.allocator.allocate(like)), like)
 

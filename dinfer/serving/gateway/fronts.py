@@ -78,4 +78,4 @@ class Fronts:
 def _read(generation: Generation) -> "Language":
     from dinfer.serving.generation.language import Language
 
-    return Language(generation.files, generation.decoder.max_context)
+    return Language(generation.files, generation.decoder.max_context, generation.abilities.vocabulary)

@@ -23,8 +23,9 @@ class Language:
     is rendered. Those that are then in the text become secret aliases, which alone the tokenizer matches.
     """
 
-    def __init__(self, files: LanguageFiles, max_context: int) -> None:
+    def __init__(self, files: LanguageFiles, max_context: int, vocabulary: int = 2**32) -> None:
         self.max_context, self.end_tokens = max_context, frozenset(files.end_tokens)
+        self._vocabulary = vocabulary
         self._template = files.chat_template and ChatTemplate(files.chat_template, files.special_tokens)
         # Digits pass through a template's filters as they are.
         self._escape, alias = (str(10**20 + secrets.randbelow(10**20)) for _ in range(2))
@@ -93,7 +94,7 @@ class Language:
     def checked(self, tokens: list[int]) -> list[int]:
         """A prompt that a client has encoded."""
         for token in self._fitting(tokens):
-            if not 0 <= token < 2**32 or token in self._aliased or self._tokenizer.id_to_token(token) is None:
+            if token < 0 or token in self._aliased or self._tokenizer.id_to_token(token) is None:
                 raise InputError(f"The prompt has the token {brief(token, 40)}, which the tokenizer lacks.")
         return tokens
 
@@ -124,6 +125,10 @@ class Language:
             raise InputError("The prompt has no tokens.")
         if len(tokens) >= self.max_context:
             raise self.too_long(len(tokens))
+        if (last := max(tokens)) >= self._vocabulary:  # its step would fail, and lose other streams' cache
+            raise InputError(
+                f"The prompt has the token {brief(last, 40)}, but the model has only {self._vocabulary}."
+            )
         return tokens
 
 

@@ -22,11 +22,17 @@ if TYPE_CHECKING:
     from dinfer.serving.generation.language import Language
 
 _COMPLETION_TOKENS = 16
+# Parsing holds the GIL, so millions of values would stall every stream. Commas are quick to count.
+_SPARE_COMMAS, _COMMAS_PER_TOKEN = 2**16, 8
 # No other is taken, since a template may make a special token of a role.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 def read_order(body: str, is_chat: bool, model: str, language: "Language") -> Order:
+    if (commas := body.count(",")) > _SPARE_COMMAS + _COMMAS_PER_TOKEN * language.max_context:
+        raise InputError(
+            f"The body has {commas} commas, but the context holds {language.max_context} tokens."
+        )
     fields = read_object("The body", body)
     fields.pop("model", None)
     if not isinstance(options := fields.pop("stream_options", {}), dict):

@@ -39,7 +39,13 @@ class Stream(ABC):
         self.random = random.Random(sampling.seed)
         self.draw = self.random.random()
         """For the next token. It stays until that has been chosen, so a replay changes nothing."""
-        self.failures = 0
+        self.losses = self.failures = 0
+        """Since its last token: the steps that have lost their worker, and those that have failed."""
+
+    @property
+    def is_suspect(self) -> bool:
+        """It then runs alone, so that it takes no other with it again. One death is seldom its fault."""
+        return self.failures > 0 or self.losses > 1
 
     @abstractmethod
     def is_cancelled(self) -> bool: ...
@@ -155,8 +161,7 @@ class _Group:
             if slot in self._reading and not self._unread(slot):
                 self._reading.remove(slot)
                 self._rows.append(slot)
-        # One whose step has failed runs alone, so that it takes no other with it again.
-        joined = [slot for slot in self._rows if self._abilities.joins and not self._streams[slot].failures]
+        joined = [slot for slot in self._rows if self._abilities.joins and not self._streams[slot].is_suspect]
         for slots in [joined, *([slot] for slot in self._rows if slot not in joined)]:
             if slots and slots[0] in self._rows:
                 self._step(slots, 1)
@@ -183,7 +188,7 @@ class _Group:
 
     def _give(self, slot: int, stream: Stream, token: int) -> None:
         stream.tokens.append(token)
-        stream.draw, stream.failures = stream.random.random(), 0
+        stream.draw, stream.losses, stream.failures = stream.random.random(), 0, 0
         failure = BackendError("The model gave logits that are not numbers.") if token < 0 else None
         try:
             if not failure and stream.take(token) and len(stream.tokens) < stream.most:
@@ -200,8 +205,11 @@ class _Group:
         self._reading, self._rows = deque(self._streams), []
         for slot in failed:
             stream = self._streams[slot]
-            stream.failures += 1
-            if stream.failures >= (_MOST_LOSSES if isinstance(error, UnavailableError) else _MOST_FAILURES):
+            if isinstance(error, UnavailableError):
+                stream.losses += 1
+            else:
+                stream.failures += 1
+            if stream.losses >= _MOST_LOSSES or stream.failures >= _MOST_FAILURES:
                 self._end(slot, error)
         if self._streams:
             logger.warning("Replaying %d streams, whose cache is lost: %s", len(self._streams), error)

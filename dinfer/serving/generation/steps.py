@@ -24,6 +24,8 @@ class Abilities(NamedTuple):
     """The most tokens of one stream in a step."""
     joins: bool
     """Whether streams of different lengths may share a step."""
+    vocabulary: int
+    """The tokens that it knows. Its tokenizer may have more, or fewer."""
 
 
 class Steps:
@@ -80,9 +82,9 @@ def find_abilities(executor: _core.Executor, routed: _core.Plan, decoder: Decode
     if not np.isfinite(expected.max()):
         raise ModelError("The decoder gives logits that are not numbers.")
     if decoder.mixes_tokens:
-        return Abilities(decoder.max_context, joins=False)
+        return Abilities(decoder.max_context, joins=False, vocabulary=len(expected))
     piece = PIECE if len(tokens) == 4 and agrees(([0], [tokens[:2]]), ([0], [tokens[2:]])) else 1
     longer = singly(1, list(range(7, 7 + min(12, decoder.max_context - 1))))
     together = *singly(0, tokens[:-1]), *longer, ([0, 1], [tokens[-1:], [3]])
     may_pad = decoder.max_streams > 1 and decoder.mask and (decoder.in_place or decoder.positions)
-    return Abilities(piece, bool(may_pad) and agrees(*together))
+    return Abilities(piece, bool(may_pad) and agrees(*together), len(expected))

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 TEXT_INPUT, TEXT_OUTPUT, CHAT, SETTINGS = "text_input", "text_output", "chat", "sampling_parameters"
 FINISH_REASON, INPUT_TOKENS, OUTPUT_TOKENS = "finish_reason", "num_input_tokens", "num_output_tokens"
 
+_LONGEST_SETTINGS = 2**17  # every stream waits while they are parsed
+
 _OPTIONAL: Mapping[str, Any] = {
     "max_tokens": np.int32,
     "temperature": np.float32,
@@ -56,8 +58,9 @@ def read_order(
     fields = {
         key: value for key, value in parameters.items() if key != "id" and not key.startswith("triton_")
     }
-    packed = given.pop(SETTINGS, fields.pop(SETTINGS, "{}"))
-    fields = without_nulls(fields | read_object(repr(SETTINGS), str(packed)) | given)
+    if len(packed := str(given.pop(SETTINGS, fields.pop(SETTINGS, "{}")))) > _LONGEST_SETTINGS:
+        raise InputError(f"{SETTINGS!r} may have {_LONGEST_SETTINGS} characters, not {len(packed)}.")
+    fields = without_nulls(fields | read_object(repr(SETTINGS), packed) | given)
     text, is_chat = fields.pop(TEXT_INPUT), take_flag(fields, CHAT)
     streams = take_flag(fields, "stream", True) and not is_whole
     echo = "" if take_flag(fields, "exclude_input_in_output", True) else text

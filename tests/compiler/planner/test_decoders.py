@@ -5,11 +5,13 @@ import re
 import numpy as np
 import pytest
 
+from dinfer.backend import Device
 from dinfer.ir.dialects.files import read_model
 from dinfer.loading import load_hosts
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.serving.generation.local import open_decoder
 from dinfer.serving.generation.reading import read_decoder
+from dinfer_workers.backends.onnxruntime.backend import OnnxRuntimeBackend
 from tests.support import decoders
 from tests.support.command import command
 from tests.support.decoders import HEAD, HIDDEN, KINDS, KV_HEADS
@@ -75,6 +77,15 @@ def test_the_plan_shows_the_cache_of_every_gateway(exported, kind):
         held = stage["cache_bytes"] * (1 if kind == "genai" else 1.5)
         assert held + scores_of_a_piece < stage["memory_bytes"] < 3 * held
     assert "3 streams of 4,096 tokens" in command(line).out
+
+
+def test_a_backend_that_cannot_write_in_place_has_room_for_the_cache_twice(exported, monkeypatch):
+    line = f"plan {exported['genai']} --generate --json"
+    (usual,) = command(line).json["stages"]
+    monkeypatch.setattr(OnnxRuntimeBackend, "device", lambda _: Device("gpu"))
+    plan = command(line).json
+    assert plan["stages"][0]["memory_bytes"] == usual["memory_bytes"] + usual["cache_bytes"]
+    assert not plan["generation"]["in_place"]
 
 
 def test_worker_memory_counts_the_cache(exported):

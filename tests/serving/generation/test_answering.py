@@ -184,6 +184,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(language, kind, body):
     assert key in str(request.error)
 
 
+def test_what_would_take_long_to_parse_is_refused_unread(language):
+    assert "the context holds 100 tokens" in str(by_openai(language, metadata=[0] * 100_000).error)
+    packed = strings(json.dumps({"metadata": [0] * 100_000}))
+    assert "131072 characters" in str(by_triton(language, {"sampling_parameters": packed}).error)
+    longest = json.dumps({"stop": ["😀" * 256] * 32})
+    assert by_triton(language, sampling_parameters=longest).error is None
+
+
 def test_tritons_settings_come_in_three_ways(language):
     inputs = {
         "temperature": np.float32([0.7]),

@@ -166,3 +166,12 @@ def test_a_template_has_what_transformers_gives_it():
 def test_a_chat_that_cannot_be_rendered(template, error, words):
     with pytest.raises(error, match=words):
         language(template).encode_chat(chat("<s>"))
+
+
+def test_a_token_that_only_the_tokenizer_has_is_refused_before_any_step():
+    files = LanguageFiles(json.dumps(TOKENIZER), ROLES, {"bos_token": "<s>"}, (2,))
+    short, last = Language(files, 500, vocabulary=len(WORDS) - 1), len(WORDS) - 1
+    assert short.checked([last - 1]) == [last - 1]
+    for encode, prompt in (short.encode, "bab"), (short.encode_chat, chat("bab")), (short.checked, [last]):
+        with pytest.raises(InputError, match=f"the token {last}, but the model has only {last}"):
+            encode(prompt)

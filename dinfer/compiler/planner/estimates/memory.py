@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 
+from dinfer.backend import Device
 from dinfer.compiler.planner.carried import CarriedLayers
 from dinfer.compiler.planner.estimates.costs import Costs
 from dinfer.compiler.planner.settings import Constraints
@@ -38,6 +39,7 @@ class Room:
         costs: Callable[[], Costs],
         constraints: Constraints,
         reported: Callable[[str], int | None],
+        device: Callable[[str], Device],
     ) -> None:
         """The memory of a backend's worker is the less of what the user has given and what it reports."""
         given = self._given = constraints.worker_memory
@@ -48,7 +50,8 @@ class Room:
         self._gateways = constraints.gateways
         tokens = decoder.max_streams * decoder.max_context if decoder else 0
         self._caches = {state.after: tokens * token_bytes(graph, [state]) for state in graph.state if decoder}
-        self._whole = _need(graph.weights(), 0) + self._for_caches([Unit(list(graph.layers))])
+        self._device, self._all_weights = cache(device), _need(graph.weights(), 0)
+        self._whole = cache(lambda x: self._all_weights + self._for_caches([Unit(list(graph.layers))], x))
 
     def usable(self, backend: str) -> int | None:
         """What a worker has for models."""
@@ -61,30 +64,36 @@ class Room:
         if usable is None:
             return True
         is_plain = self._given is None and requests == 1 and self._decoder is None
-        if is_plain and copies * self._whole + _AMPLE_BYTES <= usable:
+        if is_plain and copies * self._all_weights + _AMPLE_BYTES <= usable:
             return True
-        return copies * (self._whole + requests * self._tensor_bytes) <= usable
+        return copies * (self._whole(backend) + requests * self._tensor_bytes) <= usable
 
     @cached_property
     def _tensor_bytes(self) -> int:
         return _need((), _largest_tensor(self._costs(), [Unit(list(self._graph.layers))]))
 
-    def need(self, units: Sequence[Unit], costs: Costs) -> int:
+    def need(self, units: Sequence[Unit], costs: Costs, backend: str) -> int:
         weights = (weight for unit in units for weight in self._weights_of(unit))
-        return _need(weights, _largest_tensor(costs, units)) + self._for_caches(units)
+        return _need(weights, _largest_tensor(costs, units)) + self._for_caches(units, backend)
 
     def cache_bytes(self, units: Iterable[Unit]) -> int:
         """Of a decoder, for the streams of all gateways."""
         written = (name for unit in units for layer in unit.layers for name in layer.writes)
         return self._gateways * sum(self._caches.get(name, 0) for name in written) if self._caches else 0
 
-    def _for_caches(self, units: Iterable[Unit]) -> int:
+    def copies_cache(self, backend: str) -> bool:
+        decoder = self._decoder
+        return decoder is not None and not (decoder.in_place and self._device(backend).caches_in_place)
+
+    def _for_caches(self, units: Iterable[Unit], backend: str) -> int:
         """A step that appends to its streams' cache has it twice, and a step is for one gateway's streams."""
         held = self.cache_bytes(units)
-        return held if self._decoder is None or self._decoder.in_place else held + held // self._gateways
+        return held + held // self._gateways if held and self.copies_cache(backend) else held
 
     def fits(self, units: Sequence[Unit], backend: str) -> bool:
-        return self.is_roomy(backend) or self.need(units, self._costs()) <= (self.usable(backend) or 0)
+        return self.is_roomy(backend) or self.need(units, self._costs(), backend) <= (
+            self.usable(backend) or 0
+        )
 
     def least_stages(self, units: Sequence[Unit], backend: str) -> int:
         return parts_from(self.reaches(units, backend))[0]
@@ -96,7 +105,7 @@ class Room:
         weights = list(map(self._weights_of, units))
         free = (self.usable(backend) or 0) - _need((), _largest_tensor(self._costs(), units))
         second_copy = _second_copy(self._largest_weight(units))
-        caches = [0, *itertools.accumulate(self._for_caches([unit]) for unit in units)]
+        caches = [0, *itertools.accumulate(self._for_caches([unit], backend) for unit in units)]
         held: Counter[Weight] = Counter()
         ends, end, size = [], 0, 0
         for start, own in enumerate(weights):
@@ -130,10 +139,13 @@ class Room:
 
     def _too_large(self, units: Sequence[Unit], backend: str) -> NoRoom:
         costs = self._costs()
-        unit = max(units, key=lambda each: self.need([each], costs))
-        layer = max(unit.layers, key=lambda each: self.need([Unit([each])], costs))
+        unit = max(units, key=lambda each: self.need([each], costs, backend))
+        layer = max(unit.layers, key=lambda each: self.need([Unit([each])], costs, backend))
         tensor, weight = _largest_tensor(costs, units), self._largest_weight(units)
-        most = max(_need(self._weights_of(each), tensor, weight) + self._for_caches([each]) for each in units)
+        most = max(
+            _need(self._weights_of(each), tensor, weight) + self._for_caches([each], backend)
+            for each in units
+        )
         needed = min(most + _PROCESS_BYTES, int(most / (1 - _PROCESS_SHARE))) + 2
         bonded = f", with the {len(unit.layers) - 1} that must stay with it," if len(unit.layers) > 1 else ""
         advice = " A smaller --max-context or --max-streams needs less." if self._decoder else ""

@@ -89,11 +89,13 @@ class Device(_message.Message):
     FEATURE_LEVEL_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     RELATIVE_SPEED_FIELD_NUMBER: _builtins.int
+    CACHES_IN_PLACE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     feature_level: _builtins.int
     memory_bytes: _builtins.int
     relative_speed: _builtins.float
     """Against a tuned engine on one core."""
+    caches_in_place: _builtins.bool
     def __init__(
         self,
         *,
@@ -101,10 +103,11 @@ class Device(_message.Message):
         feature_level: _builtins.int | None = ...,
         memory_bytes: _builtins.int | None = ...,
         relative_speed: _builtins.float | None = ...,
+        caches_in_place: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level", "_memory_bytes", b"_memory_bytes", "_relative_speed", b"_relative_speed", "feature_level", b"feature_level", "memory_bytes", b"memory_bytes", "relative_speed", b"relative_speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level", "_memory_bytes", b"_memory_bytes", "_relative_speed", b"_relative_speed", "feature_level", b"feature_level", "memory_bytes", b"memory_bytes", "name", b"name", "relative_speed", b"relative_speed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level", "_memory_bytes", b"_memory_bytes", "_relative_speed", b"_relative_speed", "caches_in_place", b"caches_in_place", "feature_level", b"feature_level", "memory_bytes", b"memory_bytes", "name", b"name", "relative_speed", b"relative_speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__feature_level: _TypeAlias = _typing.Literal["feature_level"]  # noqa: Y015
     _WhichOneofArgType__feature_level: _TypeAlias = _typing.Literal["_feature_level", b"_feature_level"]  # noqa: Y015

@@ -194,6 +194,18 @@ function ensembleColumns(model) {
   return columns;
 }
 
+function streamsLine({ generation: streams }) {
+  if (!streams) return null;
+  const figures = [
+    `${count(streams.running)} of ${plural(streams.max_streams, "stream")} running, ${count(streams.waiting)} waiting`,
+    `${plural(streams.cached_tokens, "token")} in the cache (${bytes(streams.cached_bytes)})`,
+    `${plural(streams.generated_tokens, "token")} generated`,
+    `on average ${duration(streams.mean_first_token_seconds * 1e9 || NaN)} to the first`,
+    `${figure(streams.mean_tokens_per_second || NaN)} tokens/s for a stream`,
+  ];
+  return make("p", figures.join(" \u00b7 "));
+}
+
 function planRow(model) {
   const stages = (model.plan.stages ?? []).flatMap((stage, index) => [
     make("div.arrow", stage.boundary_bytes ? bytes(stage.boundary_bytes) : null),
@@ -203,6 +215,7 @@ function planRow(model) {
   const cell = make(
     "td",
     make("div.flow", tensorBox(model.inputs), ...parts, make("div.arrow"), tensorBox(model.outputs)),
+    streamsLine(model),
     ...model.notes.map((note) => make("p.warn", note)),
     ...(model.plan.notes ?? []).map((note) => make("p.quiet", note)),
     model.sequences ? make("p.quiet", `${plural(model.sequences, "sequence")} open`) : null,

@@ -13,6 +13,7 @@ from onnx import TensorProto
 from dinfer.backend import (
     Backend,
     BackendError,
+    Device,
     Graph,
     InputError,
     Layer,
@@ -66,6 +67,9 @@ class OnnxRuntimeBackend(Backend):
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self.provider = Provider(libraries=load_libraries(self.options["custom_ops"]))
+
+    def device(self) -> Device:
+        return Device("cpu", caches_in_place=True)
 
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         if subgraph.dialect == "tflite":
@@ -205,9 +209,9 @@ class _Session(Workload):
 
     def in_place(
         self, buffers: Mapping[str, tuple[str, Array]]
-    ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]]:
+    ) -> Callable[[Mapping[str, Array]], Mapping[str, Array]] | None:
         if self._session.get_providers()[0] != CPU:  # a device cannot write to these buffers
-            return super().in_place(buffers)
+            return None
         binding, written = self._session.io_binding(), {output for output, _ in buffers.values()}
         others = [name for name in self._outputs if name not in written]
         for name in others:  # first, so that they are the first of its outputs
@@ -221,17 +225,17 @@ class _Session(Workload):
             for name in self._subgraph.inputs:
                 if name not in buffers:
                     binding.bind_cpu_input(name, inputs[name])
-            for name in others:  # or the last run's would be written over, and might have another shape
-                binding.bind_output(name)
             try:
                 self._session.run_with_iobinding(binding)
+                values = binding.get_outputs_as_ortvaluevector()
+                return {name: values[place].numpy().copy() for place, name in enumerate(others)}
             except Exception as error:
                 raise BackendError(explain(error)) from None
             finally:
                 for name in inputs.keys() & self._subgraph.inputs:  # which may hold a lease
                     binding.bind_cpu_input(name, np.empty(0, inputs[name].dtype))
-            values = binding.get_outputs_as_ortvaluevector()
-            return {name: values[place].numpy().copy() for place, name in enumerate(others)}
+                for name in others:  # or each binding would keep its logits, and the next run must fit them
+                    binding.bind_output(name)
 
         return run
 
