@@ -113,8 +113,12 @@ class Deployment:
         return self._loop.wait(find)
 
     def has_any(self, resource: str) -> bool:
+        return self.least_of(resource) > 0
+
+    def least_of(self, resource: str) -> float:
+        """Among the nodes that have any."""
         nodes = self._processes.launcher.cluster((), patient=False).nodes
-        return any(node.total.get(resource) for node in nodes.values())
+        return min(filter(None, (node.total.get(resource, 0) for node in nodes.values())), default=0)
 
     def wire(
         self, plan: Plan, name: str, version: str, fallbacks: Sequence[BackendChoice]

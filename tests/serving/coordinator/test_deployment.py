@@ -9,13 +9,19 @@ import pytest
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import Error, UnavailableError
+from dinfer.ir.dialects.files import read_model
+from dinfer.runtime.load_settings import LoadSettings
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.launchers import ThreadLauncher
+from dinfer.serving.coordinator.models.install import Planning
+from dinfer.serving.coordinator.placement.resources import CPU, Cluster, Node
 from dinfer.serving.coordinator.processes import Processes
 from dinfer.serving.coordinator.remote_driver import RemoteDriver
 from dinfer.serving.coordinator.standalone import Remotes
 from dinfer.serving.gateway.catalogue import Catalogue
+from dinfer.serving.generation.reading import read_decoder
 from dinfer.serving.remote_hosts import OwnGateway
+from tests.support.decoders import export
 
 MOCK = BackendChoice("mock", "mock")
 
@@ -79,3 +85,21 @@ def test_a_gateway_that_cannot_take_its_routes_fails_the_start(deployment, monke
     monkeypatch.setattr(OwnGateway, "update", update)
     with pytest.raises(Error, match="lacks a library"):
         deployment.offer(Catalogue())
+
+
+@pytest.mark.parametrize(
+    ("options", "threads"),
+    [({}, 6), ({"replicas": 2}, 3), ({"resources": {"onnxruntime.CPU": 2}}, 2), ({"threads": 4}, 4)],
+)
+def test_a_decoder_takes_the_cores_of_a_clusters_smallest_node(
+    deployment, tmp_path, monkeypatch, options, threads
+):
+    nodes = {name: Node({CPU: cores}, {CPU: cores}) for name, cores in (("", 6), ("head", 0), ("large", 32))}
+    monkeypatch.setattr(ThreadLauncher, "cluster", lambda *_, **__: Cluster(nodes))
+    file, settings = (
+        export(tmp_path, blocks=2) / "model.onnx",
+        LoadSettings().overridden({"stages": 2, **options}),
+    )
+    graph, _ = read_decoder(file, read_model(file), settings)
+    with contextlib.closing(Planning(deployment, graph, settings, cores=None, served=True)) as planning:
+        assert [stage.threads for stage in planning.plan().stages] == [threads] * 2

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,13 +10,14 @@ from dinfer.compiler.planner import Plan
 from dinfer.compiler.planner.place import size_for_one_machine
 from dinfer.errors import LayersFailed
 from dinfer.ir.graph import Graph
+from dinfer.ir.graph.decoder import decoder_of
 from dinfer.measure.tuning import choose_plan
 from dinfer.runtime.advisors import Advisors
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.bench import WorkerBench
-from dinfer.serving.coordinator.placement.resources import resources_by_backend
+from dinfer.serving.coordinator.placement.resources import CPU, Resources, resources_by_backend
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class Planning:
         self._lineup = deployment.remotes.line_up(graph, settings)
         choices = {choice.name: choice for choice in self._lineup.choices}
         resources = resources_by_backend(settings.resources, self._lineup.choices, deployment.remotes.workers)
+        if cores is None and decoder_of(graph) and not (settings.threads or settings.saved):
+            self._settings = replace(settings, threads=_threads_on_a_cluster(deployment, settings, resources))
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(deployment.planning(resources, self._lineup.searched))
         self.advisors = Advisors(lambda backend: deployment.any_worker(choices[backend]), settings.fallback)
@@ -52,6 +55,15 @@ class Planning:
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _threads_on_a_cluster(
+    deployment: Deployment, settings: LoadSettings, resources: Mapping[str, Resources]
+) -> int:
+    """Of a decoder, whose stream goes no faster for more replicas. They may all come to share a node."""
+    given = [each[CPU] for each in resources.values() if each.get(CPU)]
+    replicas = settings.max_replicas or settings.replicas or 1
+    return max(int(min(given, default=deployment.least_of(CPU) / replicas)), 1)
 
 
 def install(
