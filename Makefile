@@ -8,6 +8,7 @@ PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 DINFER_FUZZ_ROUNDS ?= 100000
 # Only the benchmarks need the servers that dinfer is compared with.
 PEERS := .venv/environments/triton/installed .venv/environments/ray-serve/installed
+GENAI := .venv/environments/genai/installed
 CONTENDERS := benchmarks/contenders
 PIN_PEER := $(BIN)/uv pip compile --quiet --python-platform x86_64-manylinux_2_35 --python-version 3.11 \
 	--no-header --no-annotate
@@ -16,7 +17,7 @@ BENCHMARKS ?= $(filter-out measuring,$(basename $(notdir $(wildcard benchmarks/*
 # The tests start hundreds of processes, and each would compile dinfer again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install parts compilers core demo test test-slow fuzz lint format protos operators pins peers bench
+.PHONY: install parts compilers core demo test test-slow fuzz lint format protos operators pins peers genai bench
 
 # The core compiles while the libraries download.
 install: compilers
@@ -97,15 +98,21 @@ pins: install
 		--constraints requirements.txt --output-file $(CONTENDERS)/requirements-ray-serve.txt
 	{ grep -E '^(ai-edge-litert|onnxruntime)==' requirements.txt; echo 'numpy<2'; echo nvidia-pytriton; } \
 		| $(PIN_PEER) - --no-deps --output-file $(CONTENDERS)/requirements-triton.txt
+	printf '%s\n' onnxruntime onnxruntime-genai | $(PIN_PEER) - \
+		--constraints requirements.txt --output-file $(CONTENDERS)/requirements-genai.txt
+	printf '%s\n' onnx-ir onnxruntime-genai onnxscript torch transformers | $(PIN_PEER) - \
+		--constraints $(CONTENDERS)/requirements-genai.txt --output-file $(CONTENDERS)/requirements-genai-builder.txt
 
 peers: $(PEERS)
 	scripts/install_perf_analyzer.sh
 
-$(PEERS): .venv/environments/%/installed: $(CONTENDERS)/requirements-%.txt | .venv/libraries
+genai: $(GENAI)
+
+$(PEERS) $(GENAI): .venv/environments/%/installed: $(CONTENDERS)/requirements-%.txt | .venv/libraries
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) install --quiet --no-deps --only-binary :all: --requirement $<
 	touch $@
 
-bench: install $(if $(filter peers,$(BENCHMARKS)),peers)
+bench: install $(if $(filter peers,$(BENCHMARKS)),peers) $(if $(filter generation,$(BENCHMARKS)),genai)
 	@failed=; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; done; \
 		[ -z "$$failed" ] || { echo "Failed, or missed a target:$$failed" >&2; exit 1; }

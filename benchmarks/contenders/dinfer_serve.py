@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import numpy as np
 import dinfer
 from contenders.judging import allowing_another_engine
 from contenders.models import Model
-from contenders.processes import running
+from contenders.processes import Program, running
 from contenders.server import Server
 
 _COMMAND = Path(sys.executable).with_name("dinfer")
@@ -29,9 +29,17 @@ def start(
 
 @contextlib.contextmanager
 def serving(source: Path, *flags: object, cache: Path | None = None) -> Iterator[Server]:
-    command = [_COMMAND, "serve", source, "--grpc-port", 0, "--json", *flags]
-    with running(command, {"DINFER_CACHE": str(cache)} if cache else {}) as program:
-        yield Server(program, json.loads(program.read_line())["address"])
+    with started(source, *flags, variables={"DINFER_CACHE": str(cache)} if cache else {}) as (program, ready):
+        yield Server(program, ready["address"])
+
+
+@contextlib.contextmanager
+def started(
+    source: Path, *flags: object, variables: Mapping[str, str] | None = None
+) -> Iterator[tuple[Program, dict[str, str]]]:
+    """With the addresses that it prints."""
+    with running([_COMMAND, "serve", source, "--grpc-port", 0, "--json", *flags], variables) as program:
+        yield program, json.loads(program.read_line())
 
 
 @contextlib.contextmanager
