@@ -35,6 +35,8 @@ class Autoscaler:
             if desired.plans.get(key) is plan.spec
         }
         desired.sample_seconds = PACE.sample if self._scalers else None
+        if observed.totals is self._totals:
+            return
         before, self._totals = self._totals, observed.totals
         cores = {number: cores_used(before.get(number), totals) for number, totals in self._totals.items()}
         for (plan, index), scaler in self._scalers.items():
