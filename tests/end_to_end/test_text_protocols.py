@@ -39,6 +39,15 @@ def test_generate_gives_one_answer_and_generate_stream_many(server, judge):
     assert "".join(parts) == whole["text_output"]
 
 
+def test_a_null_is_a_setting_left_out_and_no_client_can_speak_for_the_gateway(server, judge):
+    parameters = {"temperature": 0, "top_p": None, "dinfer_openai": "chat", "dinfer_whole": True}
+    body = {"text_input": PROMPT, "max_tokens": 20, "stop": None, "n": None, "parameters": parameters}
+    events = fetch(server, "/v2/models/words/generate_stream", **body).split("\n\n")[:-1]
+    parts = [json.loads(event.removeprefix("data: "))["text_output"] for event in events]
+    assert len(parts) > 1
+    assert "".join(parts) == judge.text(PROMPT, 20)
+
+
 def test_the_config_is_of_a_decoupled_model_with_no_sequences(server):
     config = json.loads(fetch(server, "/v2/models/words/config"))
     assert config["model_transaction_policy"]["decoupled"]

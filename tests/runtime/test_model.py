@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -133,7 +134,8 @@ def test_independent_branches_run_at_once_and_leave_no_thread(tmp_path, monkeypa
     )
     with monkeypatch.context() as patch:
         meeting = threading.Barrier(2, timeout=20)  # in place of the mocks' sleep
-        patch.setattr(time, "sleep", lambda _seconds: meeting.wait())
+        clock = SimpleNamespace(**vars(time) | {"sleep": lambda _seconds: meeting.wait()})
+        patch.setattr("dinfer_workers.backends.mock.backend.time", clock)
         assert model.run({"x": [-1, 2]})["y"].tolist() == [2, 0]
     assert run_threads() - threads
     del model

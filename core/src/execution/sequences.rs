@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -16,6 +16,10 @@ use super::retry::Retry;
 use crate::error::{Code, Error, Kind, Result};
 use crate::tensor::{Name, Values, find};
 use crate::wording::{quoted, seconds};
+
+/// Hosts know a sequence by its driver and its number, and a driver has several `Sequences`: a gateway keeps its
+/// clients' apart from those of text generation.
+static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum SequenceId {
@@ -84,7 +88,6 @@ struct State<T> {
     /// The latest of each model and id that has ended, while it still has steps.
     closing: HashMap<(Name, SequenceId), u64>,
     by_host: HashMap<Name, usize>,
-    next_number: u64,
     /// Those that have ended, and whose hosts are yet to be told.
     freed: Vec<(u64, Sequence<T>)>,
 }
@@ -108,7 +111,7 @@ pub struct Turn<T> {
 impl<T: Clone> Sequences<T> {
     pub fn new(executor: Arc<Executor>) -> Arc<Self> {
         let (all, open, closing, by_host, freed) = Default::default();
-        let state = State { all, open, closing, by_host, next_number: 0, freed };
+        let state = State { all, open, closing, by_host, freed };
         Arc::new(Self { executor, state: Mutex::new(state) })
     }
 
@@ -227,10 +230,10 @@ impl<T> State<T> {
         // A program knows a sequence only by its id, so one that has the id of another comes after that.
         let earlier = self.closing.get(&(plan.wiring.model.clone(), id.clone())).copied();
         let latest_step = earlier.and_then(|earlier| self.get(earlier).latest_step.take());
-        self.next_number += 1;
+        let number = NEXT_NUMBER.fetch_add(1, SeqCst);
         for (member, _) in &members {
             member.sequences.fetch_add(1, SeqCst);
-            self.open.entry((member.wiring.model.clone(), id.clone())).or_default().push(self.next_number);
+            self.open.entry((member.wiring.model.clone(), id.clone())).or_default().push(number);
         }
         let sequence = Sequence {
             id: id.clone(),
@@ -244,8 +247,8 @@ impl<T> State<T> {
             is_closed: false,
             loss: None,
         };
-        self.all.insert(self.next_number, sequence);
-        Ok(self.next_number)
+        self.all.insert(number, sequence);
+        Ok(number)
     }
 
     fn close_where(&mut self, is_due: impl Fn(&Sequence<T>) -> bool) {

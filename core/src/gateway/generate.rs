@@ -63,7 +63,7 @@ async fn begin(
         let parsed = gateway.find(&name, &version).map(|model| {
             let mut request = json::parse_request(&body, &model)?;
             if model.policy.generates && !streams {
-                request.parameters.set_any(WHOLE, Parameter::Bool(true));
+                request.parameters.set_reserved(WHOLE, Parameter::Bool(true));
             }
             Ok::<_, Error>(request)
         });

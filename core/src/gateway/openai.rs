@@ -44,7 +44,7 @@ pub async fn complete(
         ..Input::default()
     };
     let mut request = Request { model, inputs: vec![input], raw: vec![data.into()], ..Request::default() };
-    request.parameters.set_any(KIND, Parameter::Text(kind.into()));
+    request.parameters.set_reserved(KIND, Parameter::Text(kind.into()));
     let (inference, budget) = (gateway.begin(request, None, &http.head.headers), http.budget.clone());
     drop((body, read));
 

@@ -21,6 +21,9 @@ const LONGEST_SEQUENCE_ID: usize = 256;
 /// Of a request's own parameters, which only a program can use.
 const MOST_CUSTOM: usize = 256;
 
+/// A client's parameters whose names begin so reach no program.
+const RESERVED: [&str; 2] = ["triton_", "dinfer_"];
+
 /// Others are for programs, and clients send some unasked.
 const KNOWN: [&str; 13] = [
     "priority",
@@ -66,9 +69,14 @@ impl Parameters {
     pub fn set_any(&mut self, key: &str, value: Parameter) {
         if KNOWN.contains(&key) {
             self.set(key, value);
-        } else if self.custom.len() <= MOST_CUSTOM && !key.starts_with("triton_") {
+        } else if self.custom.len() <= MOST_CUSTOM && !RESERVED.iter().any(|start| key.starts_with(start)) {
             self.custom.push((key.into(), value));
         }
+    }
+
+    /// For the gateway's own word to a program, which no client can give.
+    pub fn set_reserved(&mut self, key: &'static str, value: Parameter) {
+        self.custom.push((key.into(), value));
     }
 
     /// Those that the protocol gives no meaning, as a JSON object.

@@ -131,6 +131,17 @@ fn a_sequence_never_goes_on_without_its_state() {
 }
 
 #[test]
+fn two_sets_of_sequences_on_one_driver_share_no_state() {
+    let mut model = Folding::new(1, 9);
+    let mut other = Sequences::new(model.rig.executor.clone());
+    assert_eq!(model.step(7, Start::Yes, 1).unwrap(), 1);
+    std::mem::swap(&mut model.sequences, &mut other);
+    assert_eq!(model.run(model.enter(7, Start::Yes, true), 5).unwrap(), 5);
+    std::mem::swap(&mut model.sequences, &mut other);
+    assert_eq!(model.step(7, Start::No, 2).unwrap(), 12);
+}
+
+#[test]
 fn state_does_not_outlive_a_link_that_is_remade_during_its_step() {
     let (mut model, gate) = (Folding::new(1, 1), Gate::default());
     let own = gate.clone();
@@ -156,7 +167,7 @@ fn the_state_of_a_step_that_comes_after_its_link_is_remade_is_freed_at_a_ping_an
     model.step(1, Start::Yes, 1).unwrap();
     // As the host of an earlier stage would send it.
     let id = RequestId { driver: "driver".into(), number: 0, attempt: 0 };
-    let sequence = Some(SequenceStep { number: 99, continues: false });
+    let sequence = Some(SequenceStep { number: u64::MAX, continues: false });
     let request = Arc::new(Request { id, plan_id: "model".into(), sequence, ..Request::default() });
     let payload = Payload { values: one("x", 0), ..Payload::default() };
     model.rig.hosts[0].send(Message::Execute(Execute { request, partition: 0, payload }));

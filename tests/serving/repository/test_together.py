@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -32,6 +33,11 @@ def export(folder, number, checksums=False):
             tensor.external_data.add(key="checksum", value=hashlib.sha1(full).hexdigest())
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     return folder
+
+
+def in_place_of_its_pause(patch, action):
+    """Only its own, since a server's threads in this process sleep too."""
+    patch.setattr(together, "time", SimpleNamespace(time=time.time, sleep=action))
 
 
 class Served:
@@ -163,7 +169,7 @@ def test_a_start_reads_nothing_if_the_rest_of_a_copy_comes_soon(aged, monkeypatc
     shorten(timers.COPY_PAUSE, 60)
     aged.copy(2, *first)
     with monkeypatch.context() as patch:
-        patch.setattr(time, "sleep", lambda _: aged.copy(2, *set(FILES).difference(first)))
+        in_place_of_its_pause(patch, lambda _: aged.copy(2, *set(FILES).difference(first)))
         with pytest.raises(UnavailableError, match="changed while it was read"):
             aged.start(watch)
     assert aged.start(watch) == {2}
@@ -187,7 +193,7 @@ def test_a_graph_that_was_edited_alone_is_served_whatever_else_is_new_beside_it(
 
 def test_a_start_goes_by_checksums_where_there_are_some(aged, monkeypatch, shorten):
     shorten(timers.COPY_PAUSE, 60)
-    monkeypatch.setattr(time, "sleep", pytest.fail)
+    in_place_of_its_pause(monkeypatch, pytest.fail)
     aged.copy(2, "model.onnx", checksums=True)
     with pytest.raises(ModelError, match="states another checksum for 'a'"):
         aged.start(watch=False)
@@ -201,7 +207,7 @@ def test_a_start_sees_a_file_that_is_being_overwritten_in_place(served):
 
 
 def test_an_ordinary_start_does_not_wait(served, monkeypatch):
-    monkeypatch.setattr(time, "sleep", pytest.fail)
+    in_place_of_its_pause(monkeypatch, pytest.fail)
     served.copy(2, *FILES)
     assert served.start(watch=False) == {2}
 

@@ -29,6 +29,10 @@ pub fn parse_request(body: &[u8], model: &Model) -> Result<Request> {
 }
 
 fn parse_member(reader: &mut Reader<'_>, key: &str, model: &Model, request: &mut Request) -> Result<()> {
+    // Triton refuses a null, but clients of language models send one for each setting that they leave out.
+    if model.policy.generates && reader.is_null()? {
+        return Ok(());
+    }
     let Ok(port) = model.input(key) else {
         let value = parse_parameter(reader, key)?;
         if let ("id", Parameter::Text(id)) = (key, &value) {
