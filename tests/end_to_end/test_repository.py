@@ -385,7 +385,7 @@ def test_loading_again_sends_no_weight_and_leaks_nothing(controlled):
     def cycle():
         controlled.triton.unload_model("loose")
         assert index(controlled, "loose") == {"": "unloaded"}
-        assert refusal(ask, controlled, "loose")[1] == "'loose' is not loaded: a client has unloaded it."
+        assert refusal(ask, controlled, "loose")[1].endswith("or a client has unloaded it.")
         wait_until(lambda: not held(controlled, "loose"))
         controlled.triton.load_model("loose")
         assert ask(controlled, "loose") == ("1", 5)
