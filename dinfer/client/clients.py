@@ -9,7 +9,7 @@ from typing import Any, Self
 import grpc
 
 from dinfer.client import messages
-from dinfer.errors import UsageError
+from dinfer.errors import TokenError, UsageError
 from dinfer.ir.graph import Array
 from dinfer.runtime.wire import rpc
 from dinfer.runtime.wire.address import is_loopback, split_address
@@ -18,9 +18,10 @@ from dinfer.runtime.wire.generated.inference_pb2 import (
     ModelInferRequest,
     ModelInferResponse,
     ModelMetadataRequest,
+    RepositoryModelUnloadRequest,
 )
 from dinfer.runtime.wire.tls import Tls, channel_credentials
-from dinfer.runtime.wire.tokens import checked, configured_token
+from dinfer.runtime.wire.tokens import CONTROL_VARIABLE, checked, configured_token, control_token
 
 _LONGEST_TIMEOUT_SECONDS = 1e7  # gRPC takes a much longer one to have passed already
 
@@ -38,6 +39,7 @@ class _Connection:
         self._metadata = rpc.bearer(
             configured_token() if token is None else token and checked(token, "token=")
         )
+        self._has_own_token = token is not None
         files = tls if isinstance(tls, Tls) else Tls(ca=None if isinstance(tls, bool) else tls)
         self._credentials = channel_credentials(files) if tls else None
         self._begun: set[tuple[str, int | str]] = set()
@@ -67,6 +69,18 @@ class _Connection:
             yield {"timeout": bounded, "metadata": self._metadata}
         except grpc.RpcError as failure:
             raise rpc.to_error(failure, self._address) from None
+
+    @contextlib.contextmanager
+    def _controlling(self, timeout: float | None) -> Iterator[dict[str, Any]]:
+        token = None if self._has_own_token else control_token()
+        try:
+            with self._calling(timeout) as call:
+                yield call | ({"metadata": rpc.bearer(token)} if token else {})
+        except TokenError:
+            raise TokenError(
+                f"{self._address} refused the token. Loading and unloading need its control token, or if it "
+                f"has none its token; set {CONTROL_VARIABLE} to that."
+            ) from None
 
     @contextlib.contextmanager
     def _stepping(
@@ -167,6 +181,25 @@ class Client(_Connection):
         with self._calling(timeout) as call:
             return messages.status_dict(self._control.Status(StatusRequest(), **call))
 
+    def load(
+        self,
+        model: str,
+        *,
+        version: int | str | None = None,
+        replicas: int | tuple[int, int] | str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `dinfer load`. A version or replicas stay pinned until they are given as "default".
+
+        Unless the client was given a `token`, this and `unload` send DINFER_CONTROL_TOKEN if that is set.
+        """
+        with self._controlling(timeout) as call:
+            self._inference.RepositoryModelLoad(messages.load_request(model, version, replicas), **call)
+
+    def unload(self, model: str, *, timeout: float | None = None) -> None:
+        with self._controlling(timeout) as call:
+            self._inference.RepositoryModelUnload(RepositoryModelUnloadRequest(model_name=model), **call)
+
     def close(self) -> None:
         self._closed = True
         self._channel.close()
@@ -232,6 +265,22 @@ class AsyncClient(_Connection):
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         with self._calling(timeout) as call:
             return messages.status_dict(await self._control.Status(StatusRequest(), **call))
+
+    async def load(
+        self,
+        model: str,
+        *,
+        version: int | str | None = None,
+        replicas: int | tuple[int, int] | str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        with self._controlling(timeout) as call:
+            await self._inference.RepositoryModelLoad(messages.load_request(model, version, replicas), **call)
+
+    async def unload(self, model: str, *, timeout: float | None = None) -> None:
+        request = RepositoryModelUnloadRequest(model_name=model)
+        with self._controlling(timeout) as call:
+            await self._inference.RepositoryModelUnload(request, **call)
 
     async def close(self) -> None:
         self._closed = True

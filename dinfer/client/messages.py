@@ -17,6 +17,8 @@ from dinfer.runtime.wire.rpc import MAX_MESSAGE_BYTES
 
 UNLOADED = "unloaded"
 """The problem of a model that waits for a client to load it. It is Triton's word."""
+DEFAULT = "default"
+"""As a load's version or replicas, it leaves those to the model's files and the server's flags again."""
 SEQUENCE_MODELS = "sequence_models"
 """The parameter of a response that lists, as JSON, the models that share a sequence with this one."""
 
@@ -66,6 +68,18 @@ def _positive(what: str, value: Any) -> int:
 
 def version_text(version: int | str | None) -> str:
     return "" if version is None else str(version)
+
+
+def load_request(
+    model: str, version: int | str | None, replicas: int | tuple[int, int] | str | None
+) -> inference_pb2.RepositoryModelLoadRequest:
+    request = inference_pb2.RepositoryModelLoadRequest(model_name=model)
+    if version is not None:
+        request.parameters["version"].string_param = str(version)
+    if replicas is not None:
+        counts = replicas if isinstance(replicas, tuple | list) else [replicas]
+        request.parameters["replicas"].string_param = ":".join(map(str, counts))
+    return request
 
 
 def _as_array(name: str, value: Any) -> Array:

@@ -18,6 +18,10 @@ ModelFile = Annotated[
 ]
 Shapes = Annotated[list[str] | None, flag_of("shapes")]
 TokenFile = Annotated[Path | None, flag_of("token_file")]
+ControlTokenFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Holds the control token, in place of DINFER_CONTROL_TOKEN."),
+]
 WorkerTokenFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Holds the workers' token, in place of DINFER_CONTROL_TOKEN."),
@@ -45,11 +49,18 @@ def split_commas(entries: list[str] | None) -> list[str]:
 
 
 def connect(
-    url: str, token_file: Path | None, tls: bool, cert: Path | None, key: Path | None, ca: Path | None
+    url: str,
+    token_file: Path | None,
+    tls: bool,
+    cert: Path | None,
+    key: Path | None,
+    ca: Path | None,
+    control: bool = False,
 ) -> "Client":
     from dinfer.client import Client
     from dinfer.runtime.wire.tls import Tls
-    from dinfer.runtime.wire.tokens import configured_token
+    from dinfer.runtime.wire.tokens import configured_token, control_token
 
     files = Tls(cert=cert, key=key, ca=ca)
-    return Client(url, token=configured_token(token_file), tls=files if cert or ca else tls)
+    token = (control_token(token_file) if control else None) or configured_token(token_file)
+    return Client(url, token=token, tls=files if cert or ca else tls)

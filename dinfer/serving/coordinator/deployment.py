@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dinfer import timers
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan
-from dinfer.errors import Error, UnavailableError
+from dinfer.errors import Error, UnavailableError, UsageError
 from dinfer.runtime.decoding.steps import as_steps
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring, wire
@@ -23,9 +24,10 @@ from dinfer.serving.coordinator.processes import Processes
 from dinfer.serving.coordinator.recovery.adoption import adopt, fingerprint
 from dinfer.serving.coordinator.recovery.snapshot import Snapshot
 from dinfer.serving.coordinator.scaling.autoscaler import Autoscaler
+from dinfer.serving.coordinator.scaling.pinned import Planned, has_its_replicas, resized
 from dinfer.serving.coordinator.worker_client import WorkerClient
 from dinfer.serving.coordinator.worker_specs import WorkerSpecs
-from dinfer.serving.gateway.catalogue import Catalogue
+from dinfer.serving.gateway.catalogue import Catalogue, Replicas
 from dinfer.serving.gateway.settings import Addresses
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,8 @@ class Deployment:
         desired.gateways, desired.is_balanced = max(gateways, len(observed.gateways)), on_a_cluster
         self._adopted = dict(desired.plans)
         """Those that clients may be using, until the first catalogue is offered."""
+        self._planned: dict[str, Planned] = {}
+        self._pinned: Replicas | None = None
         self._has_started, self._was_in_service = False, bool(snapshot)
         self._loop = ControlLoop(desired, observed, processes.perform, Autoscaler(not on_a_cluster).scale)
 
@@ -65,6 +69,15 @@ class Deployment:
             yield
         finally:
             self._loop.change(_end_reservations)
+
+    @contextlib.contextmanager
+    def pinning(self, replicas: Replicas | None) -> Iterator[None]:
+        """Plans that are added meanwhile get these replicas, whatever they were planned with."""
+        self._pinned = replicas
+        try:
+            yield
+        finally:
+            self._pinned = None
 
     def reserve(self, choice: BackendChoice) -> None:
         """Begins to get a worker for the planner's questions."""
@@ -138,8 +151,10 @@ class Deployment:
     def add(
         self, plan: Plan, wiring: Wiring, specs: Sequence[PartitionSpec], mark: str, settings: LoadSettings
     ) -> Sequence[int]:
-        """Gives the replicas that each stage got. They are routed by now. A failure leaves nothing of it."""
-        key, stages = wiring.plan_id, self._specs.stages(plan, wiring.name, specs, settings)
+        """Gives the replicas that each stage had room for. They are routed. A failure leaves nothing."""
+        key = wiring.plan_id
+        planned = Planned(self._specs.stages(plan, wiring.name, specs, settings), self._specs.given)
+        stages, self._planned[key] = planned.pinned(self._pinned, self._processes.launcher), planned
         partitions = [
             [spec for part, spec in zip(plan.partitions, specs, strict=True) if part.stage == index]
             for index in range(len(stages))
@@ -158,10 +173,48 @@ class Deployment:
         self._round += 1
         self._loop.change(want)
         try:
-            return self._loop.wait(counts)
+            got = self._loop.wait(counts)
         except Error:
             self.remove(key)
             raise
+        return [stage.request.most for stage in planned.stages] if self._pinned else got
+
+    def scale(self, plan_ids: Sequence[str], replicas: Replicas | None) -> None:
+        """Until they have these replicas, or with None the planned ones. A failure changes nothing."""
+        if replicas and all(stage.standalone for key in plan_ids for stage in self._planned[key].stages):
+            raise UsageError("It runs on standalone workers, so its replicas are those that --remote names.")
+        before = self._loop.wait(lambda desired, _: {key: desired.plans[key] for key in plan_ids})
+        try:
+            for key in plan_ids:  # in turn, so that the later ones can share the workers of the first
+                self._resize(key, self._planned[key].pinned(replicas, self._processes.launcher))
+        except Error:
+            self._loop.change(lambda desired, _: desired.plans.update(before))
+            raise
+
+    def _resize(self, plan_id: str, stages: Sequence[StageSpec]) -> None:
+        choices = [stage.request.worker.choice for stage in stages if not stage.standalone]
+        if not choices:
+            return
+        cluster = self._processes.launcher.cluster(choices, patient=True)
+        deadline = time.monotonic() + timers.NEW_NODE.seconds
+
+        def want(desired: Desired, observed: Observed) -> bool:
+            plan = observed.plans[plan_id]
+            desired.plans[plan_id], plan.error = resized(plan, stages, observed, cluster), None
+            plan.retry.reset()
+            return True
+
+        def is_done(_: Desired, observed: Observed) -> bool | None:
+            if has_its_replicas(plan := observed.plans[plan_id]):
+                return True
+            if plan.retry.failures:
+                raise plan.error or UnavailableError("A replica cannot be added. The server's log says why.")
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"The replicas have not started in {timers.NEW_NODE.seconds:.0f} s.")
+            return None
+
+        self._loop.wait(want)  # unlike a change, it can raise
+        self._loop.wait(is_done)
 
     def remove(self, plan_id: str) -> None:
         """For a plan that has not been offered. If it took over from an adopted one, that goes on."""
@@ -193,7 +246,7 @@ class Deployment:
             )
             return (has_started and observed.is_announced(version[0])) or None
 
-        self._adopted = {}
+        self._adopted, self._planned = {}, {key: x for key, x in self._planned.items() if key in offered}
         self._loop.change(want)
         self._loop.wait(is_offered)
         self._has_started = True

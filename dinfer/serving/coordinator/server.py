@@ -16,6 +16,7 @@ from dinfer.compiler.planner.place import size_for_one_machine
 from dinfer.errors import UnavailableError
 from dinfer.machine import available_cores, available_memory
 from dinfer.serving.coordinator.deployment import Deployment
+from dinfer.serving.coordinator.models.commands import ModelControl
 from dinfer.serving.coordinator.models.manager import ModelManager
 from dinfer.serving.coordinator.models.sources import named_models, open_repository, stem_of
 from dinfer.serving.coordinator.models.versions import Defaults
@@ -26,6 +27,7 @@ from dinfer.serving.coordinator.recovery.snapshot import left_running
 from dinfer.serving.coordinator.settings import ServerSettings
 from dinfer.serving.coordinator.standalone import open_remotes
 from dinfer.serving.coordinator.threads import in_background
+from dinfer.serving.gateway.catalogue import Catalogue
 from dinfer.serving.repository import Repository, SingleModel
 
 logger = logging.getLogger(__name__)
@@ -126,16 +128,15 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         try:
             namespace.check_wanted()
             earlier = snapshot.catalogue if gateway.allow_model_control else None
-            manager.load_all(
-                isinstance(repository, SingleModel) or not changes, earlier.requested if earlier else {}
-            )
+            manager.load_all(isinstance(repository, SingleModel) or not changes, earlier or Catalogue())
         except BaseException:
             if deployment.is_left_running and not namespace.is_stopped:
                 logger.warning("%s", left_running(name))
             raise
         launcher.dismiss_probes()
         if changes:
-            in_background("models", lambda: manager.keep_up(gateways.commands))
+            control = ModelControl(manager, repository, deployment)
+            in_background("models", lambda: control.keep_up(gateways.commands))
             cleanup.callback(gateways.commands.put, None)
         server = Server(deployment, name, manager, cleanup)
         namespace.on_stop = server.close

@@ -112,10 +112,27 @@ class Absence(NamedTuple):
         return self.reason != UNLOADED
 
 
+class Replicas(NamedTuple):
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return str(self.least) if self.least == self.most else f"{self.least}:{self.most}"
+
+
+class Pins(NamedTuple):
+    """What clients have set for a model, in place of what its files and the server's flags say."""
+
+    version: str | None = None
+    """The newest to serve."""
+    replicas: Replicas | None = None
+
+
 @dataclass(frozen=True)
 class Catalogue:
     offers: Sequence[Offer] = ()
     absences: Sequence[Absence] = ()
     """What the repository has, but is not served."""
-    requested: Mapping[str, str] = field(default_factory=dict)
-    """For the next coordinator: the models that clients have loaded, each with its config, if it got one."""
+    requested: Mapping[str, tuple[str, Pins]] = field(default_factory=dict)
+    """For the next coordinator, as is the next: the models that clients have loaded, with any config."""
+    unloaded: frozenset[str] = frozenset()

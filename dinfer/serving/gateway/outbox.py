@@ -5,8 +5,8 @@ import itertools
 import logging
 import queue
 import threading
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from dinfer.errors import Error, LimitError
 
@@ -22,6 +22,8 @@ class Command(NamedTuple):
     model: str
     config: str = ""
     """Of a load: JSON to use in place of the model's config.pbtxt."""
+    pins: Mapping[str, Any] = {}
+    """Of a load: the fields of the model's `Pins` to change."""
     with_steps: bool = False
     """Of an unload: whether the models that were loaded only for this one go too."""
 
@@ -58,11 +60,11 @@ class Outbox(logging.Handler):
     def wait_until_taken(self, seconds: float) -> None:
         self._caught_up.wait(seconds)
 
-    async def ask(self, action: Action, model: str, config: str = "", with_steps: bool = False) -> None:
+    async def ask(self, action: Action, model: str, **details: Any) -> None:
         """The coordinator sees a command through even if its client gives up."""
         if len(self._asked) >= _MOST_COMMANDS:
             raise LimitError(f"{_MOST_COMMANDS} loads and unloads are waiting already. Try again later.")
-        command = Command(next(self._numbers), action, model[:1000], config, with_steps)
+        command = Command(next(self._numbers), action, model[:1000], **details)
         outcome: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
         self._asked[command.number] = command, outcome
         self._items.put(command)

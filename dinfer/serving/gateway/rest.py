@@ -88,6 +88,8 @@ class Rest:
             parameter = request.parameters[_expect(key, str, "A key")]
             if key == "config":
                 parameter.string_param = _expect(value, str, "'config'")
+            elif type(value) in (int, str):
+                parameter.string_param = _expect(str(value), str, repr(key[:80]))
         return _json(await self._service.repository_model_load(request, None))
 
     async def _unload(self, http: Request) -> Response:

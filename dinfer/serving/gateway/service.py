@@ -1,12 +1,15 @@
 """The Open Inference Protocol's calls but for inferences, with Triton's extensions. REST calls these too."""
 
+import re
 from importlib.metadata import version
 from typing import Any
 
 from dinfer import _core
+from dinfer.client.messages import DEFAULT
 from dinfer.errors import Error, ForbiddenError, InputError, UnimplementedError, listing
+from dinfer.options.kinds import COUNT_OR_RANGE, Unsuited
 from dinfer.runtime.wire.generated import inference_pb2 as pb
-from dinfer.serving.gateway.catalogue import Absence
+from dinfer.serving.gateway.catalogue import Absence, Replicas
 from dinfer.serving.gateway.metadata import model_config, model_metadata
 from dinfer.serving.gateway.models import Models
 from dinfer.serving.gateway.outbox import Outbox
@@ -15,6 +18,7 @@ _EXTENSIONS = (
     "binary_tensor_data classification model_configuration schedule_policy sequence statistics".split()
 )
 _LONGEST_CONFIG = 1 << 20
+_MOST_REPLICAS = 1024
 
 UNIMPLEMENTED = {
     **dict.fromkeys(
@@ -107,7 +111,7 @@ class InferenceService:
         self, request: pb.RepositoryModelLoadRequest, _context: Any
     ) -> pb.RepositoryModelLoadResponse:
         coordinator = self._control()
-        if others := sorted(request.parameters.keys() - {"config"}):
+        if others := sorted(request.parameters.keys() - {"config", *_PINS}):
             raise UnimplementedError(
                 f"A model is loaded only from the repository's own files, so not with {listing(others, 3)}."
             )
@@ -116,7 +120,12 @@ class InferenceService:
             raise InputError("The parameter 'config' must be a string.")
         if len(config.string_param) > _LONGEST_CONFIG:
             raise InputError(f"The parameter 'config' may have at most {_LONGEST_CONFIG} characters.")
-        await coordinator.ask("load", request.model_name, config=config.string_param)
+        pins = {
+            key: None if (text := _text_of(key, request.parameters[key])) == DEFAULT else read(text)
+            for key, read in _PINS.items()
+            if key in request.parameters
+        }
+        await coordinator.ask("load", request.model_name, config=config.string_param, pins=pins)
         return pb.RepositoryModelLoadResponse()
 
     async def repository_model_unload(
@@ -159,3 +168,31 @@ class InferenceService:
                 "Loading and unloading are off; start the server with --allow-model-control."
             )
         return self._coordinator
+
+
+def _text_of(key: str, parameter: pb.ModelRepositoryParameter) -> str:
+    if (kind := parameter.WhichOneof("parameter_choice")) not in ("int64_param", "string_param"):
+        raise InputError(f"The parameter {key!r} must be a whole number or a string.")
+    return str(getattr(parameter, kind))
+
+
+def _version(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise InputError(f"A version is a whole number, or {DEFAULT}; not {text[:80]!r}.")
+    return str(int(text))
+
+
+def _replicas(text: str) -> Replicas:
+    try:
+        given = COUNT_OR_RANGE.check(COUNT_OR_RANGE.from_flag(text))
+        replicas = Replicas(*given) if isinstance(given, tuple) else Replicas(given, given)
+    except Unsuited:
+        raise InputError(f"Replicas are N or MIN:MAX, from 1 up, or {DEFAULT}; not {text[:80]!r}.") from None
+    if replicas.most < replicas.least:
+        raise InputError(f"The most replicas, {replicas.most}, are fewer than the least, {replicas.least}.")
+    if replicas.most > _MOST_REPLICAS:
+        raise InputError(f"A load may ask for at most {_MOST_REPLICAS} replicas, not {replicas.most}.")
+    return replicas
+
+
+_PINS = {"version": _version, "replicas": _replicas}

@@ -103,6 +103,8 @@ class Entry:
     versions: Sequence[Version]
     """Those that its policy may choose from, the newest first."""
     configuration: Configuration
+    excluded: Sequence[Version] = ()
+    """Those that its policy leaves out, which a client may still pin."""
 
 
 class Repository(Protocol):

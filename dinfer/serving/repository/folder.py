@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dinfer.errors import ModelError, UnavailableError, listing
@@ -67,7 +68,9 @@ class Folder:
         else:
             configuration = read_triton_config(path, unstated)
         read_own_config(path / OWN_CONFIG, configuration)
-        return Entry(name, _versions_in(path, configuration), configuration)
+        versions, is_specific = _versions_in(path, configuration), configuration.only_versions is not None
+        every = _versions_in(path, replace(configuration, only_versions=None)) if is_specific else ()
+        return Entry(name, versions, configuration, [each for each in every if each not in versions])
 
     def read(self, version: Version) -> Mapping[str, Graph]:
         if isinstance(version.source, Path) and os.path.isdir(version.source):

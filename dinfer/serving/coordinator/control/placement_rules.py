@@ -69,7 +69,7 @@ def place(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
     for plan in observed.unsettled:
         action: Action | None = None
         if plan.phase is Phase.LOADING and not plan.is_placed:
-            action = _place_plan(plan, observed)
+            action = place_plan(plan, observed)
         elif plan.phase is Phase.READY and plan.spec.partitions and now >= plan.retry.due:
             action = _place_spare(plan, observed)
         if action is None:
@@ -92,7 +92,7 @@ def _is_on_present_workers(action: Place) -> bool:
     )
 
 
-def _place_plan(plan: PlanStatus, observed: Observed) -> Action:
+def place_plan(plan: PlanStatus, observed: Observed) -> Place | Fail:
     requests, stages = {}, dict[int, Sequence[Worker | WorkerSpec]]()
     for index, stage in enumerate(plan.spec.stages):
         have, request = len(plan.staying(index)), stage.request

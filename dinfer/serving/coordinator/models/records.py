@@ -1,12 +1,13 @@
 """What the model manager knows of each model."""
 
+import copy
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from dinfer.backoff import Backoff
 from dinfer.serving.coordinator.models.versions import Basis, LoadedVersion
-from dinfer.serving.gateway.catalogue import Step
+from dinfer.serving.gateway.catalogue import Offer, Pins, Step
 from dinfer.serving.repository import Entry, Stamp
 from dinfer.serving.repository.dependencies import owner_of, with_steps
 from dinfer.serving.repository.ensemble import Found, Interface
@@ -46,6 +47,8 @@ class Record:
         """Its files when the operator, and not a client, had them loaded. They may link anywhere."""
         self.override = ""
         """A client's config. It lasts until an unload, or a load from files that have changed."""
+        self.pins = Pins()
+        """They last until an unload."""
         self.ensemble: Entry | None = None
         """If it is one, its entry, which is tried again whenever a step's model changes."""
         self.retry = Backoff(2.0, 300.0)
@@ -54,6 +57,10 @@ class Record:
     @property
     def is_wanted(self) -> bool:
         return self.demand not in (Demand.NONE, Demand.UNLOADED)
+
+    @property
+    def offers(self) -> list[Offer]:
+        return [offer for version in self.versions.values() for offer in version.offers]
 
     def steps(self, as_served: bool) -> list[Step]:
         """Of its loaded versions, and of its entry unless `as_served` and one is loaded."""
@@ -64,7 +71,15 @@ class Record:
 
     def unload(self, demand: Demand) -> None:
         self.demand, self.versions, self.failures = demand, {}, {}
-        self.stamp, self.override, self.ensemble = None, "", None
+        self.stamp, self.override, self.pins, self.ensemble = None, "", Pins(), None
+
+    def override_for(self, stamp: Stamp) -> str:
+        return self.override if stamp == self.stamp else ""
+
+    def copy(self) -> "Record":
+        twin = copy.copy(self)
+        twin.failures, twin.retry = dict(self.failures), copy.copy(self.retry)
+        return twin
 
 
 class Records(dict[str, Record]):

@@ -19,7 +19,7 @@ _BUSY_ON_A_DEVICE = 0.5
 class Autoscaler:
     def __init__(self, one_machine: bool) -> None:
         self._one_machine = one_machine
-        self._scalers: dict[tuple[PlanStatus, int], _StageScaler] = {}
+        self._scalers: dict[tuple[PlanStatus, int, Scaling], _StageScaler] = {}
         self._totals: Mapping[int, WorkerTotals] = {}
 
     def scale(self, desired: Desired, observed: Observed, now: float) -> None:
@@ -27,7 +27,7 @@ class Autoscaler:
         if desired.sample_seconds is not None and observed.totals is self._totals:
             return
         self._scalers = {
-            (plan, index): self._scalers.get((plan, index))
+            (plan, index, stage.scaling): self._scalers.get((plan, index, stage.scaling))
             or _StageScaler(plan, index, stage, stage.scaling, now)
             for key, plan in observed.plans.items()
             for index, stage in enumerate(plan.spec.stages)
@@ -39,7 +39,7 @@ class Autoscaler:
             return
         before, self._totals = self._totals, observed.totals
         cores = {number: cores_used(before.get(number), totals) for number, totals in self._totals.items()}
-        for (plan, index), scaler in self._scalers.items():
+        for (plan, index, _), scaler in self._scalers.items():
             request, spec = scaler.request(observed, cores if self._one_machine else None, now), plan.spec
             if request is not None and request != spec.stages[index].request:
                 desired.plans[spec.id] = desired.plans[spec.id].with_request(index, request)
