@@ -16,6 +16,7 @@ use crate::execution::message::Envelope;
 use crate::execution::retry::Retry;
 use crate::execution::sequences::{SequenceId, Start, Step, Turn};
 use crate::proto::link::envelope;
+use crate::server::budget::Budget;
 use crate::tensor::{Values, rows_of, total_size};
 use crate::wording::quoted;
 
@@ -150,6 +151,14 @@ impl Inference {
     /// How many of its model's requests can make progress together.
     pub fn at_once(&self) -> usize {
         self.admitted.as_ref().map_or(0, |admitted| admitted.at_once)
+    }
+
+    /// Keeps the connection that it came by on this gateway, if it is a step of a sequence.
+    pub fn tying(self, connection: &Budget) -> Self {
+        if self.admitted.as_ref().is_some_and(|admitted| admitted.turn.is_some()) {
+            connection.note_sequence();
+        }
+        self
     }
 
     /// Whether its client is to be sent a last answer that has no outputs.

@@ -46,7 +46,7 @@ pub async fn generate_stream(
     let work = |parts: mpsc::Sender<_>| async move {
         inference.stream(&parts, |reply| write(&reply, &budget)).await
     };
-    events::respond(work, error_json).await
+    events::respond(http, work, error_json).await
 }
 
 async fn begin(
@@ -69,7 +69,7 @@ async fn begin(
         });
         let mut request = parsed.unwrap_or_else(|_| Ok(Default::default()))?;
         (request.model, request.version) = (name, version);
-        Ok(gateway.begin(request, None, &http.head.headers))
+        Ok(gateway.begin(request, None, &http.head.headers).tying(&http.budget))
     })
 }
 

@@ -138,7 +138,7 @@ async fn begin(
     let request = in_proportion(size / 16, || parse_request(data))?;
     let size = if request.raw.is_empty() { size } else { size / 16 };
     // It is admitted first, so that what waits for room is in the queue, and an overload is refused at once.
-    let inference = in_proportion(size, || gateway.begin(request, deadline, headers));
+    let inference = in_proportion(size, || gateway.begin(request, deadline, headers)).tying(budget);
     drop(charge);
     // A decoupled model needs no room, since it sends no faster than its client reads.
     let Some((model, input_bytes)) = inference.demand().filter(|_| !inference.is_decoupled()) else {

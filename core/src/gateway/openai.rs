@@ -52,7 +52,7 @@ pub async fn complete(
         inference.stream(&parts, |reply| json_of(&reply, &budget)).await
     };
     if streams {
-        return events::respond(work, openai_error_json).await;
+        return events::respond(http, work, openai_error_json).await;
     }
     let answer = work(mpsc::channel(1).0).await?;
     Ok(Response::json(answer.ok_or_else(|| Error::internal("The model gave no answer."))?))

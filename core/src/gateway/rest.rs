@@ -56,7 +56,8 @@ pub async fn infer(gateway: &Arc<Gateway>, mut http: port::Request, limit: usize
     let accepted = http.head.headers.get(ACCEPT_ENCODING).cloned();
     let coding = accepted.as_ref().and_then(|name| Coding::from_name(name.as_bytes()));
     let size = request.raw.iter().map(Bytes::len).sum::<usize>() / 16;
-    let inference = in_proportion(size, || gateway.begin(request, None, &http.head.headers));
+    let inference =
+        in_proportion(size, || gateway.begin(request, None, &http.head.headers)).tying(&http.budget);
     drop(read);
     let written = inference.run(|reply| {
         // These last while the answer is made. The port then charges for it as it is sent.

@@ -4,14 +4,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use pyo3::prelude::*;
-use tokio_util::sync::CancellationToken;
 
 use super::callbacks::promise;
 use super::gateway::PyGateway;
 use super::handlers::Handlers;
 use super::mesh::PyMesh;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gateway::generate::{generate, generate_stream};
 use crate::gateway::grpc::{INFER, STREAM_INFER, infer, stream_infer};
 use crate::gateway::inference::Gateway;
@@ -20,9 +20,13 @@ use crate::server::access::{Access, is_health_check};
 use crate::server::listener::Server;
 use crate::server::tls::Files;
 use crate::server::{grpc, http};
+use crate::tasks;
 use crate::transport::mesh::Mesh;
 
 const WORKLOAD_SERVICE: &str = "/dinfer.v1.WorkloadService/";
+const HEALTH_WATCH: &str = "/grpc.health.v1.Health/Watch";
+/// For a watch to be sent NOT_SERVING before it is ended.
+const LAST_STATUS: Duration = Duration::from_millis(200);
 
 /// From a `dinfer.Tls`, or None.
 pub fn tls_files(tls: &Bound<'_, PyAny>) -> PyResult<Option<Files>> {
@@ -38,7 +42,7 @@ pub fn tls_files(tls: &Bound<'_, PyAny>) -> PyResult<Option<Files>> {
 
 struct GatewayCalls {
     gateway: Option<Arc<Gateway>>,
-    stopping: CancellationToken,
+    server: Arc<Server>,
     handlers: Handlers,
     /// These need no token, so they must not take the places of other calls.
     health_checks: Handlers,
@@ -50,9 +54,24 @@ impl grpc::Service for GatewayCalls {
     async fn call(&self, call: &mut grpc::Call) -> Result<()> {
         match (call.head.uri.path(), &self.gateway) {
             (INFER, Some(gateway)) => infer(gateway, call).await,
-            (STREAM_INFER, Some(gateway)) => Box::pin(stream_infer(gateway, call, &self.stopping)).await,
+            (STREAM_INFER, Some(gateway)) => {
+                Box::pin(stream_infer(gateway, call, &self.server.stopping)).await
+            }
+            (HEALTH_WATCH, _) => Box::pin(self.watch_health(call)).await,
             (method, _) if is_health_check(method) => Box::pin(self.health_checks.grpc(call)).await,
             _ => Box::pin(self.handlers.grpc(call)).await,
+        }
+    }
+}
+
+impl GatewayCalls {
+    /// Its client would never end it, and so would keep the server waiting.
+    async fn watch_health(&self, call: &mut grpc::Call) -> Result<()> {
+        tokio::select! {
+            outcome = self.health_checks.grpc(call) => outcome,
+            () = self.server.leaving.cancelled().then(|()| tasks::sleep(LAST_STATUS)) => {
+                Err(Error::unavailable("The server is stopping."))
+            }
         }
     }
 }
@@ -128,12 +147,12 @@ impl PyServer {
         on_call: Py<PyAny>,
         gateway: Option<&PyGateway>,
     ) -> PyResult<u16> {
-        let (gateway, stopping) = (gateway.map(|own| own.gateway.clone()), self.0.stopping.clone());
+        let (gateway, server) = (gateway.map(|own| own.gateway.clone()), self.0.clone());
         let health_checks = Handlers::new(on_call.clone_ref(tls.py()));
         self.serve_grpc(
             address.into(),
             tls,
-            GatewayCalls { gateway, stopping, handlers: Handlers::new(on_call), health_checks },
+            GatewayCalls { gateway, server, handlers: Handlers::new(on_call), health_checks },
         )
     }
 
@@ -173,6 +192,22 @@ impl PyServer {
         Ok(self.0.listen(address.into(), tls, move |socket| {
             http::serve(server.clone(), service.clone(), socket)
         })?)
+    }
+
+    fn limit_age(&self, seconds: f64) {
+        let _ = self.0.max_age.set(Duration::from_secs_f64(seconds));
+    }
+
+    fn set_accepting(&self, is_accepting: bool) {
+        self.0.is_accepting.send_replace(is_accepting);
+    }
+
+    fn leave<'py>(&self, py: Python<'py>, grace: f64) -> PyResult<Bound<'py, PyAny>> {
+        let server = self.0.clone();
+        promise(py, async move {
+            server.leave(Duration::from_secs_f64(grace)).await;
+            Ok(())
+        })
     }
 
     fn stop<'py>(&self, py: Python<'py>, grace: f64) -> PyResult<Bound<'py, PyAny>> {

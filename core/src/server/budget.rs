@@ -5,7 +5,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -58,6 +58,7 @@ pub struct Budget {
     /// Each model's own, so that the runs of a slow one keep no room from another.
     expected: Mutex<FxHashMap<Name, Arc<Expected>>>,
     freed: Notify,
+    has_had_sequence: AtomicBool,
 }
 
 /// The answers that one connection expects of one model.
@@ -93,11 +94,23 @@ impl Totals {
             counts: Counts::default(),
             expected: Mutex::default(),
             freed: Notify::new(),
+            has_had_sequence: AtomicBool::new(false),
         })
     }
 }
 
 impl Budget {
+    /// The connection then has no maximum age, since the next might lead to a gateway that lacks its sequences.
+    ///
+    /// That lasts beyond their ends, or the first step of another could cross the GOAWAY.
+    pub fn note_sequence(&self) {
+        self.has_had_sequence.store(true, SeqCst);
+    }
+
+    pub(super) fn has_had_sequence(&self) -> bool {
+        self.has_had_sequence.load(SeqCst)
+    }
+
     /// It is empty at first, and grows as the request comes.
     pub fn for_request(self: &Arc<Self>) -> Charge {
         self.charge(Use::Request, 0)

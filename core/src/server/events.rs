@@ -8,7 +8,8 @@ use http::HeaderValue;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use tokio::sync::mpsc;
 
-use super::http::Response;
+use super::http::{Request, Response};
+use super::listener::once_overdue;
 use crate::error::{Error, Result};
 use crate::tasks;
 
@@ -19,6 +20,7 @@ pub type Event = Option<Bytes>;
 ///
 /// An error before the first event has its status. A later one is an event, and the last.
 pub async fn respond<F>(
+    request: Request,
     work: impl FnOnce(mpsc::Sender<Event>) -> F,
     error_json: fn(&Error) -> Bytes,
 ) -> Result<Response>
@@ -26,7 +28,14 @@ where
     F: Future<Output = Result<Event>> + Send + 'static,
 {
     let (sender, mut receiver) = mpsc::channel(1);
-    let task = tasks::spawn(work(sender));
+    let (work, overdue) = (work(sender), request.server.overdue.clone());
+    let task = tasks::spawn(async move {
+        tokio::select! {
+            biased;
+            last = work => last,
+            error = once_overdue(&overdue) => Err(error),
+        }
+    });
     let last =
         stream::once(async { task.await.unwrap_or_else(|failed| Err(Error::internal(failed.to_string()))) });
     let all = stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(last);

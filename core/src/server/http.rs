@@ -5,6 +5,7 @@ use std::panic::AssertUnwindSafe;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
@@ -21,7 +22,7 @@ use tokio::time::timeout;
 use super::LINGER;
 use super::budget::{Budget, Charge, Gathered};
 use super::compression::{Coding, Unpacking};
-use super::listener::{Server, Socket};
+use super::listener::{Server, Socket, once_overdue};
 use crate::error::{Code, Error, Kind, Result};
 use crate::tasks;
 use crate::wording::brief;
@@ -46,7 +47,7 @@ pub struct Request {
     pub head: Parts,
     pub budget: Arc<Budget>,
     body: Unread,
-    server: Arc<Server>,
+    pub(super) server: Arc<Server>,
 }
 
 /// What is left of a body is still taken when it is dropped, since most clients read no answer until all is sent.
@@ -79,14 +80,25 @@ pub trait Service: Send + Sync + 'static {
 }
 
 pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box<dyn Socket>) {
-    let (shared, budget) = (server.clone(), server.budgets.open());
+    let (shared, budget, end) = (server.clone(), server.budgets.open(), server.end_of_age());
     let handler = hyper::service::service_fn(move |request: http::Request<Incoming>| {
         let is_openai = request.uri().path().starts_with("/v1/");
-        let answer = answer(shared.clone(), service.clone(), budget.clone(), request);
+        let (server, service, budget) = (shared.clone(), service.clone(), budget.clone());
         async move {
-            let outcome = AssertUnwindSafe(answer).catch_unwind().await;
-            let outcome = outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic)));
-            Ok::<_, Infallible>(finished(outcome.unwrap_or_else(|error| failure(error, is_openai))))
+            let outcome = tokio::select! {
+                biased;
+                outcome = AssertUnwindSafe(answer(server.clone(), service, budget.clone(), request)).catch_unwind() => {
+                    outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic)))
+                }
+                error = once_overdue(&server.overdue) => Err(error),
+            };
+            let mut response = outcome.unwrap_or_else(|error| failure(error, is_openai));
+            // Only an answer can say so. A connection that was closed while idle might cross a request.
+            let is_aged = end.is_some_and(|end| Instant::now() > end) && !budget.has_had_sequence();
+            if is_aged || server.leaving.is_cancelled() {
+                response.headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(finished(response))
         }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();

@@ -1,16 +1,18 @@
 //! What the ports of one server have in common: their limits, their connections, and how they stop.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, TryFutureExt};
 use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::unconstrained;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -19,6 +21,7 @@ use tokio_util::task::TaskTracker;
 
 use super::access::Access;
 use super::budget::{Limits, Totals};
+use crate::error::Error;
 use crate::{log, tasks};
 
 const BACKLOG: u32 = 4096;
@@ -26,6 +29,8 @@ const MAX_CONNECTIONS: u64 = 16_384;
 /// For links, shared memory, clients' regions and Ray. It is never over half of what the process may have.
 const SPARE_DESCRIPTORS: u64 = 1024;
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
+/// How long the errors of overdue calls have to reach their clients.
+const FLUSH: Duration = Duration::from_millis(500);
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -37,8 +42,16 @@ pub struct Server {
     /// How long a greeting, a request or an answer may stand still, and an HTTP connection be idle.
     pub patience: Duration,
     pub budgets: Arc<Totals>,
-    /// No new connection or call is taken once this is cancelled.
+    /// After about this long a client is asked to connect again, so that a balancer can choose anew.
+    pub max_age: OnceLock<Duration>,
+    /// While it is false, new connections wait in the backlog.
+    pub is_accepting: watch::Sender<bool>,
+    /// The steps of a stop, in order. The ports close, and clients are asked to go, but all that they send is served.
+    pub leaving: CancellationToken,
+    /// Streams are read no further, and idle connections are closed.
     pub stopping: CancellationToken,
+    /// Calls end with an error.
+    pub overdue: CancellationToken,
     stopped: CancellationToken,
     places: Arc<Semaphore>,
     connections: TaskTracker,
@@ -47,12 +60,17 @@ pub struct Server {
 impl Server {
     pub fn new(access: Access, max_message_bytes: usize, patience: Duration) -> Arc<Self> {
         raise_descriptor_limit();
+        let stopping = CancellationToken::new();
         Arc::new(Self {
             access,
             max_message_bytes,
             patience,
             budgets: Totals::new(Limits::with_requests_of(max_message_bytes)),
-            stopping: CancellationToken::new(),
+            max_age: OnceLock::new(),
+            is_accepting: watch::Sender::new(true),
+            leaving: stopping.child_token(),
+            stopping,
+            overdue: CancellationToken::new(),
             stopped: CancellationToken::new(),
             places: Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)),
             connections: TaskTracker::new(),
@@ -76,8 +94,9 @@ impl Server {
         let (listener, this, serve) = (socket.listen(BACKLOG)?, self.clone(), Arc::new(serve));
         let port = listener.local_addr()?.port();
         self.connections.spawn(async move {
-            let mut next_warning = Instant::now();
-            while let Some(accepted) = this.stopping.run_until_cancelled(listener.accept()).await {
+            let (mut next_warning, mut late) = (Instant::now(), 0..BACKLOG);
+            let _ = this.leaving.run_until_cancelled(this.is_accepting.subscribe().wait_for(|is| *is)).await;
+            while let Some(accepted) = this.accept(&listener, &mut late).await {
                 let Ok((tcp, _)) = accepted else {
                     tasks::sleep(Duration::from_millis(50)).await; // there may be no descriptor for now
                     continue;
@@ -108,13 +127,38 @@ impl Server {
         Ok(port)
     }
 
+    /// It may come before `stop`, where clients have another server to go to. They have this long to do so.
+    pub async fn leave(&self, grace: Duration) {
+        self.take_step(&self.leaving, grace).await;
+    }
+
     /// Calls that are under way have this long to end.
     pub async fn stop(&self, grace: Duration) {
-        self.stopping.cancel();
-        self.connections.close();
-        let _ = timeout(grace, self.connections.wait()).await;
+        self.take_step(&self.stopping, grace).await;
+        self.take_step(&self.overdue, FLUSH.min(grace)).await;
         self.stopped.cancel();
         self.connections.wait().await;
+    }
+
+    /// For a new connection. The jitter keeps those that came together from coming back together.
+    pub(super) fn end_of_age(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.max_age.get()?.mul_f64(0.9 + 0.2 * fastrand::f64()))
+    }
+
+    async fn take_step(&self, step: &CancellationToken, grace: Duration) {
+        step.cancel();
+        self.connections.close();
+        let _ = timeout(grace, self.connections.wait()).await;
+    }
+
+    /// Those in the backlog are still taken as the port closes, since they may have sent a request.
+    async fn accept(
+        &self,
+        listener: &TcpListener,
+        late: &mut Range<u32>,
+    ) -> Option<std::io::Result<(TcpStream, SocketAddr)>> {
+        let accepted = self.leaving.run_until_cancelled(listener.accept()).await;
+        accepted.or_else(|| late.next().and_then(|_| unconstrained(listener.accept()).now_or_never()))
     }
 
     /// A connection that has said nothing yet takes next to no memory.
@@ -130,6 +174,12 @@ impl Server {
         let handshake = TlsAcceptor::from(config).accept(tcp).map_ok(Box::new).boxed();
         Some(timeout(self.patience, handshake).await.ok()?.ok()?)
     }
+}
+
+/// The error for a client that would otherwise see its connection drop.
+pub(super) async fn once_overdue(overdue: &CancellationToken) -> Error {
+    overdue.cancelled().await;
+    Error::unavailable("The server has stopped before this request was finished.")
 }
 
 fn raise_descriptor_limit() {

@@ -3,7 +3,7 @@
 mod frames;
 mod streams;
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::server::{Connection, SendResponse};
-use h2::{Ping, PingPong, RecvStream};
+use h2::{Ping, PingPong, Reason, RecvStream};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use tokio::time::timeout;
@@ -20,7 +20,7 @@ pub use self::frames::FrameFilter;
 pub use self::streams::{Incoming, Outgoing, Received};
 use super::access::is_health_check;
 use super::budget::{Budget, Charge};
-use super::listener::{Server, Socket};
+use super::listener::{Server, Socket, once_overdue};
 use crate::error::{Code, Error, Result};
 use crate::tasks;
 
@@ -90,8 +90,17 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
 
     let budget = server.budgets.open();
     let mut alive = if S::PINGS { keep_alive(connection.ping_pong()).boxed() } else { pending().boxed() };
-    let mut stopping = std::pin::pin!(server.stopping.cancelled());
-    let (mut goodbye, mut is_stopping) = (pending().boxed(), false);
+    let mut is_due = async {
+        let aged = async {
+            tasks::sleep_until(server.end_of_age()).await;
+            if budget.has_had_sequence() {
+                pending().await
+            }
+        };
+        server.leaving.run_until_cancelled(aged).await
+    }
+    .boxed();
+    let mut goodbye = pending().boxed();
     loop {
         tokio::select! {
             biased;
@@ -100,12 +109,17 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
                 tokio::spawn(answer(server.clone(), service.clone(), budget.clone(), request, respond));
             }
             () = &mut alive => return,
-            () = &mut stopping, if !is_stopping => {
+            _ = &mut is_due => {
+                // Calls are taken until the client has answered this GOAWAY, and then go on for as long as they like.
                 connection.graceful_shutdown();
-                (goodbye, is_stopping) = (tasks::sleep(GOODBYE).boxed(), true);
+                is_due = pending().boxed();
+                goodbye = server.stopping.cancelled().then(|()| tasks::sleep(GOODBYE)).boxed();
             }
             () = &mut goodbye => {
                 if !connection.has_streams() {
+                    // This GOAWAY names the last call that was taken, so the client knows that it may repeat any other.
+                    connection.abrupt_shutdown(Reason::NO_ERROR);
+                    let _ = Box::pin(timeout(GOODBYE, poll_fn(|context| connection.poll_closed(context)))).await;
                     return;
                 }
                 goodbye = tasks::sleep(GOODBYE).boxed();
@@ -144,6 +158,7 @@ async fn answer<S: Service>(
                 outcome = AssertUnwindSafe(service.call(&mut call)).catch_unwind() => {
                     outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic)))
                 }
+                error = once_overdue(&server.overdue), if !S::PINGS => Err(error),
                 () = tasks::sleep_until(deadline) => Err(Error::deadline("Deadline Exceeded")),
             }
         }
