@@ -8,6 +8,8 @@ from dinfer.ir.graph import Graph, Layer
 
 MEM_COPY = "dinfer.MemCopy"
 """The operator that brings a tensor into a partition. Its attribute `source` is the producing partition."""
+WHOLE = "every layer"
+"""The `layers` of a candidate for the whole model."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from dinfer.compiler.planner.cuts.balance import fastest_chain
 from dinfer.compiler.planner.cuts.stages import Piece
 from dinfer.compiler.planner.estimates.predict import Timed
 from dinfer.compiler.planner.lineup import JUDGE
-from dinfer.compiler.planner.plan import Candidate
-from dinfer.formatting import shortened
+from dinfer.compiler.planner.plan import WHOLE, Candidate
+from dinfer.formatting import counted, shortened
 from dinfer.ir.dialects import get_dialect
 from dinfer.measure.tuning.accuracy import inaccuracy
 from dinfer.measure.tuning.bench import Tensors
@@ -32,7 +32,6 @@ _MADE_UP_SAMPLES = 2
 # The judge is slow, and the budget can stop it only between parts.
 _JUDGED_PARTS = 8
 _NAMES_SHOWN = 4
-_WHOLE = "every layer"
 
 
 class Timing(NamedTuple):
@@ -63,7 +62,7 @@ class BackendSearch:
         self._timings: dict[str, Timing] = {}
         self._flaw_in = cache(self._check_segment)
         self.candidates = [
-            Candidate(name, _WHOLE, None, f"It runs none: {refused[name][0].rstrip('.')}.")
+            Candidate(name, WHOLE, None, f"It runs none: {refused[name][0].rstrip('.')}.")
             for name in searched
             if name not in self.backends
         ]
@@ -106,7 +105,7 @@ class BackendSearch:
         best = next((n for n in ranked if n in shortlist and timings[n].cost < bar), self._usual_name)
         for name in ranked:
             verdict = "Chosen." if name == best else self._why_not(name, timings[name], timings[best])
-            self.candidates.append(Candidate(name, _WHOLE, timings[name].seconds, verdict, name == best))
+            self.candidates.append(Candidate(name, WHOLE, timings[name].seconds, verdict, name == best))
         if best in shortlist:
             self._note_usual_is_replaced(timings[self._usual_name].seconds)
         return shortlist.get(best)
@@ -116,8 +115,32 @@ class BackendSearch:
         lost = "Fewer requests a second than all the devices together."
         self.candidates = [replace(c, chosen=False, verdict=lost) if c.chosen else c for c in self.candidates]
         verdict = "Chosen. The time is its slowest stage's."
-        self.candidates.append(Candidate(_name(pieces), _WHOLE, slowest, verdict, True))
+        self.candidates.append(Candidate(_name(pieces), WHOLE, slowest, verdict, True))
         self._note_usual_is_replaced(self._usual.seconds)
+
+    def verdicts(self, used: Collection[str]) -> list[Candidate]:
+        """The candidates, among which each backend that got no layer has a verdict of its own."""
+        judged = {*used, *(each.backends for each in self.candidates if each.layers == WHOLE)}
+        rest = (name for name in self._asked if name not in judged)
+        return [*self.candidates, *(Candidate(name, WHOLE, None, self._why_unused(name)) for name in rest)]
+
+    def _why_unused(self, name: str) -> str:
+        outcomes = [found for segment in self._model.segments if (found := segment.on(name))]
+        if tried := next((each for each in self.candidates if name in each.backends.split(" > ")), None):
+            why = f"It was tried as {tried.backends} on {tried.layers}. {tried.verdict}"
+        elif failed := next((each for each in outcomes if each.error), None):
+            why = f"It failed: {failed.problem}"
+        elif outcomes:
+            why = "It gains too little on the parts that it can run."
+        elif self._budget.ran_out or not self._model.segments:
+            why = "It could not be timed."
+        else:
+            why = "It can hold no part of the model."
+        if refusals := self._planner.refusals[name]:
+            layer, reason = next(iter(refusals.items()))
+            such = f"such as {shortened(layer)!r}: {reason.rstrip('.')}"
+            return f"{why} It refuses {counted(len(refusals), 'layer')}, {such}."
+        return why
 
     def admits(self, segment: Segment, backend: str) -> bool:
         """Whether the backend may have that segment."""
@@ -129,7 +152,7 @@ class BackendSearch:
         (outcome,) = self._model.run([self._model.parts(pieces)], 0)
         flaw = f"It failed: {outcome.problem}" if outcome.error else self._flaw_at_the_end(outcome)
         if flaw:
-            self.candidates.append(Candidate(_name(pieces), _WHOLE, None, flaw))
+            self.candidates.append(Candidate(_name(pieces), WHOLE, None, flaw))
         return not flaw
 
     def _note_usual_is_replaced(self, seconds: float) -> None:
@@ -168,7 +191,7 @@ class BackendSearch:
         except OutOfTime:
             flaw = "Its answers could not be checked within the time for tuning."
         if flaw:
-            self.candidates.append(Candidate(name, _WHOLE, None if whole.error else whole.seconds, flaw))
+            self.candidates.append(Candidate(name, WHOLE, None if whole.error else whole.seconds, flaw))
         return not flaw
 
     def _flaw_inside(self, backend: str) -> str:
@@ -237,7 +260,7 @@ class BackendSearch:
             return {}
         for name, outcome in zip(compared, outcomes, strict=True):
             if outcome.error:
-                self.candidates.append(Candidate(name, _WHOLE, None, f"It failed: {outcome.problem}"))
+                self.candidates.append(Candidate(name, WHOLE, None, f"It failed: {outcome.problem}"))
         return self._timings_of(compared, entries, outcomes)
 
     def _timings_of(

@@ -234,7 +234,8 @@ class Tuner:
         return replace(placed, stages=tuple(stages))
 
     def _with_findings(self, plan: Plan, times: Sequence[Timed], goal: str | None) -> Plan:
-        candidates = tuple(self._search.candidates if self._search else ())
+        used = {stage.backend for stage in plan.stages}
+        candidates = tuple(self._search.verdicts(used) if self._search else ())
         findings = Findings(goal, self._budget.spent, candidates, batch_rows=self._batch_rows)
         if times and self._bench.served:
             sizes = self._model.sizes_at_the_ends()

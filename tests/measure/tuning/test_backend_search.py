@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dinfer.errors import BackendError, InputError, TransientError, UnavailableError
+from dinfer.serving.gateway.monitoring.outline import outline_of
 from tests.measure.tuning.scripted import Script, ScriptedBench, chain_file, layout, verdicts
 
 WHOLE = "every layer"
@@ -61,6 +62,18 @@ def test_each_segment_goes_where_it_is_fastest_if_the_boundaries_pay(chain, link
 def test_a_backend_that_lacks_a_layer_can_win_the_others(chain):
     plan = ScriptedBench(npu=Script(0.1, refuses=[4])).plan(chain)
     assert layout(plan) == "npu:0123 onnxruntime:4 npu:567"
+
+
+def test_each_backend_that_is_left_out_has_a_verdict_for_the_status(chain):
+    scripts = {"npu": Script(0.1), "dsp": Script(2, refuses=[4]), "none": Script(refuses=range(8))}
+    assert sorted(outline_of(ScriptedBench(**scripts).plan(chain))["notes"]) == [
+        "auto left out dsp. It gains too little on the parts that it can run. "
+        "It refuses 1 layer, such as 't4': it is scripted to refuse.",
+        "auto left out none. It runs none: it is scripted to refuse.",
+        "auto left out onnxruntime. Slower.",
+    ]
+    hurried = ScriptedBench(**scripts).plan(chain, tuning={"tune_seconds": 0})
+    assert verdicts(hurried, "npu") == {WHOLE: "It could not be timed."}
 
 
 def test_a_slower_backend_is_passed_over_when_the_first_layer_is_not_the_engine_s(chain):

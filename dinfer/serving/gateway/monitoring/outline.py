@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from dinfer.compiler.planner import Plan
+from dinfer.compiler.planner.plan import WHOLE
 
 _OPERATORS_SHOWN = 3
 
@@ -24,4 +25,13 @@ def outline_of(plan: Plan) -> dict[str, Any]:
                 "boundary_bytes": sum(plan.typical_bytes[copy.name] for copy in copies),
             }
         )
-    return {"stages": stages, "notes": list(plan.notes)}
+    return {"stages": stages, "notes": [*plan.notes, *_left_out(plan)]}
+
+
+def _left_out(plan: Plan) -> list[str]:
+    used = {stage.backend for stage in plan.stages}
+    return [
+        f"auto left out {each.backends}. {each.verdict}"
+        for each in (plan.findings.candidates if plan.findings else ())
+        if each.layers == WHOLE and " > " not in each.backends and each.backends not in used
+    ]
