@@ -1,5 +1,7 @@
 """Every error that dinfer raises. `code` is the gRPC status that it travels as."""
 
+import errno
+import socket
 from collections.abc import Iterable, Mapping
 
 # A longer text would overflow gRPC's trailers, and the status code would be lost with it.
@@ -111,11 +113,18 @@ def from_code(code: str, message: str) -> Error:
     return error
 
 
+def is_out_of_room(problem: Exception) -> bool:
+    return isinstance(problem, OSError) and problem.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def as_error(problem: Exception) -> Error:
     """For a caller that takes only dinfer's own errors."""
     if isinstance(problem, Error):
         return problem
     error = Error(f"{type(problem).__name__}: {brief(problem)}")
+    if is_out_of_room(problem):
+        where = f"The disk on {socket.gethostname()} is full"
+        error = UnavailableError(f"{where}. TMPDIR must name a folder with room for copies of the weights.")
     error.__cause__ = problem
     return error
 

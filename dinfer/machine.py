@@ -5,12 +5,14 @@ import hashlib
 import math
 import os
 import platform
+import socket
 import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_LEAST_FREE_BYTES = 1 << 20
 
 
 def available_cores() -> int:
@@ -22,6 +24,17 @@ def available_cores() -> int:
 def available_memory() -> int:
     limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
+
+
+def full_disk(*folders: str) -> str:
+    """A sentence, if one of these or the temporary folder has no room."""
+    for folder in (os.environ.get("TMPDIR") or "/tmp", *folders):  # `tempfile` would pass over a full one
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(folder)
+            has_no_room = disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES
+            if has_no_room or (disk.f_files and not disk.f_favail):
+                return f"The disk of {folder} on {socket.gethostname()} is full."
+    return ""
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:

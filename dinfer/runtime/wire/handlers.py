@@ -12,7 +12,7 @@ from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 
 from dinfer import _core
-from dinfer.errors import Error, InputError, UnimplementedError, brief, from_code
+from dinfer.errors import Error, InputError, UnimplementedError, as_error, from_code, is_out_of_room
 from dinfer.runtime.wire.loop import Tasks
 from dinfer.runtime.wire.pool import POOL
 from dinfer.runtime.wire.rpc import arity, serialize
@@ -73,8 +73,9 @@ class Handlers:
         except Error as error:
             call.finish(error)
         except Exception as error:
-            logger.exception("%s failed", call.method)
-            call.finish(Error(brief(repr(error))))
+            if not is_out_of_room(error):
+                logger.exception("%s failed", call.method)
+            call.finish(as_error(error))
 
     def _find(self, method: str) -> Any:
         generated = (router.service(_Details(method)) for router in self._routers)

@@ -11,10 +11,11 @@ from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray._private.worker import _connect_or_shutdown_lock
+from ray._private.worker import _connect_or_shutdown_lock, global_worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dinfer.errors import Error, UnavailableError, UsageError, brief
+from dinfer.machine import full_disk
 from dinfer.runtime.wire.address import join_address
 from dinfer.serving.coordinator.placement.resources import (
     CPU,
@@ -195,7 +196,7 @@ def result(
         if cancelled is not None and cancelled.is_set():
             raise UnavailableError(f"There is no longer a need for {what}.")
         if time.monotonic() > deadline:
-            raise UnavailableError(f"Ray did not start {what} within {seconds:.0f} s.")
+            raise UnavailableError(f"Ray did not start {what} within {seconds:.0f} s. {_full_disk()}".strip())
 
     try:
         return _wait_for(call, check)
@@ -243,7 +244,16 @@ def _reason(error: BaseException) -> str:
         return f"its runtime_env failed: {brief(last, 300)}"
     if getattr(error, "actor_init_failed", False):
         return brief(last, 600)
+    if isinstance(error, ray.exceptions.ActorDiedError) and "its worker process has died" in str(error):
+        # Ray does not know why, and cannot run anything on a node whose disk is full to find out.
+        return f"its process died at once. {_full_disk() or 'Its node may be out of disk or memory.'}"
     return brief(_cause(error) or error, 600)
+
+
+def _full_disk() -> str:
+    """Of this node, where Ray's processes die if they cannot write their logs."""
+    node = global_worker.node
+    return full_disk(node.get_temp_dir_path()) if node else full_disk()
 
 
 def _cause(error: BaseException | None) -> Any:

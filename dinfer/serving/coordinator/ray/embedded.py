@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dinfer.errors import UnavailableError, brief
-from dinfer.machine import available_cores
+from dinfer.machine import available_cores, full_disk
 from dinfer.runtime.wire.tokens import new_token
 from dinfer.serving.coordinator.ray import head
 
@@ -54,6 +54,8 @@ class EmbeddedRay:
 
     def __init__(self) -> None:
         self._settings = {**_LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": new_token()}
+        if full := full_disk():
+            raise UnavailableError(f"The embedded Ray cannot start. {full} TMPDIR names another folder.")
         short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
         with contextlib.ExitStack() as cleanup:
             folder = tempfile.mkdtemp(prefix="dinfer-", dir=None if short_enough else "/tmp")
