@@ -4,9 +4,12 @@ import asyncio
 import itertools
 import json
 import queue
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import numpy as np
+import onnxruntime
 import psutil
 import pytest
 
@@ -17,8 +20,9 @@ from dinfer.runtime.wire.generated import workload_pb2 as pb
 from dinfer.runtime.wire.tokens import user_token
 from dinfer.runtime.wiring import wire
 from dinfer.serving.coordinator.worker_client import WorkerClient
+from tests.support.engines import assert_close
 from tests.support.models import floats, onnx_file
-from tests.support.processes import run, running, wait_until_idle
+from tests.support.processes import links_among, run, running, wait_until, wait_until_idle
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) b = Add(a, a) c = Abs(b) y = Add(c, x) }"
 PRODUCT = "(float[1, 512] x) => (float[1, 512] y) { y = MatMul(x, w) }"
@@ -88,6 +92,44 @@ def test_the_same_weights_are_not_sent_twice(board, tmp_path):
     info = client.describe()
     client.close()
     assert (len(info.partitions), info.weight_bytes_received - before) == (2, 512 * 512 * 4)
+
+
+def test_weights_that_their_source_cannot_give_come_from_the_coordinator(board, tmp_path):
+    client = WorkerClient(board.address, user_token(), standalone=True)
+    for number, source in enumerate([board.address, "127.0.0.1:1"]):  # one lacks them, and one is not there
+        before = client.describe().weight_bytes_received
+        with dinfer.load(onnx_file(tmp_path, PRODUCT, w=floats(512, 512) + 1 + number)) as model:
+            client.load(wire(model.plan, "product")[1][0], threads=1, source=source)
+        info = client.describe()
+        assert (info.weight_bytes_received - before, info.weight_bytes_fetched) == (512 * 512 * 4, 0)
+    client.close()
+
+
+def test_many_replicas_share_weights_and_few_links_and_answer_with_none(ray_address, tmp_path):
+    text = "(float[n, 512] x) => (float[n, 512] y) { h = MatMul(x, a) y = MatMul(h, b) }"
+    path = onnx_file(tmp_path, text, a=floats(512, 512), b=floats(512, 512)[::-1] / 2)
+    judge = onnxruntime.InferenceSession(path)
+
+    def check(client):
+        inputs = [{"x": floats(rows, 512)} for rows in (1, 20, 300) * 8]
+        with ThreadPoolExecutor(8) as pool:
+            for each, found in zip(inputs, pool.map(partial(client.infer, "model"), inputs), strict=True):
+                assert_close(found, judge.run(None, each))
+
+    with dinfer.serve(path, stages=2, replicas=4) as server, dinfer.Client(server.address) as client:
+        check(client)
+        workers = list(server._deployment._processes.clients.values())
+        infos = [worker.describe() for worker in workers]
+        assert [info.weight_bytes_received >> 20 for info in infos] == [1] * 8
+        assert (
+            sum(info.weight_bytes_fetched >> 20 for info in infos) >= 4
+        )  # at most two of each stage are not
+        wait_until(lambda: links_among(client.status()["workers"]) == [3] * 8)
+        for worker in workers:
+            worker.forget(other.address for other in workers)
+        wait_until(lambda: links_among(client.status()["workers"]) == [0] * 8)
+        check(client)
+        wait_until_idle(client)
 
 
 def test_a_payload_shorter_than_its_shape_is_refused_and_the_worker_lives(board, stub, tmp_path):

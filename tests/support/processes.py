@@ -79,3 +79,15 @@ def loopback_only():
     if not shutil.which("unshare") or run(*prefix[1:], "true", command=prefix[0]).returncode:
         pytest.skip("cannot make a network namespace: that needs Linux, root and iproute2")
     return prefix
+
+
+def links_among(workers):
+    """For each worker of a status, the connections that the system shows between it and the others."""
+    ports = {int(worker["address"].rpartition(":")[2]): worker["pid"] for worker in workers}
+    counts = dict.fromkeys(ports.values(), 0)
+    for pid in counts:
+        for connection in psutil.Process(pid).net_connections("tcp"):
+            if connection.status == psutil.CONN_ESTABLISHED and connection.raddr.port in ports:
+                counts[pid] += 1
+                counts[ports[connection.raddr.port]] += 1
+    return list(counts.values())

@@ -28,7 +28,7 @@ from dinfer.runtime.wire.arrays import dtype_name
 from dinfer.runtime.wire.generated import workload_pb2 as pb
 from dinfer.runtime.wire.generated.faults_pb2 import Device, FaultsReply, FaultsRequest
 from dinfer.runtime.wire.generated.telemetry_pb2 import ClockReading, CounterDirectory
-from dinfer.runtime.wire.graphs import GraphDecoder
+from dinfer.runtime.wire.graphs import GraphDecoder, chunks_of
 from dinfer.runtime.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer_workers.captures import Captures
 from dinfer_workers.huge_pages import collapse_after_loading
@@ -41,13 +41,13 @@ if TYPE_CHECKING:
 
 class WorkloadService:
     def __init__(
-        self, choice: BackendChoice, backend: Backend, mesh: _core.Mesh, settings: WorkerSettings
+        self, choice: BackendChoice, backend: Backend, mesh: _core.Mesh, settings: WorkerSettings, token: str
     ) -> None:
         self._faults = FaultsEndpoint() if settings.allow_fault_injection else None
         self._backend = FaultyBackend(backend, self._faults.faults) if self._faults else backend
         self._python = cast("PythonBackend", backend) if choice.kind == PYTHON else None
         self._choice = choice
-        self._mesh = mesh
+        self._mesh, self._token, self._tls = mesh, token, settings.tls
         self._threads = settings.threads
         self._weights = WeightStore()
         self.host = PartitionHost(mesh.id, choice.name, self._backend, mesh.links)
@@ -87,6 +87,7 @@ class WorkloadService:
             captures=self._captures.open,
             handles_sent=self._mesh.handles_sent,
             weight_bytes_received=self._weights.bytes_received,
+            weight_bytes_fetched=self._weights.bytes_fetched,
             protocol_version=self._protocol_version,
             counters=[
                 pb.CounterValue(category=counter.category, name=counter.name, values=values)
@@ -141,9 +142,13 @@ class WorkloadService:
             return b"" if request is grpc.aio.EOF else request.weight_chunk
 
         spec = await asyncio.to_thread(decode_partition, first.partition, GraphDecoder(look_up))
-        await context.write(pb.LoadReply(missing_digests=missing))
+        if missing and first.source:
+            weights |= await self._weights.fetch(missing, first.source, self._token, self._tls)
+        wanted = {digest: length for digest, length in missing.items() if digest not in weights}
+        await context.write(pb.LoadReply(missing_digests=wanted))
+        if wanted:
+            weights |= await self._weights.receive(wanted, next_chunk)
         if missing:
-            weights |= await self._weights.receive(missing, next_chunk)
             complete = GraphDecoder(lambda digest, _length: weights[digest])
             spec = await asyncio.to_thread(decode_partition, first.partition, complete)
         fallbacks = await asyncio.to_thread(
@@ -157,6 +162,13 @@ class WorkloadService:
             await context.write(pb.LoadReply(failed_layers=failure.reasons))
         else:
             collapse_after_loading(spec.subgraph)
+
+    async def read_weights(self, request: pb.ReadWeightsRequest, context: Any) -> None:
+        for digest in request.digests:
+            if (weight := self._weights.find(digest)) is None:
+                raise NotFoundError(f"This worker has no weight {digest[:12]!r}.")
+            for chunk in chunks_of(weight):
+                await context.write(pb.WeightChunk(data=chunk))
 
     async def read_config(self, request: pb.ReadConfigRequest, _context: Any) -> pb.ReadConfigReply:
         for loaded in self.host.partitions:

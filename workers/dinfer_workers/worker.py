@@ -46,7 +46,7 @@ class Worker:
     async def _start(self, backend: Backend, host: str, port: int, token: str) -> str:
         tls, handlers = self._settings.tls, Handlers()
         self._mesh = _core.Mesh(token, tls)
-        service = WorkloadService(self._choice, backend, self._mesh, self._settings)
+        service = WorkloadService(self._choice, backend, self._mesh, self._settings, token)
         self._host = service.host
         handlers.add_service(rpc.WORKLOAD_SERVICE, service)
         self._server = _core.Server(token, None, rpc.MAX_MESSAGE_BYTES, PATIENCE_SECONDS)

@@ -140,8 +140,10 @@ impl Driver {
 
         let mut guard = self.state.lock();
         let state = &mut *guard;
+        let (partners, is_reachable) = (order.plan.partners.read(), |host: &str| self.links.contains(host));
         request.route =
-            state.router.open_route(&replicas, |host| self.links.contains(host), shunned, options.fills)?;
+            state.router.open_route(&replicas, &partners, is_reachable, shunned, options.fills)?;
+        drop(partners);
         if may_move {
             let can_leave = |host: &&Name| self.can_leave(&state.router, &replicas, &request.route, host);
             request.replaceable = request.route.iter().filter(can_leave).cloned().collect();
@@ -189,6 +191,14 @@ impl Driver {
         if let Message::Notice { event: Event::Joining, sender, request, .. } = &message {
             if !self.state.lock().entries.contains_key(&key(request)) {
                 self.links.send(sender, Message::Cancel(request.clone()));
+            }
+            return;
+        }
+        if let Message::Relay(host, execute) = message {
+            // If that host has been lost, so has the attempt.
+            let is_due = |entry: &Entry| !entry.has_ended && entry.request.route.contains(&host);
+            if self.state.lock().entries.get(&key(&execute.request.id)).is_some_and(is_due) {
+                self.links.send(&host, Message::Execute(execute));
             }
             return;
         }

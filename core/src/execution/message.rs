@@ -99,6 +99,8 @@ pub struct Producer {
 
 pub enum Message {
     Execute(Execute),
+    /// For the driver to pass on to this host, to which the sender has no link.
+    Relay(Name, Execute),
     /// One partition's share of the outputs.
     Result(RequestId, Payload),
     /// One of the answers that a workload gives before its last. The run then sends nothing until `Proceed`.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
 
 use super::quarantine::Record;
 use crate::error::{Code, Error, Result};
@@ -12,6 +13,9 @@ use crate::wording::quoted;
 
 /// For each stage, the hosts that have its partitions.
 pub type Replicas = Arc<[Vec<Name>]>;
+
+/// For a host and a later stage, the hosts there that it has links to. With no entry it has links to all.
+pub type Partners = FxHashMap<Name, FxHashMap<usize, Vec<Name>>>;
 
 #[derive(Clone, Debug)]
 pub struct Destination {
@@ -43,6 +47,7 @@ pub struct Plan {
     pub wiring: Wiring,
     /// Or why it takes no requests.
     routes: RwLock<Result<Replicas>>,
+    pub partners: RwLock<Partners>,
     pub(super) quarantine: Mutex<Record>,
     requests: AtomicUsize,
     pub(super) sequences: AtomicUsize,
@@ -51,7 +56,8 @@ pub struct Plan {
 impl Plan {
     pub fn new(wiring: Wiring) -> Self {
         let routes = RwLock::new(Err(unloaded(&wiring)));
-        Self { wiring, routes, quarantine: Mutex::default(), requests: 0.into(), sequences: 0.into() }
+        let (partners, quarantine) = Default::default();
+        Self { wiring, routes, partners, quarantine, requests: 0.into(), sequences: 0.into() }
     }
 
     pub fn replicas(&self) -> Result<Replicas> {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::plan::Partners;
 use crate::error::{Error, Result};
 use crate::tensor::Name;
 
@@ -34,25 +35,38 @@ impl Router {
     }
 
     /// Hosts that wait for `batch` requests get that many each, one host after another.
+    ///
+    /// A route keeps to partners where it can, since tensors between others go through the driver.
     pub fn open_route(
         &mut self,
         replicas: &[Vec<Name>],
+        partners: &Partners,
         is_reachable: impl Fn(&str) -> bool,
         shunned: &[Name],
         batch: usize,
     ) -> Result<Vec<Name>> {
         let mut route: Vec<Name> = Vec::with_capacity(replicas.len());
+        let linked = |host: &Name, stage: usize| partners.get(host)?.get(&stage);
         for (stage, hosts) in replicas.iter().enumerate() {
             // Each gateway sees only its own load, so all of them would otherwise pick the same host.
             let first = if self.has_rivals { fastrand::usize(..hosts.len().max(1)) } else { 0 };
             let candidates = hosts[first..].iter().chain(&hosts[..first]).filter(|host| is_reachable(host));
             let rank = |host: &&Name| {
-                let (load, batch) = (self.load.get(*host).copied().unwrap_or(0), batch.max(1));
+                let (load, batch) = (self.load_of(host), batch.max(1));
                 let load = (load / batch * batch + batch - 1 - load % batch) as f64;
                 let is_far =
                     route.last().is_some_and(|last| self.machines.get(last) != self.machines.get(*host));
                 let load = if is_far { FAR_FACTOR * load + FAR_REQUESTS } else { load };
-                (!self.is_healthy(host), shunned.contains(host), load.to_bits())
+                let is_apart =
+                    |earlier: &&Name| linked(earlier, stage).is_some_and(|own| !own.contains(host));
+                // To choose a host is also to choose among its partners in the next stage.
+                let ahead = linked(host, stage + 1).map_or(Some(0), |own| {
+                    let usable = own.iter().filter(|next| self.is_healthy(next) && is_reachable(next));
+                    usable.map(|next| self.load_of(next)).min()
+                });
+                let relays = route.iter().filter(is_apart).count() + usize::from(ahead.is_none());
+                let load = load + ahead.unwrap_or(0) as f64;
+                (!self.is_healthy(host), shunned.contains(host), relays, load.to_bits())
             };
             let chosen = candidates.min_by_key(rank).cloned();
             let unreachable = || Error::unavailable(format!("No worker of stage {stage} can be reached."));
@@ -62,6 +76,10 @@ impl Router {
             *self.load.entry(host.clone()).or_default() += 1;
         }
         Ok(route)
+    }
+
+    fn load_of(&self, host: &str) -> usize {
+        self.load.get(host).copied().unwrap_or(0)
     }
 
     pub fn close_route(&mut self, route: &[Name]) {

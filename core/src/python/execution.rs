@@ -133,6 +133,13 @@ impl PyExecutor {
         self.executor.route(&plan.0, routes);
     }
 
+    fn pair(&self, plan: &PyPlan, partners: HashMap<String, HashMap<usize, Vec<String>>>) {
+        let by_stage =
+            |own: HashMap<_, _>| own.into_iter().map(|(stage, hosts)| (stage, names(hosts))).collect();
+        *plan.0.partners.write() =
+            partners.into_iter().map(|(host, own)| (host.into(), by_stage(own))).collect();
+    }
+
     fn locate(&self, machines: HashMap<String, String>, has_rivals: bool) {
         self.executor.locate(
             machines.into_iter().map(|(host, machine)| (host.into(), machine.into())).collect(),

@@ -14,28 +14,9 @@ use crate::tensor::{Name, Value};
 use crate::wording::brief;
 
 pub fn encode(message: Message, export: impl FnMut(&str, &Value, Hints) -> TensorHandle) -> Frame {
-    let strings = |names: &[Name]| names.iter().map(|name| name.to_string()).collect();
     let (id, payload, kind) = match message {
-        Message::Execute(Execute { request, partition, payload }) => {
-            let execute = pb::Execute {
-                model: request.model.to_string(),
-                plan_id: request.plan_id.to_string(),
-                partition,
-                route: strings(&request.route),
-                replaceable: strings(&request.replaceable),
-                outputs: strings(&request.outputs),
-                seconds_left: request.deadline.map(|end| (end - Instant::now()).as_secs_f64()),
-                priority: request.priority,
-                sequence: request.sequence.as_ref().map(|step| step.number),
-                sequence_continues: request.sequence.as_ref().is_some_and(|step| step.continues),
-                watched: request.watched,
-                layers: request.layers,
-                nested: request.nested,
-                envelope: request.envelope.as_deref().cloned(),
-                kept: strings(&request.kept),
-            };
-            (request.id.clone(), Some(payload), frame::Kind::Execute(execute))
-        }
+        Message::Execute(execute) => encode_execute(execute, ""),
+        Message::Relay(host, execute) => encode_execute(execute, &host),
         Message::Result(id, payload) => (id, Some(payload), frame::Kind::Result(true)),
         Message::Part(id, Producer { host, partition }, payload) => {
             let producer = pb::Producer { host: host.to_string(), partition };
@@ -65,6 +46,30 @@ pub fn encode(message: Message, export: impl FnMut(&str, &Value, Hints) -> Tenso
         payload: payload.map(|payload| encode_payload(payload, export)),
         kind: Some(kind),
     }
+}
+
+fn encode_execute(execute: Execute, relay_to: &str) -> (RequestId, Option<Payload>, frame::Kind) {
+    let Execute { request, partition, payload } = execute;
+    let strings = |names: &[Name]| names.iter().map(|name| name.to_string()).collect();
+    let execute = pb::Execute {
+        model: request.model.to_string(),
+        plan_id: request.plan_id.to_string(),
+        partition,
+        route: strings(&request.route),
+        replaceable: strings(&request.replaceable),
+        outputs: strings(&request.outputs),
+        seconds_left: request.deadline.map(|end| (end - Instant::now()).as_secs_f64()),
+        priority: request.priority,
+        sequence: request.sequence.as_ref().map(|step| step.number),
+        sequence_continues: request.sequence.as_ref().is_some_and(|step| step.continues),
+        watched: request.watched,
+        layers: request.layers,
+        nested: request.nested,
+        envelope: request.envelope.as_deref().cloned(),
+        kept: strings(&request.kept),
+        relay_to: relay_to.into(),
+    };
+    (request.id.clone(), Some(payload), frame::Kind::Execute(execute))
 }
 
 fn encode_payload(
@@ -124,7 +129,11 @@ pub fn decode(
                 kept: names(execute.kept),
                 caller: None,
             };
-            Message::Execute(Execute { request: Arc::new(request), partition: execute.partition, payload })
+            let run = Execute { request: Arc::new(request), partition: execute.partition, payload };
+            match &*execute.relay_to {
+                "" => Message::Execute(run),
+                host => Message::Relay(host.into(), run),
+            }
         }
         Some(frame::Kind::Result(_)) => Message::Result(id, payload),
         Some(frame::Kind::Part(pb::Producer { host, partition })) => {

@@ -56,7 +56,8 @@ impl Network {
     fn cut(&self, one: usize, other: usize) {
         for [from, to] in [[one, other], [other, one]] {
             let (links, peer) = (&self.processes[from].1, &self.processes[to].0);
-            links.remove(peer, &links.get(peer).unwrap());
+            let Some(link) = links.get(peer) else { return };
+            links.remove(peer, &link);
             self.queue.lock().retain(|(ends, _)| *ends != [from, to]);
             self.receiver(from).unwrap().peer_lost(peer);
         }
@@ -178,6 +179,12 @@ fn check(seed: u64) {
     executor.route(&plan, Some(Ok(ids.chunks(2).map(Vec::from).collect())));
     if random.bool() {
         executor.peer_lost(&"another".into()); // so that runs are watched
+    }
+
+    for (one, other) in (1..=hosts.len()).flat_map(|one| (1..one).map(move |other| (one, other))) {
+        if random.u8(..4) == 0 {
+            network.cut(one, other); // so that the driver relays
+        }
     }
 
     let start = |x| {

@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use dinfer_core::execution::plan::Partners;
 use dinfer_core::execution::router::Router;
 use dinfer_core::tensor::Name;
 
@@ -14,7 +15,7 @@ fn router_over(hosts: &[&str], has_rivals: bool) -> Router {
 }
 
 fn open(router: &mut Router, stages: &[&[&str]]) -> String {
-    router.open_route(&replicas(stages), |_| true, &[], 0).unwrap().join(" ")
+    router.open_route(&replicas(stages), &Partners::default(), |_| true, &[], 0).unwrap().join(" ")
 }
 
 #[test]
@@ -65,7 +66,9 @@ fn the_choice_is_reachable_and_then_healthy_untried_and_least_busy() {
             let rank =
                 |host: &Name| (unwell.contains(host), shunned.contains(host), *load.get(host).unwrap_or(&0));
             let best = hosts.iter().filter(|host| is_reachable(host)).map(rank).min();
-            let route = router.open_route(std::slice::from_ref(&hosts), is_reachable, &shunned, 0).ok();
+            let route = router
+                .open_route(std::slice::from_ref(&hosts), &Partners::default(), is_reachable, &shunned, 0)
+                .ok();
             assert_eq!(route.as_ref().map(|route| rank(&route[0])), best, "seed {seed}");
             if let Some(route) = route {
                 assert!(is_reachable(&route[0]));
@@ -84,6 +87,25 @@ fn the_choice_is_reachable_and_then_healthy_untried_and_least_busy() {
 #[test]
 fn hosts_that_wait_for_a_batch_are_filled_one_after_another() {
     let mut router = Router::default();
-    let mut next = || router.open_route(&replicas(&[&["a", "b"]]), |_| true, &[], 3).unwrap().concat();
+    let mut next = || {
+        router.open_route(&replicas(&[&["a", "b"]]), &Partners::default(), |_| true, &[], 3).unwrap().concat()
+    };
     assert_eq!((0..9).map(|_| next()).collect::<String>(), "aaabbbaaa");
+}
+
+#[test]
+fn a_route_keeps_to_partners_for_as_long_as_any_pair_of_them_is_there() {
+    let stages = replicas(&[&["a", "b"], &["x", "y", "z"]]);
+    let partners: Partners = [("a", &["x"][..]), ("b", &["y", "z"])]
+        .map(|(host, own)| (host.into(), [(1, names(own))].into_iter().collect()))
+        .into_iter()
+        .collect();
+    let routes = |lost: &[&str]| {
+        let mut router = Router::default();
+        let is_reachable = |host: &str| !lost.contains(&host);
+        [(); 4].map(|()| router.open_route(&stages, &partners, is_reachable, &[], 0).unwrap().concat())
+    };
+    assert_eq!(routes(&[]), ["ax", "by", "bz", "ax"]);
+    assert_eq!(routes(&["x"]), ["by", "bz", "by", "bz"]);
+    assert_eq!(routes(&["b", "x"]), ["ay", "az", "ay", "az"]);
 }

@@ -1,6 +1,6 @@
 """Graphs to and from their messages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from dinfer.ir.graph import Graph, Layer, Quantization, State, TensorInfo, Weight
 from dinfer.runtime.wire.arrays import dtype_name, from_buffer, parse_dtype, to_buffer
 from dinfer.runtime.wire.generated import graph_pb2 as pb
+from dinfer.runtime.wire.rpc import CHUNK_BYTES
 
 
 class GraphEncoder:
@@ -167,3 +168,9 @@ class GraphDecoder:
             case "graph":
                 return self.graph(proto.graph)
         return getattr(proto, kind)
+
+
+def chunks_of(weight: Weight) -> Iterator[bytes]:
+    for piece in weight.pieces():
+        for start in range(0, len(piece), CHUNK_BYTES):
+            yield bytes(piece[start : start + CHUNK_BYTES])

@@ -144,12 +144,12 @@ def _taken(table: dict[int, Any]) -> list[tuple[int, Any]]:
 def _load(client: WorkerClient, call: calls.Load) -> list[Error | None]:
     outcomes: list[Error | None] = []
     end = time.monotonic() + _LOAD_SECONDS
-    for plan, stages, hand_back in call.loads:
+    for plan, stages, hand_back, source in call.loads:
         assert plan.partitions is not None
         try:
             for index in stages:
                 for partition in plan.partitions[index]:
-                    client.load(partition, plan.stages[stages[0]].threads, hand_back)
+                    client.load(partition, plan.stages[stages[0]].threads, hand_back, source)
             outcomes.append(None)
         except Error as error:
             if isinstance(error, UnavailableError) and not client.is_still_there():

@@ -21,7 +21,7 @@ from dinfer.runtime.wire.address import split_address
 from dinfer.runtime.wire.arrays import parse_dtype
 from dinfer.runtime.wire.generated import workload_pb2 as pb
 from dinfer.runtime.wire.generated.link_pb2 import Frame
-from dinfer.runtime.wire.graphs import GraphEncoder
+from dinfer.runtime.wire.graphs import GraphEncoder, chunks_of
 from dinfer.runtime.wire.tls import Tls
 from dinfer.runtime.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer.runtime.wiring import PartitionSpec
@@ -92,8 +92,8 @@ class WorkerClient:
         reply = self._call("InferTypes", _without_weights(subgraph), _SUPPORT_SECONDS)
         return {name: parse_dtype(dtype) for name, dtype in reply.dtypes.items()}
 
-    def load(self, spec: PartitionSpec, threads: int, hand_back: bool = False) -> None:
-        """One that an earlier coordinator loaded stays as it is."""
+    def load(self, spec: PartitionSpec, threads: int, hand_back: bool = False, source: str = "") -> None:
+        """One that an earlier coordinator loaded stays as it is. The worker at `source` has its weights."""
         self._plans.add(spec.key.plan_id)
         if (spec.key.plan_id, spec.key.position) in self._found:
             return
@@ -103,11 +103,11 @@ class WorkerClient:
         missing: SimpleQueue[list[str]] = SimpleQueue()
 
         def requests() -> Iterator[pb.LoadRequest]:
-            yield pb.LoadRequest(partition=partition, protocol_version=PROTOCOL_VERSION)
+            yield pb.LoadRequest(partition=partition, protocol_version=PROTOCOL_VERSION, source=source)
             for digest in missing.get():
-                for piece in encoder.weights[digest].pieces():
-                    for start in range(0, len(piece), rpc.CHUNK_BYTES):
-                        yield pb.LoadRequest(weight_chunk=bytes(piece[start : start + rpc.CHUNK_BYTES]))
+                yield from (
+                    pb.LoadRequest(weight_chunk=chunk) for chunk in chunks_of(encoder.weights[digest])
+                )
 
         try:
             with self._calling():

@@ -72,7 +72,9 @@ class WorkerSpecs:
                     is_open = CPU not in self.given.get(stage.backend, {})
                     scaling = Scaling(least, settings.max_replicas or least, traits.concurrency, is_open)
             neighbours = frozenset(other for link in links if index in link for other in link) - {index}
-            stages.append(StageSpec(request, stage.threads or 1, neighbours, stage.workers, scaling))
+            own = (spec for part, spec in zip(plan.partitions, specs, strict=True) if part.stage == index)
+            size = sum(weight.length for spec in own for weight in spec.subgraph.weights())
+            stages.append(StageSpec(request, stage.threads or 1, neighbours, stage.workers, scaling, size))
         return stages
 
     def _spec(self, choice: BackendChoice) -> WorkerSpec:

@@ -41,6 +41,7 @@ class Routing:
         self.executor.locate(dict(table.machines), has_rivals=table.is_for_a_cluster)
         for key, routes in table.plans.items():
             if routes is not self.table.plans.get(key):
+                self.executor.pair(plans[key], routes.partners)
                 self.executor.route(plans[key], routes.replicas, routes.problem)
         for key in old.keys() - plans.keys():
             self.executor.route(old[key], None)

@@ -16,6 +16,8 @@ class Routes:
     """Set if a stage has no worker that could load it."""
     for_adoption: object = None
     """For the next coordinator. A gateway only keeps it."""
+    partners: Mapping[str, Mapping[int, Sequence[str]]] = field(default_factory=dict)
+    """For a worker and a later stage, the workers there that it has links to, unless that is all of them."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dinfer.backend.registry import BackendChoice
 from dinfer.errors import BackendError, UnavailableError
 from dinfer.serving.coordinator.control import calls
 from dinfer.serving.coordinator.control.desired import Desired, PlanSpec, StageSpec
+from dinfer.serving.coordinator.control.link_rules import PARTNERS
 from dinfer.serving.coordinator.control.observed import Health, Observed, Phase, Process, Verdict, Worker
 from dinfer.serving.coordinator.control.reconcile import reconcile
 from dinfer.serving.coordinator.control.routes import routing_table
@@ -104,6 +105,7 @@ class Simulation:
             StageSpec(
                 PlacementRequest(MOCK, Usage(name, index, memory, memory or None), replicas, replicas),
                 neighbours=frozenset({index - 1, index + 1} & set(range(stages))),
+                weight_bytes=1 << 30,
             )
             for index in range(stages)
         ]
@@ -191,7 +193,11 @@ class Simulation:
                 assert stage.request.least <= len(workers) <= stage.request.most
                 for worker in workers:
                     held.setdefault(worker, set()).add(key)
-                    assert self.programs[worker].links >= {w for i in stage.neighbours for w in stages[i]}
+                    links = self.programs[worker].links
+                    for other in (stages[index] for index in stage.neighbours):
+                        assert len(links.intersection(other)) >= min(PARTNERS, len(other))
+                    for linked in table.plans[key].partners.get(worker, {}).values():
+                        assert links.issuperset(linked)
         workers = {key: each.plans for key, each in self.programs.items() if not each.is_gateway}
         assert workers == held, "a worker or a partition has leaked"
         assert all(map(self.answers, self.programs.values()))
@@ -289,7 +295,7 @@ class Simulation:
     def _load(self, call, program):
         def load():
             outcomes = []
-            for spec, _, _ in call.loads[: self.random.randint(1, 40)]:
+            for spec, *_ in call.loads[: self.random.randint(1, 40)]:
                 if spec.id in self.poisoned:
                     self.kill(program)
                 if not self.answers(program):

@@ -255,6 +255,40 @@ def test_stages_that_cannot_be_linked_fail_each_time_that_they_are_tried():
         assert "no route between them" in str(world.observed.plans[spec.id].error)
 
 
+def test_links_grow_only_as_replicas_do_through_repairs_scaling_versions_and_restarts():
+    def links():
+        return sorted(len(each.links) for each in world.serving(is_gateway=False))
+
+    world, spec = serving(nodes=4, stages=2, replicas=16)
+    assert links() == [3] * 32
+    for victim in world.serving(is_gateway=False)[::5]:
+        world.kill(victim)
+    world.settle()
+    world.serve(spec := world.plan("model", 2, 16))
+    assert links() == [3] * 32
+    for count in range(17, 33):
+        world.scale(spec.id, 0, count)
+        world.scale(spec.id, 1, count)
+        world.run(5)
+    world.settle()
+    grown = links()
+    assert (len(grown), max(grown) <= 6) == (64, True)
+    world.restart_coordinator()
+    world.run(10)
+    assert links() == grown
+
+
+def test_the_coordinator_gives_a_stage_its_weights_twice_however_many_replicas_it_has():
+    world = Simulation(0, nodes=8)
+    world.serve(world.plan("model", replicas=32))
+    for victim in world.serving(is_gateway=False)[:20]:
+        world.kill(victim)
+    world.settle()
+    sources = [source for load in taken(world, calls.Load) for source in load.sources]
+    assert len(sources) == 52
+    assert sources.count(None) in (1, 2)
+
+
 def test_a_repair_does_not_wait_behind_the_loads_of_a_new_version():
     world, _ = serving(nodes=8, stages=1, replicas=64)
     world.load_seconds = 40

@@ -205,17 +205,14 @@ impl Host {
             Ok::<_, Error>(Payload { values, times: *times, trace, ..Payload::default() })
         };
         for destination in &spec.destinations {
-            let stage = destination.stage;
-            let unreachable =
-                || Error::unavailable(format!("The worker of stage {stage} cannot be reached."));
-            let link =
-                request.route.get(stage).and_then(|host| self.links.get(host)).ok_or_else(unreachable)?;
+            let unrouted = || Error::input(format!("The route has no stage {}.", destination.stage));
+            let host = request.route.get(destination.stage).ok_or_else(unrouted)?;
             let payload = payload_of(&mut destination.tensors.iter())?;
-            link.send(Message::Execute(Execute {
-                request: request.clone(),
-                partition: destination.partition,
-                payload,
-            }));
+            let execute = Execute { request: request.clone(), partition: destination.partition, payload };
+            match self.links.get(host) {
+                Some(link) => link.send(Message::Execute(execute)),
+                None => self.links.send(&request.id.driver, Message::Relay(host.clone(), execute)),
+            }
         }
         if spec.reports() {
             let payload = payload_of(&mut spec.results.iter().filter(|name| request.outputs.contains(name)))?;

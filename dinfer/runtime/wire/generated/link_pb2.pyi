@@ -373,6 +373,7 @@ class Execute(_message.Message):
     NESTED_FIELD_NUMBER: _builtins.int
     ENVELOPE_FIELD_NUMBER: _builtins.int
     KEPT_FIELD_NUMBER: _builtins.int
+    RELAY_TO_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     plan_id: _builtins.str
     partition: _builtins.int
@@ -389,6 +390,8 @@ class Execute(_message.Message):
     """With a trace: record a span for each layer too."""
     nested: _builtins.bool
     """Whether a workload is waiting for it. It may then take a turn that such a workload has lent."""
+    relay_to: _builtins.str
+    """From a worker to the driver: pass this on to that worker, to which the sender has no link."""
     @_builtins.property
     def route(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The id of the worker that was chosen for each stage."""
@@ -425,10 +428,11 @@ class Execute(_message.Message):
         nested: _builtins.bool = ...,
         envelope: Global___Envelope | None = ...,
         kept: _abc.Iterable[_builtins.str] | None = ...,
+        relay_to: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "envelope", b"envelope", "seconds_left", b"seconds_left", "sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "envelope", b"envelope", "kept", b"kept", "layers", b"layers", "model", b"model", "nested", b"nested", "outputs", b"outputs", "partition", b"partition", "plan_id", b"plan_id", "priority", b"priority", "replaceable", b"replaceable", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "sequence_continues", b"sequence_continues", "watched", b"watched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "_sequence", b"_sequence", "envelope", b"envelope", "kept", b"kept", "layers", b"layers", "model", b"model", "nested", b"nested", "outputs", b"outputs", "partition", b"partition", "plan_id", b"plan_id", "priority", b"priority", "relay_to", b"relay_to", "replaceable", b"replaceable", "route", b"route", "seconds_left", b"seconds_left", "sequence", b"sequence", "sequence_continues", b"sequence_continues", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015

@@ -79,6 +79,7 @@ class WorkerInfo(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     HANDLES_SENT_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FETCHED_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
     LIVE_SEQUENCES_FIELD_NUMBER: _builtins.int
@@ -98,6 +99,8 @@ class WorkerInfo(_message.Message):
     queued: _builtins.int
     """Runs that wait for inputs, or for their turn."""
     weight_bytes_received: _builtins.int
+    weight_bytes_fetched: _builtins.int
+    """Those of them that came from other workers."""
     protocol_version: _builtins.int
     """A coordinator of another version refuses the worker."""
     live_sequences: _builtins.int
@@ -135,6 +138,7 @@ class WorkerInfo(_message.Message):
         queued: _builtins.int = ...,
         handles_sent: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         weight_bytes_received: _builtins.int = ...,
+        weight_bytes_fetched: _builtins.int = ...,
         protocol_version: _builtins.int = ...,
         counters: _abc.Iterable[Global___CounterValue] | None = ...,
         live_sequences: _builtins.int = ...,
@@ -146,7 +150,7 @@ class WorkerInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "expired_plans", b"expired_plans", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "metrics", b"metrics", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "captures", b"captures", "counters", b"counters", "cpu_seconds", b"cpu_seconds", "expired_plans", b"expired_plans", "fingerprint", b"fingerprint", "handles_sent", b"handles_sent", "host", b"host", "id", b"id", "kind", b"kind", "live_handles", b"live_handles", "live_sequences", b"live_sequences", "metrics", b"metrics", "partitions", b"partitions", "pid", b"pid", "protocol_version", b"protocol_version", "queued", b"queued", "weight_bytes_fetched", b"weight_bytes_fetched", "weight_bytes_received", b"weight_bytes_received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -557,9 +561,12 @@ class LoadRequest(_message.Message):
     PARTITION_FIELD_NUMBER: _builtins.int
     WEIGHT_CHUNK_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     weight_chunk: _builtins.bytes
     protocol_version: _builtins.int
     """The coordinator's, beside the partition. A worker of another version refuses the load."""
+    source: _builtins.str
+    """Beside the partition: the address of a worker that has its weights. The caller sends them only if that fails."""
     @_builtins.property
     def partition(self) -> Global___Partition: ...
     def __init__(
@@ -568,16 +575,56 @@ class LoadRequest(_message.Message):
         partition: Global___Partition | None = ...,
         weight_chunk: _builtins.bytes = ...,
         protocol_version: _builtins.int = ...,
+        source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "partition", b"partition", "weight_chunk", b"weight_chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "partition", b"partition", "protocol_version", b"protocol_version", "weight_chunk", b"weight_chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "partition", b"partition", "protocol_version", b"protocol_version", "source", b"source", "weight_chunk", b"weight_chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["partition", "weight_chunk"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
 Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
+
+@_typing.final
+class ReadWeightsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        digests: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadWeightsRequest: _TypeAlias = ReadWeightsRequest  # noqa: Y015
+
+@_typing.final
+class WeightChunk(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightChunk: _TypeAlias = WeightChunk  # noqa: Y015
 
 @_typing.final
 class LoadReply(_message.Message):

@@ -202,22 +202,30 @@ class Load(MemberCall[Worker]):
 
     seconds = 3600.0  # a worker ends itself when a compilation hangs
     replicas: Sequence[Replica]
-    loads: Sequence[tuple[PlanSpec, Sequence[int], bool]] = field(init=False)
-    """Each plan, its stages, and whether it may hand layers back."""
+    sources: Sequence[Replica | None]
+    """For each, the replica that gives it its weights. With None the coordinator does."""
+    loads: Sequence[tuple[PlanSpec, Sequence[int], bool, str]] = field(init=False)
+    """Each plan, its stages, whether it may hand layers back, and its source's address."""
 
     def begin(self, observed: Observed, now: float) -> None:
         super().begin(observed, now)
         self.member.loading = self.replicas
-        self.loads = [(r.plan.spec, r.stages, r.plan.is_new and r.plan.spec.hand_back) for r in self.replicas]
-        for replica in self.replicas:
-            if replica.plan.is_new and all(each.state is State.PENDING for each in replica.plan.replicas):
+        self.loads = loads = []
+        for replica, source in zip(self.replicas, self.sources, strict=True):
+            plan, address = (
+                replica.plan,
+                source.worker.process.address if source and source.worker.process else "",
+            )
+            loads.append((plan.spec, replica.stages, plan.is_new and plan.spec.hand_back, address))
+            if plan.is_new and all(each.state is State.PENDING for each in plan.replicas):
                 logger.info("Loading partitions")
-            replica.state = State.LOADING
+            replica.state, replica.source = State.LOADING, source
 
     def end(self, observed: Observed, outcome: Sequence[Error | None] | Error, now: float) -> None:
         self.member.calls.discard(Load)
         self.member.loading = ()
         for replica in self.replicas:
+            replica.source = None
             if replica.state is State.LOADING:
                 replica.state = State.PENDING
         errors = [outcome] if isinstance(outcome, Error) else outcome

@@ -144,6 +144,20 @@ class Move(Action):
 
 
 @dataclass
+class Pair(Action):
+    """Makes replicas of neighbouring stages partners."""
+
+    pairs: Sequence[tuple[Replica, Replica]]
+
+    def begin(self, observed: Observed, now: float) -> None:
+        for one, other in self.pairs:
+            one.partners.add(other)
+            other.partners.add(one)
+        if any(one.routed and other.routed for one, other in self.pairs):
+            observed.change_routes()
+
+
+@dataclass
 class Serve(Action):
     """Routes a replica that is loaded and linked, or puts back one that is draining."""
 

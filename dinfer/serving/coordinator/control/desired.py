@@ -30,6 +30,7 @@ class StageSpec:
     standalone: Sequence[str] = ()
     """The addresses of its workers, if Ray does not start them."""
     scaling: Scaling | None = None
+    weight_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -169,6 +169,10 @@ class Replica:
     """Whether it is being added to a plan that serves."""
     replaces: "Replica | None" = None
     """The one that drains when this one serves."""
+    partners: set["Replica"] = field(default_factory=set)
+    """Those of the neighbouring stages that it is to have links to."""
+    source: "Replica | None" = None
+    """While it loads, the one that it gets its weights from."""
     drains_from: int = 0
     """The first version of the routes that is without it."""
     problem: str = ""
@@ -295,6 +299,8 @@ class Observed:
             del replica.worker.replicas[replica.plan.spec.id]
             for index in replica.stages:
                 replica.plan.stages[index].remove(replica)
+            while replica.partners:
+                replica.partners.pop().partners.discard(replica)
             if replica.routed is not None:
                 self.change_routes()
             replica.state = State.UNLOADING

@@ -1,6 +1,12 @@
 """The coordinator's policy, as one pure function. It reads no clock, calls nothing and changes nothing."""
 
-from dinfer.serving.coordinator.control import placement_rules, plan_rules, process_rules, replica_rules
+from dinfer.serving.coordinator.control import (
+    link_rules,
+    placement_rules,
+    plan_rules,
+    process_rules,
+    replica_rules,
+)
 from dinfer.serving.coordinator.control.decisions import Action
 from dinfer.serving.coordinator.control.desired import Desired
 from dinfer.serving.coordinator.control.observed import Observed
@@ -8,6 +14,7 @@ from dinfer.serving.coordinator.control.observed import Observed
 # Each of these may count on the earlier ones having nothing left to do.
 _DECIDING = (
     plan_rules.follow_desired,
+    link_rules.pair_neighbours,
     replica_rules.serve_linked,
     process_rules.replace_lost,
     placement_rules.keep_counts,
@@ -22,7 +29,7 @@ _CALLING = (
     process_rules.start_and_stop,
     process_rules.watch,
     replica_rules.load_and_unload,
-    replica_rules.link_neighbours,
+    link_rules.link_neighbours,
     process_rules.inform_gateways,
 )
 

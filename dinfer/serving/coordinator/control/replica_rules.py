@@ -1,17 +1,19 @@
 """Takes each replica through its states."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
-from dinfer.serving.coordinator.control.calls import Forget, Link, Load, Unload
+from dinfer.serving.coordinator.control.calls import Load, Unload
 from dinfer.serving.coordinator.control.decisions import Action, Serve, Settle
 from dinfer.serving.coordinator.control.desired import Desired
-from dinfer.serving.coordinator.control.observed import Health, Observed, PlanStatus, Replica, State, Worker
+from dinfer.serving.coordinator.control.link_rules import unlinked
+from dinfer.serving.coordinator.control.observed import Health, Observed, Replica, State
 from dinfer.serving.coordinator.control.plan_rules import is_away
 from dinfer.serving.coordinator.control.routes import is_drained
+from dinfer.serving.coordinator.control.weight_sources import WeightSources
 
 _LOADS_AT_ONCE = 16
-_LINKS_OF_A_WORKER_AT_ONCE = 4
 _PLANS_IN_A_CALL = 64
 
 
@@ -20,11 +22,11 @@ def serve_linked(desired: Desired, observed: Observed, now: float) -> Iterator[A
     for plan in observed.unsettled:
         waiting = State.LINKING if plan.spec.wiring else State.PENDING  # a reservation has nothing to load
         if any(replica.state is waiting for stage in plan.stages for replica in stage):
-            unlinked = dict(_unlinked(plan))
+            lacking = dict(unlinked(plan))
             for replica in plan.replicas:
                 worker = replica.worker
                 has_tried = all(
-                    worker.dials.get(peer, math.inf) < math.inf for peer in unlinked.get(worker, ())
+                    worker.dials.get(peer, math.inf) < math.inf for peer in lacking.get(worker, ())
                 )
                 if replica.state is waiting and worker.health is Health.UP and has_tried:
                     yield Serve(replica)
@@ -37,13 +39,13 @@ def settle(desired: Desired, observed: Observed, now: float) -> Iterator[Action]
             not plan.is_new
             and all(stage.request.least <= len(own) <= stage.request.most for stage, own in stages)
             and all(each.is_healthy for stage in plan.stages for each in stage)
-            and not any(_unlinked(plan))
+            and not any(unlinked(plan))
         ):
             yield Settle(plan)
 
 
 def load_and_unload(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
-    room = _LOADS_AT_ONCE - sum(Load in worker.calls for worker in observed.workers)
+    room, sources = _LOADS_AT_ONCE - sum(Load in worker.calls for worker in observed.workers), WeightSources()
     for worker in observed.workers:
         if worker.health is not Health.UP:
             continue
@@ -51,9 +53,10 @@ def load_and_unload(desired: Desired, observed: Observed, now: float) -> Iterato
         if not unsettled:
             continue
         due = [] if Load in worker.calls else _due_to_load(unsettled, observed, now)
-        if due and (room > 0 or due[0].routed):  # a repair does not wait behind a new version
+        has_room = due and (room > 0 or due[0].routed)  # a repair does not wait behind a new version
+        if has_room and (granted := dict(itertools.islice(sources.grant(due), _PLANS_IN_A_CALL))):
             room -= 1
-            yield Load(worker, due[:_PLANS_IN_A_CALL])
+            yield Load(worker, list(granted), list(granted.values()))
         drained = [each for each in unsettled if _is_due_to_unload(each, observed)]
         if drained and Unload not in worker.calls and now >= worker.retry.due:
             yield Unload(worker, drained[:_PLANS_IN_A_CALL])
@@ -89,46 +92,3 @@ def _is_due_to_unload(replica: Replica, observed: Observed) -> bool:
         return False
     version = replica.drains_from
     return not version or is_drained(observed, version, replica.plan.spec.id, worker.process.id)
-
-
-def link_neighbours(desired: Desired, observed: Observed, now: float) -> Iterator[Action]:
-    for worker in observed.workers:
-        if (
-            worker.to_forget
-            and worker.health is Health.UP
-            and Forget not in worker.calls
-            and now >= worker.retry.due
-        ):
-            yield Forget(worker, sorted(worker.to_forget))
-    dialled: dict[Worker, set[Worker]] = {}
-    for plan in observed.unsettled:
-        for worker, peers in _unlinked(plan) if len(plan.stages) > 1 else ():
-            own = dialled.setdefault(worker, set())
-            room = _LINKS_OF_A_WORKER_AT_ONCE - len(own) - list(worker.dials.values()).count(math.inf)
-            # A standalone worker may have no way into the cluster, so it is dialled where that will do.
-            due = [
-                peer
-                for peer in (peers - own if room > 0 and not worker.to_forget else ())
-                if now >= worker.dials.get(peer, now) and (peer.standalone or not worker.standalone)
-            ]
-            for peer in sorted(due, key=lambda peer: peer.number)[:room]:
-                own.add(peer)
-                dialled.setdefault(peer, set()).add(worker)
-                yield Link(worker, peer)
-
-
-def _unlinked(plan: PlanStatus) -> Iterator[tuple[Worker, set[Worker]]]:
-    """Each worker that has the plan loaded, with the neighbours that it lacks a link to."""
-    loaded = [
-        {
-            each.worker: each.stages
-            for each in stage
-            if each.worker.health is Health.UP
-            and (each.state in (State.LINKING, State.SERVING) or (each.is_leaving and each.drains_from))
-        }
-        for stage in plan.stages
-    ]
-    neighbours = [set[Worker]().union(*(loaded[i] for i in stage.neighbours)) for stage in plan.spec.stages]
-    for worker, indices in {worker: own for stage in loaded for worker, own in stage.items()}.items():
-        if peers := set[Worker]().union(*(neighbours[index] - worker.peers for index in indices)) - {worker}:
-            yield worker, peers

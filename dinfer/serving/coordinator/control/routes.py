@@ -1,5 +1,7 @@
 """The routing table that follows from the observed state, and what the gateways' reports say of it."""
 
+from collections.abc import Sequence
+
 from dinfer.serving.coordinator.control.observed import Health, Observed, PlanStatus
 from dinfer.serving.gateway.table import Routes, RoutingTable
 
@@ -20,7 +22,19 @@ def _routes(plan: PlanStatus) -> Routes:
         replicas.append([each.routed.id for each in stage if each.routed and not each.is_leaving])
         if stage and not replicas[-1] and all(each.problem for each in stage):
             problem = problem or stage[0].problem
-    return Routes(plan.spec.wiring, replicas, problem, plan.spec.for_adoption)
+    return Routes(plan.spec.wiring, replicas, problem, plan.spec.for_adoption, _partners(plan, replicas))
+
+
+def _partners(plan: PlanStatus, routed: Sequence[Sequence[str]]) -> dict[str, dict[int, list[str]]]:
+    partners: dict[str, dict[int, list[str]]] = {}
+    for index, stage in enumerate(plan.stages):
+        for later in (other for other in plan.spec.stages[index].neighbours if other > index):
+            for replica in stage:
+                staying = (each for each in replica.partners if later in each.stages and not each.is_leaving)
+                linked = sorted(each.routed.id for each in staying if each.routed)
+                if replica.routed and len(linked) < len(routed[later]):
+                    partners.setdefault(replica.routed.id, {})[later] = linked
+    return partners
 
 
 def is_drained(observed: Observed, version: int, plan_id: str, worker_id: str | None = None) -> bool:

@@ -11,6 +11,7 @@ from dinfer.runtime.encoding import encode_partition
 from dinfer.runtime.wire.arrays import to_buffer
 from dinfer.runtime.wire.graphs import GraphEncoder
 from dinfer.runtime.wiring import PartitionSpec, Wiring
+from dinfer.serving.coordinator.control.decisions import Pair
 from dinfer.serving.coordinator.control.desired import Desired, PlanSpec
 from dinfer.serving.coordinator.control.observed import (
     Gateway,
@@ -82,6 +83,12 @@ def adopt_routes(observed: Observed, table: RoutingTable) -> Desired:
                 leftover = PlanStatus(PlanSpec(key, ()), Phase.RETIRED)
                 observed.add(Replica(leftover, worker, (), State.DRAINING, drains_from=observed.version))
         worker.was_used = bool(worker.replicas)
+    for key, routes in table.plans.items():
+        by_id = {each.routed.id: each for each in observed.plans[key].replicas if each.routed}
+        pairs = (
+            (one, other) for one, own in routes.partners.items() for ids in own.values() for other in ids
+        )
+        Pair([(by_id[a], by_id[b]) for a, b in pairs if a in by_id and b in by_id]).begin(observed, 0)
     offers = observed.catalogue.offers if observed.catalogue else ()
     return Desired({each.plan_id: observed.plans[each.plan_id].spec for each in offers}, observed.catalogue)
 
