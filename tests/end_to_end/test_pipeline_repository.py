@@ -131,6 +131,34 @@ def test_a_range_of_instances_follows_the_load(watched):
         wait_until(lambda: len(pids(watched, "m")) == 2, 90)
 
 
+def test_a_pinned_version_stays_when_a_newer_one_appears(watched):
+    put(watched.folder, network("m", 1) | network("m", 2, version=2))
+    until_index(watched, "m", "2")
+    watched.client.load("m", version=1)
+    put(watched.folder, network("m", 3, version=3))
+    put(watched.folder, network("then", 1))  # which is not loaded before the change to m has been seen
+    until_index(watched, "then", "1")
+    assert factor_of(watched, "m") == 1
+    watched.client.load("m", version="default")
+    assert factor_of(watched, "m") == 3
+
+
+def test_instances_that_cannot_be_had_change_nothing(watched, tmp_path):
+    import ray
+
+    only_once = f"    def initialize(self, _):\n        open({str(tmp_path / 'taken')!r}, 'x').close()\n"
+    own = f"resources: {{python.CPU: {ray.cluster_resources()['CPU'] / 2}}}"
+    put(watched.folder, {"m/dinfer.yaml": own} | script("m", 2) | {"m/1/model.py": SCRIPT + only_once})
+    until_index(watched, "m", "1")
+    before = pids(watched, "m")
+    with steady_load(lambda _: np.testing.assert_equal(factor_of(watched, "m"), 2), threads=1):
+        for replicas, reason in ((3, "no room for 1 more"), (2, "FileExistsError")):
+            with pytest.raises(dinfer.Error, match=reason):
+                watched.client.load("m", replicas=replicas)
+    (model,) = watched.client.status()["models"]
+    assert (pids(watched, "m"), model["notes"]) == (before, [])
+
+
 def test_ensembles_follow_their_steps_and_come_back_by_themselves(watched):
     put(watched.folder, chain("a_outer", "inner", "net", version=1) | chain("inner", "net", "net"))
     assert "step 1 ('net')" in until_index(watched, "a_outer", failed="1")["1"]
@@ -271,7 +299,7 @@ def test_a_model_that_holds_all_of_a_resource_can_be_loaded_right_after_its_unlo
 
 
 def test_the_next_coordinator_adopts_them_with_what_clients_have_loaded(tmp_path, ray_address):
-    files = script("double", 2) | network("net", 3) | network("spare", 5)
+    files = script("double", 2) | network("net", 3) | network("spare", 5) | network("retired", 1)
     folder = put(
         tmp_path / "adopted", files | chain("first", "double", "net") | chain("second", "net", "net")
     )
@@ -285,6 +313,8 @@ def test_the_next_coordinator_adopts_them_with_what_clients_have_loaded(tmp_path
         "--allow-model-control",
         "--load-model",
         "first",
+        "--load-model",
+        "retired",
     )
     with (
         running(*line) as first,
@@ -294,13 +324,20 @@ def test_the_next_coordinator_adopts_them_with_what_clients_have_loaded(tmp_path
         served = SimpleNamespace(client=client, triton=triton)
         triton.load_model("second")
         triton.load_model("net", config='{"max_batch_size": 7}')
-        before = pids(served, "double"), loaded(served)
-        with steady_load(lambda _: factor_of(served, "first"), threads=2) as load:
+        with steady_load(lambda _: np.testing.assert_equal(factor_of(served, "first"), 6), threads=2) as load:
+            client.load("net", version=1)
+            client.load("double", replicas=2)
+            client.unload("retired")
+            before = pids(served, "double"), loaded(served)
+            assert (len(before[0]), before[1]) == (2, {"first", "second", "double", "net"})
             first.kill()
             first.wait()
+            put(folder, network("net", 4, version=2))
             with running(*line):
-                load.end()
                 assert (pids(served, "double"), loaded(served)) == before
+                client.load("double", replicas="default")
+                wait_until(lambda: pids(served, "double") < before[0])
+                load.end()
                 assert (factor_of(served, "first"), factor_of(served, "second")) == (6, 9)
                 assert triton.get_model_config("net").config.max_batch_size == 7
 
@@ -314,6 +351,7 @@ def test_scripts_run_on_a_standalone_worker_and_other_models_beside_it(tmp_path,
     ):
         assert (factor_of(served, "both"), pids(served, "double")) == (6, {worker.pid})
         assert "-O python.environment=NAME" in index(served, "own")["1"]
+        assert "standalone workers" in command(f"load double --replicas 2 -u {served.address}").err
 
 
 def test_a_model_to_start_with_must_be_there(tmp_path):

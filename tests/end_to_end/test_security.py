@@ -65,7 +65,10 @@ def test_dinfers_clients_and_commands(site, monkeypatch):
     (site.folder / "x.json").write_text("[-2]")
     flags = " ".join(["-u", address, "--json", *flags_of(site.member)])
     assert "refused the token" in command(f"status {flags}").err
+    assert "set DINFER_CONTROL_TOKEN" in command(f"unload model {flags}").err
+    without_token = flags
     flags += f" --token-file {site.folder}/token"
+    assert "needs the control token" in command(f"unload model {flags}").err
     assert len(command(f"status {flags}").json["workers"]) == 2
     assert command(f"infer model -d {site.folder}/x.json {flags}").json["outputs"][0]["data"] == [4]
     monkeypatch.setenv("DINFER_TOKEN", TOKEN)
@@ -74,6 +77,12 @@ def test_dinfers_clients_and_commands(site, monkeypatch):
     monkeypatch.setenv("DINFER_CONTROL_TOKEN", CONTROL_TOKEN)
     with RemoteFaults(address, backend="onnxruntime", tls=site.member) as faults:
         assert faults.calls
+    assert command(f"load model --version 1 {without_token}").json["models"][0]["version"] == "1"
+    with (
+        dinfer.Client(address, tls=site.member) as client,
+        pytest.raises(dinfer.Error, match="no version 2; it has 1"),
+    ):
+        client.load("model", version=2)
 
 
 def test_tritons_clients(site):

@@ -160,9 +160,18 @@ class Deployment:
             for index in range(len(stages))
         ]
 
+        # A model that serves must not stop because there is no longer room for all that a client once asked.
+        may_fall_short = self._pinned is not None and key in self._adopted
+
+        def want_the_rest(desired: Desired, _: Observed) -> None:
+            pairs = zip(desired.plans[key].stages, stages, strict=True)
+            own = [_with_least(stage, pinned.request.least) for stage, pinned in pairs]
+            desired.plans[key] = replace(desired.plans[key], stages=own)
+
         def want(desired: Desired, observed: Observed) -> None:
             _end_reservations(desired, observed)
             own = _as_many_as_now(stages, wiring, observed)
+            own = [_with_least(stage, 1) for stage in own] if may_fall_short else own
             desired.plans[key] = PlanSpec(key, own, wiring, partitions, mark, settings.fallback)
 
         def counts(_: Desired, observed: Observed) -> list[int] | None:
@@ -177,6 +186,8 @@ class Deployment:
         except Error:
             self.remove(key)
             raise
+        if may_fall_short:
+            self._loop.change(want_the_rest)
         return [stage.request.most for stage in planned.stages] if self._pinned else got
 
     def scale(self, plan_ids: Sequence[str], replicas: Replicas | None) -> None:
@@ -322,6 +333,10 @@ class Deployment:
 
 def _end_reservations(desired: Desired, _: Observed) -> None:
     desired.plans = {key: spec for key, spec in desired.plans.items() if spec.wiring is not None}
+
+
+def _with_least(stage: StageSpec, least: int) -> StageSpec:
+    return replace(stage, request=replace(stage.request, least=least, most=max(least, stage.request.most)))
 
 
 def _as_many_as_now(stages: Sequence[StageSpec], wiring: Wiring, observed: Observed) -> Sequence[StageSpec]:
