@@ -8,7 +8,7 @@ spec:
   entrypoint: >-
     sh /etc/dinfer/scripts/supervise.sh
     dinfer serve /models --watch --ray auto --deployment dinfer --host 0.0.0.0 --log-format json
-    --gateways 2 --resource gateway.gateway=1
+    --allow-model-control --gateways 2 --resource gateway.gateway=1
     --replicas 2:32 --compute litert,onnxruntime,reference
     --resource litert.litert=1 --resource onnxruntime.onnxruntime=1 --resource reference.reference=1
   # A submitter that starts again submits the job if the head does not know it, as a new head does not.

@@ -218,8 +218,8 @@ class Deployment:
         def is_done(_: Desired, observed: Observed) -> bool | None:
             if has_its_replicas(plan := observed.plans[plan_id]):
                 return True
-            if plan.retry.failures:
-                raise plan.error or UnavailableError("A replica cannot be added. The server's log says why.")
+            if plan.error is not None:
+                raise plan.error
             if time.monotonic() > deadline:
                 raise UnavailableError(f"The replicas have not started in {timers.NEW_NODE.seconds:.0f} s.")
             return None

@@ -203,6 +203,7 @@ class PlanStatus:
     spec: PlanSpec
     phase: Phase = Phase.LOADING
     error: Error | None = None
+    """Why it has failed, or else why a replica could last not be added."""
     stages: list[list[Replica]] = field(init=False)
     is_placed: bool = False
     is_routed: bool = False
@@ -338,6 +339,7 @@ class Observed:
                 self.drain(replica)
                 if not replica.replaces:
                     plan.retry.fail(now)
+                    plan.error = error
                     stage = f"stage {replica.stages[0]} of {plan.spec.name}"
                     logger.warning("Cannot add a replica to %s: %s", stage, brief(error))
             elif plan.is_new:

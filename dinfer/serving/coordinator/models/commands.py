@@ -81,7 +81,11 @@ class ModelControl:
                 self._scale(name)
             model.demand = Demand.REQUESTED
         for what, value in pins.items():
-            action = f"Unpinned the {what} of {name}" if value is None else f"Pinned the {what} of {name} to {value}"
+            action = (
+                f"Unpinned the {what} of {name}"
+                if value is None
+                else f"Pinned the {what} of {name} to {value}"
+            )
             logger.info("%s.", action)
 
     @contextlib.contextmanager
