@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dinfer.runtime.wire.address import is_loopback, split_address
 from dinfer.runtime.wiring import Wiring
@@ -20,6 +21,12 @@ class Routes:
     """For a worker and a later stage, the workers there that it has links to, unless that is all of them."""
 
 
+class Event(NamedTuple):
+    time: float
+    text: str
+    warning: bool
+
+
 @dataclass(frozen=True)
 class RoutingTable:
     version: int = 0
@@ -28,6 +35,10 @@ class RoutingTable:
     workers: Mapping[str, str] = field(default_factory=dict)
     """Each worker's address, by its id."""
     replacements: int = 0
+    events: Sequence[Event] = ()
+    """The latest. Here they reach every gateway, and the next coordinator."""
+    unreplaced: Mapping[str, str] = field(default_factory=dict)
+    """Why a lost worker's successor cannot start, by the lost one's id."""
 
     @property
     def machines(self) -> Mapping[str, str]:

@@ -156,11 +156,11 @@ class Start(MemberCall[Member]):
         member.error = error
         member.retry.fail(now)
         if member.lost is not None and is_news:
-            logger.warning("Cannot replace the %s at %s yet: %s", member, member.lost.address, brief(error))
+            observed.tell(f"Cannot replace the {member} at {member.lost.address} yet: {brief(error)}", True)
         elif isinstance(member, Worker) and member.process is None:
             observed.give_up(list(member.replicas.values()), error, now)
         elif is_news and observed.catalogue is not None:
-            logger.warning("Cannot start a %s yet: %s", member, brief(error))
+            observed.tell(f"Cannot start a {member} yet: {brief(error)}", warning=True)
 
 
 class Watch(MemberCall[Worker]):
@@ -266,7 +266,7 @@ def _refused(observed: Observed, replica: Replica, error: Error, now: float) -> 
         observed.give_up([replica], error, now)
         return
     if replica.problem != str(error):
-        logger.warning("%s", error)
+        observed.tell(str(error), warning=True)
     replica.problem, replica.routed = str(error), None
     replica.retry.fail(now)
     observed.change_routes()

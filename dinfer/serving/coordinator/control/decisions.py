@@ -174,11 +174,11 @@ class Serve(Action):
             old.worker.keep_until = 0
             observed.drain(old)
             if old.routed and worker.process and not any(each.replaces for each in worker.replicas.values()):
-                logger.info("Moved a %s from %s to %s.", worker, old.routed.address, worker.process.address)
+                observed.tell(f"Moved a {worker} from {old.routed.address} to {worker.process.address}.")
                 observed.move_retry.reset()
         elif is_added:
             plan.retry.reset()
-            _log_scaling(replica, "up")
+            observed.tell(_scaled(replica, "up"))
 
 
 @dataclass
@@ -189,13 +189,13 @@ class Drain(Action):
         self.replica.worker.keep_until = 0
         observed.drain(self.replica)
         if self.replica.routed:
-            _log_scaling(self.replica, "down")
+            observed.tell(_scaled(self.replica, "down"))
 
 
-def _log_scaling(replica: Replica, direction: str) -> None:
+def _scaled(replica: Replica, direction: str) -> str:
     plan, index = replica.plan, replica.stages[0]
     count = counted(sum(each.routed is not None for each in plan.staying(index)), "replica")
-    logger.info("Scaled stage %d of %s %s to %s.", index, plan.spec.name, direction, count)
+    return f"Scaled stage {index} of {plan.spec.name} {direction} to {count}."
 
 
 @dataclass
@@ -207,7 +207,7 @@ class Replace(Action):
     def begin(self, observed: Observed, now: float) -> None:
         member = self.member
         assert member.process is not None
-        logger.warning("Lost the %s at %s.", member, member.process.address)
+        observed.tell(f"Lost the {member} at {member.process.address}.", warning=True)
         member.lost = member.lost or member.process
         member.retry.reset()
         observed.release(member)
@@ -236,7 +236,7 @@ class TakeOver(Action):
         if isinstance(member, Worker) and (process.id != lost.id or member.replicas.keys() - process.plans):
             observed.replacements += 1
             observed.change_routes()
-        logger.warning("The %s at %s has taken over.", member, process.address)
+        observed.tell(f"The {member} at {process.address} has taken over.", warning=True)
 
 
 @dataclass

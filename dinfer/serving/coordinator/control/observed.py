@@ -1,6 +1,7 @@
 """What a deployment is known to have. Only actions change it, on the loop's thread."""
 
 import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,9 +15,11 @@ from dinfer.serving.coordinator.placement.assignment import Usage
 from dinfer.serving.coordinator.placement.resources import Cluster, WorkerSpec
 from dinfer.serving.gateway.catalogue import Catalogue
 from dinfer.serving.gateway.settings import Addresses
-from dinfer.serving.gateway.table import Report
+from dinfer.serving.gateway.table import Event, Report
 
 logger = logging.getLogger(__name__)
+
+_MOST_EVENTS, _LONGEST_EVENT_BYTES = 50, 500
 
 
 class Health(Enum):
@@ -254,6 +257,7 @@ class Observed:
     version: int = 0
     """It rises whenever the routes or the catalogue change."""
     replacements: int = 0
+    events: Sequence[Event] = ()
     node_probes: NodeProbes = field(default_factory=NodeProbes)
     unwanted: list[Unwanted] = field(default_factory=list)
     ports: dict[str, Addresses] = field(default_factory=dict)
@@ -279,6 +283,18 @@ class Observed:
     def change_routes(self) -> int:
         self.version += 1
         return self.version
+
+    def record(self, text: str, warning: bool = False) -> None:
+        """An event, for the status. One that recurs is kept once, so that it does not push the others out."""
+        event = Event(time.time(), brief(text, _LONGEST_EVENT_BYTES), warning)
+        repeats = bool(self.events) and self.events[-1].text == event.text
+        self.events = (*self.events[: -1 if repeats else None], event)[-_MOST_EVENTS:]
+        self.change_routes()
+
+    def tell(self, text: str, warning: bool = False) -> None:
+        """The same, with a line in the log."""
+        logger.log(logging.WARNING if warning else logging.INFO, "%s", text)
+        self.record(text, warning)
 
     def is_announced(self, version: int) -> bool:
         """A gateway that does not answer holds nobody up."""
@@ -332,7 +348,7 @@ class Observed:
         """For replicas that cannot come up. Those that a plan in service needs are left to be tried again."""
         if any(replica.replaces for replica in replicas):
             self.move_retry.fail(now)
-            logger.warning("Cannot move a worker: %s", brief(error))
+            self.tell(f"Cannot move a worker: {brief(error)}", warning=True)
         for replica in replicas:
             plan = replica.plan
             if replica.is_spare and not replica.is_leaving:
@@ -341,7 +357,7 @@ class Observed:
                     plan.retry.fail(now)
                     plan.error = error
                     stage = f"stage {replica.stages[0]} of {plan.spec.name}"
-                    logger.warning("Cannot add a replica to %s: %s", stage, brief(error))
+                    self.tell(f"Cannot add a replica to {stage}: {brief(error)}", warning=True)
             elif plan.is_new:
                 self.fail(plan, error)
 

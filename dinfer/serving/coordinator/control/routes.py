@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dinfer.errors import brief
 from dinfer.serving.coordinator.control.observed import Health, Observed, PlanStatus
 from dinfer.serving.gateway.table import Routes, RoutingTable
 
@@ -12,7 +13,10 @@ def routing_table(observed: Observed) -> RoutingTable:
     others = (worker.process for worker in observed.workers if worker.was_used and worker.lost is None)
     workers = {process.id: process.address for process in (*named, *others) if process is not None}
     plans = {plan.spec.id: _routes(plan) for plan in routed}
-    return RoutingTable(observed.version, plans, workers, observed.replacements)
+    unreplaced = {each.lost.id: brief(each.error) for each in observed.workers if each.lost and each.error}
+    return RoutingTable(
+        observed.version, plans, workers, observed.replacements, events=observed.events, unreplaced=unreplaced
+    )
 
 
 def _routes(plan: PlanStatus) -> Routes:

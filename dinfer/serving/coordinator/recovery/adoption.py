@@ -47,7 +47,10 @@ def adopt(snapshot: Snapshot, processes: Processes) -> tuple[Desired, Observed]:
     for gateway, ports, node in snapshot.gateways:
         processes.gateways[number := observed.next_number()] = gateway
         add_gateway(observed, Process(number, ports.grpc, node, ports=ports))
-    return adopt_routes(observed, snapshot.table), observed
+    desired = adopt_routes(observed, snapshot.table)
+    if snapshot:
+        observed.record("A new coordinator has taken over.", warning=True)
+    return desired, observed
 
 
 def add_worker(observed: Observed, spec: WorkerSpec, process: Process, standalone: str = "") -> None:
@@ -69,6 +72,7 @@ def add_gateway(observed: Observed, process: Process) -> None:
 def adopt_routes(observed: Observed, table: RoutingTable) -> Desired:
     """Plans on offer go on as they are. Whatever else the workers have is drained and unloaded."""
     observed.version, observed.replacements = table.version + 1, table.replacements
+    observed.events = table.events
     for key, routes in table.plans.items():
         assert isinstance(routes.for_adoption, PlanSpec)
         observed.plans[key] = PlanStatus(routes.for_adoption, Phase.READY, is_routed=True, was_offered=True)
