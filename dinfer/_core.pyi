@@ -170,6 +170,18 @@ class Gateway:
         replaced: Model | None,
     ) -> Model:
         """It goes on with the statistics of the one that it replaces."""
+    def for_trials(self) -> Gateway:
+        """One with its own models, counters and sequences, and no port."""
+    def try_out(
+        self,
+        model: str,
+        version: str,
+        inputs: dict[str, Array],
+        sequence: int | str,
+        replica: int,
+        seconds: float,
+    ) -> list[dict[str, Array]]:
+        """Waits for all its answers. Unless `sequence` is 0, the request starts and ends one."""
     def offer(self, models: Sequence[Model], absences: Mapping[str, str]) -> None:
         """Of each name, the newest version comes first."""
     def find(self, name: str, version: str) -> str:

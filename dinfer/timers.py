@@ -26,6 +26,8 @@ HOLES_SETTLE = Timer("HOLES_SETTLE", 60.0)
 """After this long unchanged, a file with holes is taken for a finished sparse file."""
 COPY_PAUSE = Timer("COPY_PAUSE", 5.0)
 """How long a first read waits for the rest, if only some of a model's files have just been written."""
+TRIAL = Timer("TRIAL", 300.0)
+"""How long one replica of a new version may take over one check, or one entry of its warm-up."""
 GATEWAY_PROBE = Timer("GATEWAY_PROBE", 6.0)
 """A gateway that has missed a poll is replaced if it is then silent for this long."""
 NO_GATEWAY = Timer("NO_GATEWAY", 60.0)

@@ -1,5 +1,6 @@
 """Folders of small models, whose answers tell which file gave them."""
 
+import io
 import os
 
 import numpy as np
@@ -37,6 +38,11 @@ def counter(folder, start):
     ]
     tensors = {"v": handle, **dict.fromkeys(["x", "old", "y"], (1,))}
     return tflite_file(folder, tflite_graph("x", "y", layers, tensors)).read_bytes()
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
 
 
 def put(folder, files):

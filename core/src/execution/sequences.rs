@@ -320,7 +320,7 @@ impl<T> Turn<T> {
             Some(route) => route,
             None => {
                 sequences.executor.await_routes(&job.order, job.patience()).await?;
-                self.choose_route(&plan)?
+                self.choose_route(&plan, &job.options.placement)?
             }
         });
         self.add_variables(job);
@@ -365,11 +365,14 @@ impl<T> Turn<T> {
         }
     }
 
-    /// For each stage, the healthy host that has the fewest sequences.
-    fn choose_route(&self, plan: &Plan) -> Result<Replicas> {
+    /// For each stage, the healthy host that has the fewest sequences, unless the job names a replica.
+    fn choose_route(&self, plan: &Plan, placement: &Placement) -> Result<Replicas> {
         let (executor, state) = (&self.sequences.executor, &mut *self.sequences.state.lock());
         let rank = |host: &&Name| (!executor.is_healthy(host), state.by_host.get(*host).copied());
-        let best = |hosts: &Vec<Name>| hosts.iter().min_by_key(rank).into_iter().cloned().collect();
+        let best = |hosts: &Vec<Name>| {
+            let named = if let Placement::Nth(place) = placement { hosts.get(*place) } else { None };
+            named.or_else(|| hosts.iter().min_by_key(rank)).into_iter().cloned().collect()
+        };
         let route: Replicas = plan.replicas()?.iter().map(best).collect();
         for host in route.iter().flatten() {
             *state.by_host.entry(host.clone()).or_default() += 1;

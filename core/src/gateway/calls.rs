@@ -74,10 +74,11 @@ impl Calls {
     }
 
     fn start(&self, gateway: Arc<Gateway>, id: RequestId, call: Call, payload: Payload) {
+        let owner = gateway.for_call(&call.caller, &call.model);
         if call.asks_readiness {
             let (executor, driver) = (&gateway.executor, id.driver.clone());
             let message =
-                match gateway.find(&call.model, &call.version).and_then(|model| gateway.is_ready(&model)) {
+                match owner.find(&call.model, &call.version).and_then(|model| owner.is_ready(&model)) {
                     Ok(true) => Message::Result(id, Payload::default()),
                     unready => {
                         let error =
@@ -96,7 +97,7 @@ impl Calls {
             .seconds_left
             .and_then(|left| Instant::now().checked_add(Duration::try_from_secs_f64(left.max(0.0)).ok()?));
         // It is admitted at once, so that the steps of a sequence keep the order of their calls.
-        let inference = begin(&gateway, call, payload.values, deadline, traced);
+        let inference = begin(&owner, call, payload.values, deadline, traced);
         let (own_id, own_proceed, mut open) = (id.clone(), proceed.clone(), self.open.lock());
         let task = tasks::spawn(async move {
             let (id, executor) = (own_id, &gateway.executor);

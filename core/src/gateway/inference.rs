@@ -1,7 +1,7 @@
 //! One inference, from a parsed request to its reply, however it came.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
@@ -16,8 +16,9 @@ use super::regions::Regions;
 use super::request::{Reply, Request};
 use super::sampling::Sampling;
 use crate::error::{Code, Error, Result};
-use crate::execution::executor::{Executor, Report};
+use crate::execution::executor::{Executor, Placement, Report};
 use crate::execution::plan::Hold;
+use crate::execution::retry::Retry;
 use crate::execution::sequences::Sequences;
 use crate::execution::span::now_ns;
 use crate::tasks;
@@ -67,6 +68,7 @@ pub struct Gateway {
     pub unserved: Mutex<HashMap<Code, u64>>,
     pub(super) catalogue: RwLock<Catalogue>,
     pub(super) calls: Arc<Calls>,
+    pub(super) trials: Mutex<Weak<Self>>,
     ended: Mutex<(Vec<Ended>, u64)>,
 }
 
@@ -85,6 +87,8 @@ pub(super) struct Parent {
     pub model: Option<Arc<Model>>,
     /// The outputs that may stay on their workers, as the request names them.
     pub kept: Vec<Name>,
+    /// If it is a trial, the replica to run it on.
+    pub trial: Option<usize>,
 }
 
 /// A request that has been checked and admitted. However it ends, it is counted when it is dropped.
@@ -122,6 +126,7 @@ impl Gateway {
             admission: Mutex::new(Admission::new(settings.max_queue, settings.max_queue_bytes)),
             unserved: Mutex::default(),
             catalogue: RwLock::default(),
+            trials: Mutex::default(),
             ended: Mutex::default(),
         })
     }
@@ -166,8 +171,19 @@ impl Gateway {
 
     /// For a step of an ensemble, or a program's call.
     pub(super) fn begin_for(self: &Arc<Self>, parent: Parent, request: Request) -> Inference {
-        let (deadline, traced) = (parent.deadline, parent.traced);
-        Inference::new(self.clone(), request, deadline, Some(Box::new(parent)), Default::default(), traced)
+        let Parent { deadline, traced, trial, .. } = parent;
+        let mut inference = Inference::new(
+            self.clone(),
+            request,
+            deadline,
+            Some(Box::new(parent)),
+            Default::default(),
+            traced,
+        );
+        if let Some((replica, Admitted { job, .. })) = trial.zip(inference.admitted.as_mut()) {
+            (job.options.retry, job.options.placement) = (Retry::Trial, Placement::Nth(replica));
+        }
+        inference
     }
 }
 

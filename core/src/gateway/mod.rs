@@ -23,3 +23,4 @@ pub mod request;
 pub mod rest;
 pub mod sampling;
 pub mod statistics;
+mod trial;

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use super::arrays::{Passing, to_values};
 use super::execution::{PyExecutor, PyPlan, names, spans_list};
+use super::program::to_dict;
 use crate::execution::sequences::Limits;
 use crate::gateway::batching::{Batcher, Rules};
 use crate::gateway::controls::{Control, Signal};
@@ -16,6 +18,7 @@ use crate::gateway::ensemble::{Ensemble, Step};
 use crate::gateway::inference::{Ended, Gateway, Settings};
 use crate::gateway::models::{Catalogue, Model, Policy, Port, RecentSizes, Sizes, TimeoutLimits};
 use crate::gateway::regions::Region;
+use crate::gateway::request::{Input, Parameter, Request};
 use crate::gateway::sampling::Sampling;
 use crate::tasks::{self, Task};
 use crate::tensor::{DType, Name};
@@ -165,7 +168,7 @@ impl PyModel {
 #[pyclass(name = "Gateway", frozen)]
 pub struct PyGateway {
     pub gateway: Arc<Gateway>,
-    _watch: Task<()>,
+    _watch: Option<Task<()>>,
 }
 
 #[pymethods]
@@ -186,14 +189,43 @@ impl PyGateway {
         };
         let gateway = Gateway::new(executor.executor.clone(), settings);
         let watched = gateway.clone();
-        let _watch = tasks::spawn(async move {
+        let watch = tasks::spawn(async move {
             loop {
                 tasks::sleep(WATCH_PERIOD).await;
                 watched.executor.ping();
                 watched.expire_sequences();
             }
         });
-        Ok(Self { gateway, _watch })
+        Ok(Self { gateway, _watch: Some(watch) })
+    }
+
+    fn for_trials(&self) -> Self {
+        Self { gateway: self.gateway.for_trials(), _watch: None }
+    }
+
+    fn try_out<'py>(
+        &self,
+        model: String,
+        version: String,
+        inputs: &Bound<'py, PyDict>,
+        sequence: &Bound<'py, PyAny>,
+        replica: usize,
+        seconds: f64,
+    ) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        let (py, values) = (inputs.py(), to_values(inputs, Passing::Tensors)?);
+        let inputs = values.into_iter().filter_map(|(name, value)| Input::of(&name, value)).collect();
+        let mut request = Request { model, version, inputs, ..Request::default() };
+        let id = sequence
+            .extract()
+            .map(Parameter::Text)
+            .or_else(|_| sequence.extract::<u64>().map(|id| Parameter::Whole(id.into())))?;
+        request.parameters.set("sequence_id", id);
+        for flag in ["sequence_start", "sequence_end"] {
+            request.parameters.set(flag, Parameter::Bool(sequence.is_truthy()?));
+        }
+        let work = self.gateway.try_out(request, replica, Instant::now() + duration(seconds.max(0.0)));
+        let answers = py.detach(|| tasks::runtime().block_on(work))?;
+        answers.into_iter().map(|answer| to_dict(py, answer)).collect()
     }
 
     fn model(

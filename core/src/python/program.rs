@@ -40,7 +40,7 @@ pub fn schedule_of(program: &Bound<'_, PyAny>) -> PyResult<Schedule> {
     Ok(Schedule { most_rows, delay: duration(delay), preferred, ragged: names(ragged), slots, thread })
 }
 
-fn to_dict(py: Python<'_>, values: Values) -> PyResult<Bound<'_, PyDict>> {
+pub fn to_dict(py: Python<'_>, values: Values) -> PyResult<Bound<'_, PyDict>> {
     let arrays = PyDict::new(py);
     values.iter().try_for_each(|(name, value)| arrays.set_item(&**name, to_object(py, value)?))?;
     Ok(arrays)

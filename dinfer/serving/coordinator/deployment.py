@@ -11,6 +11,7 @@ from dinfer import timers
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan
 from dinfer.errors import Error, UnavailableError, UsageError
+from dinfer.ir.graph.decoder import decoder_of
 from dinfer.runtime.decoding.steps import as_steps
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring, wire
@@ -172,6 +173,8 @@ class Deployment:
             _end_reservations(desired, observed)
             own = _as_many_as_now(stages, wiring, observed)
             own = [_with_least(stage, 1) for stage in own] if may_fall_short else own
+            if not decoder_of(plan.graph):  # whose caches can be rebuilt
+                own = _apart_from_sequences(own, wiring, observed)
             desired.plans[key] = PlanSpec(key, own, wiring, partitions, mark, settings.fallback)
 
         def counts(_: Desired, observed: Observed) -> list[int] | None:
@@ -337,6 +340,16 @@ def _end_reservations(desired: Desired, _: Observed) -> None:
 
 def _with_least(stage: StageSpec, least: int) -> StageSpec:
     return replace(stage, request=replace(stage.request, least=least, most=max(least, stage.request.most)))
+
+
+def _apart_from_sequences(
+    stages: Sequence[StageSpec], wiring: Wiring, observed: Observed
+) -> Sequence[StageSpec]:
+    """A new version may crash its workers. The last one's requests are run again, but its state is lost."""
+    others = (plan.spec.wiring for key, plan in observed.plans.items() if key != wiring.plan_id)
+    if not any(each and each.name == wiring.name and each.stateful for each in others):
+        return stages
+    return [replace(stage, request=replace(stage.request, alone=True)) for stage in stages]
 
 
 def _as_many_as_now(stages: Sequence[StageSpec], wiring: Wiring, observed: Observed) -> Sequence[StageSpec]:

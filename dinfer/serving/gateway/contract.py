@@ -1,9 +1,10 @@
 """The tensors that a config.pbtxt promises to clients, and how each maps to one of the model's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dinfer.ir.graph import Shape, TensorInfo
+from dinfer.ir.graph import Dim, Shape, TensorInfo
 from dinfer.runtime.signature import Signature
 
 Sizes = tuple[int | None, ...]
@@ -22,9 +23,17 @@ class TensorSpec(NamedTuple):
         """For an input that has been checked against `info`."""
         if self.reshape is None or self.info.shape is None:
             return given
-        sizes = zip(given, self.info.shape, strict=True)
-        free = (size for size, dim in sizes if not isinstance(dim, int))
-        return tuple(next(free) if dim is None else dim for dim in self.reshape)
+        return _with_free_sizes(self.reshape, given, self.info.shape)
+
+    def client_shape(self, own: Shape) -> Shape:
+        if self.reshape is None or self.info.shape is None or len(own) != len(self.reshape):
+            return own
+        return _with_free_sizes(self.info.shape, own, self.reshape)
+
+
+def _with_free_sizes(target: Sequence[Dim], shape: Shape, source: Sequence[Dim]) -> Shape:
+    free = (size for size, dim in zip(shape, source, strict=True) if not isinstance(dim, int))
+    return tuple(dim if isinstance(dim, int) else next(free) for dim in target)
 
 
 @dataclass(frozen=True)

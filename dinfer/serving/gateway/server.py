@@ -23,7 +23,7 @@ from dinfer.runtime.wire.allocator import keep_freed_memory
 from dinfer.runtime.wire.generated.workload_pb2 import DescribeRequest
 from dinfer.runtime.wire.loop import Tasks, run_on_loop
 from dinfer.runtime.wire.pool import POOL
-from dinfer.serving.gateway.catalogue import Catalogue
+from dinfer.serving.gateway.catalogue import Catalogue, Offer
 from dinfer.serving.gateway.changes import Announcement, Changes
 from dinfer.serving.gateway.control import ControlService
 from dinfer.serving.gateway.http import Routes
@@ -38,7 +38,8 @@ from dinfer.serving.gateway.routing import Routing
 from dinfer.serving.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.serving.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
 from dinfer.serving.gateway.table import Report, RoutingTable, Traffic
-from dinfer.serving.gateway.warm_up import WarmUp
+from dinfer.serving.gateway.trials.batching import batching_problem
+from dinfer.serving.gateway.trials.version import Trials, VersionTrial
 
 if TYPE_CHECKING:
     from dinfer.serving.gateway.monitoring.otel import Tracer
@@ -89,11 +90,13 @@ class Gateway:
         """Gives the new plans of which it cannot reach a stage."""
         return run_on_loop(self._server.update(changes))
 
-    def warm(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> None:
-        WarmUp(self._server.routing, plan_id, shapes).warm()
+    def try_version(
+        self, offer: Offer, others: Sequence[Offer], trials: Trials, shapes: Mapping[str, Sequence[int]]
+    ) -> None:
+        self._server.trial(offer, others).run(trials, shapes)
 
     def batching_problem(self, plan_id: str, shapes: Mapping[str, Sequence[int]]) -> str:
-        return WarmUp(self._server.routing, plan_id, shapes).batching_problem()
+        return batching_problem(self._server.routing, plan_id, shapes)
 
     def find_abilities(self, plan_id: str, decoder: Decoder) -> "Abilities":
         from dinfer.serving.generation.reading import check_libraries
@@ -165,6 +168,9 @@ class _Server:
         self._tasks.spawn(self._keep_watch())
         self._tasks.spawn(self._renew_plans())
         return addresses
+
+    def trial(self, offer: Offer, others: Sequence[Offer]) -> VersionTrial:
+        return VersionTrial(self._core, self.routing, self._models, offer, others)
 
     def _tracer(self, settings: GatewaySettings) -> "Tracer | None":
         if not settings.trace_variables:

@@ -64,6 +64,14 @@ class Listing(NamedTuple):
         return [*(each.input for each in self.states), *(each.tensor for each in self.controls)]
 
 
+class ListedCheck(NamedTuple):
+    """Its files go by their paths in a version's folder, or else in the model's."""
+
+    inputs: str
+    outputs: str
+    tolerance: float | None = None
+
+
 @dataclass
 class Configuration:
     """What a model's own files say. It overrides the server's settings."""
@@ -83,6 +91,7 @@ class Configuration:
     """Of the files that it names and that are read later."""
     kind: Kind = "file"
     folder: Path = field(default_factory=Path)
+    checks: Sequence[ListedCheck] = ()
     stated: ModelConfig = field(default_factory=ModelConfig)
     """Its config.pbtxt as a whole, or the config that a client has given in its place."""
 

@@ -14,7 +14,7 @@ from dinfer.runtime.wire.generated.inference_pb2 import ModelConfig
 from dinfer.serving.generation.exports import files_beside
 from dinfer.serving.repository.entries import DEEPEST, Configuration, Entry, Kind, Stamp, Version, stamp_of
 from dinfer.serving.repository.override import overriding
-from dinfer.serving.repository.own_config import OWN_CONFIG, read_own_config
+from dinfer.serving.repository.own_config import OWN_CONFIG, read_own_config, with_named_files
 from dinfer.serving.repository.program import SCRIPT
 from dinfer.serving.repository.snapshot import Snapshots
 from dinfer.serving.repository.triton_config import TRITON_CONFIG, read_message, read_triton_config, stated_in
@@ -60,6 +60,7 @@ class Folder:
                 )
                 if configuration.kind != "file":
                     raise ModelError(f"An ensemble needs a folder, but {path} is a file.")
+            configuration.folder = path.parent
             read_own_config(_own_config_of(path), configuration)
             return Entry(name, [Version("1", path, stamp_of(_files_of_loose(path)))], configuration)
         unstated = _kind_of_files(path)
@@ -111,7 +112,8 @@ def _versions_in(path: Path, configuration: Configuration) -> list[Version]:
         folders = {1: path}
     chosen = {str(number): folder for number, folder in folders.items() if only is None or number in only}
     if kind == "ensemble":
-        versions = [Version(number, folder, frozenset()) for number, folder in chosen.items()]
+        named = [name for check in configuration.checks for name in (check.inputs, check.outputs)]
+        versions = [Version(n, folder, stamp_of(folder / x for x in named)) for n, folder in chosen.items()]
     elif kind == "python":
         file_name = file_name or SCRIPT
         shared = stamp_of(_files_in(path, _DEEPEST_PACKAGE, but=folders.values()))
@@ -191,7 +193,7 @@ def _beside(model: Path, within: Path) -> list[Path]:
 
 def _stamp_of_model(place: Path) -> Stamp:
     if not os.path.isdir(place):
-        return stamp_of([*_files_of_loose(place), _own_config_of(place)])
+        return stamp_of([*_files_of_loose(place), *with_named_files(_own_config_of(place))])
     files = list(_files_in(place, DEEPEST))
     if any(file.suffix == ".py" for file in files):
         files = list(_files_in(place, _DEEPEST_PACKAGE))

@@ -42,6 +42,8 @@ def _named_files(config: ModelConfig) -> Iterator[tuple[str, str]]:
     yield from (("labels", each.label_filename) for each in config.output if each.label_filename)
     initials = (initial for state in config.sequence_batching.state for initial in state.initial_state)
     yield from (("state", each.data_file) for each in initials if each.data_file)
+    inputs = (each for sample in config.model_warmup for each in sample.inputs.values())
+    yield from (("warm-up", each.input_data_file) for each in inputs if each.input_data_file)
 
 
 def _check_parameters(own: ModelConfig, given: ModelConfig) -> None:

@@ -1,6 +1,8 @@
 """A model's dinfer.yaml."""
 
+import contextlib
 import difflib
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,8 @@ from dinfer.options.declaring import declared
 from dinfer.options.kinds import Unsuited
 from dinfer.options.model import ModelOptions, SchedulingOptions
 from dinfer.runtime.load_settings import replica_range
-from dinfer.serving.repository.entries import KINDS, Configuration, stamp_of
+from dinfer.serving.repository.entries import KINDS, Configuration, ListedCheck, Stamp, stamp_of
+from dinfer.serving.repository.fields import within
 from dinfer.serving.repository.text_files import read_text
 
 OWN_CONFIG = "dinfer.yaml"
@@ -20,11 +23,11 @@ FORMAT_VERSION = 1
 
 _FILE_NAME = re.compile(r"[^./\0][^/\0]*")  # hidden files are no part of a repository
 _KINDS = {name: option.kind for name, option in declared(ModelOptions).items() if option.kind.in_yaml}
-_KEYS = ("format_version", *_KINDS)
+_KEYS = ("format_version", "checks", *_KINDS)
 _APPLICABLE = {
-    "file": tuple(key for key in _KINDS if key != "environment"),
-    "python": ("environment", "replicas", "resources", "sequence_timeout", "max_sequences"),
-    "ensemble": ("sequence_timeout", "max_sequences"),
+    "file": ("checks", *(key for key in _KINDS if key != "environment")),
+    "python": ("environment", "replicas", "resources", "sequence_timeout", "max_sequences", "checks"),
+    "ensemble": ("sequence_timeout", "max_sequences", "checks"),
 }
 
 
@@ -40,13 +43,31 @@ def read_own_config(path: Path, into: Configuration) -> None:
         raise ModelError(
             f"In {path}, {unfit[0]} does not apply to {KINDS[into.kind]}, whose keys are {keys}."
         )
+    into.stamp |= stamp_of(_named(path, values))
+    into.checks = values.pop("checks", ())
     into.policy.update((key, values.pop(key)) for key in SchedulingOptions.among(values))
     into.load.update(values)
     if "replicas" in values:
         into.load.update(replica_range(values["replicas"]))
     if "plan" in values:
         into.load["plan"] = path.with_name(values["plan"])
-        into.stamp = stamp_of([into.load["plan"]])
+
+
+def with_named_files(path: Path) -> list[Path]:
+    """A scan must know them for a loose model, which has no folder of its own."""
+    return [path, *_named_in(path, stamp_of([path]))]
+
+
+@functools.lru_cache(4096)
+def _named_in(path: Path, _: Stamp) -> list[Path]:
+    with contextlib.suppress(ModelError):  # its load reports that
+        return _named(path, {key: _value(path, key, value) for key, value in _parse(path).items()})
+    return []
+
+
+def _named(path: Path, values: dict[str, Any]) -> list[Path]:
+    names = [name for check in values.get("checks", ()) for name in (check.inputs, check.outputs)]
+    return [path.parent / name for name in (*names, values.get("plan")) if name]
 
 
 def _value(path: Path, key: Any, value: Any) -> Any:
@@ -62,9 +83,40 @@ def _value(path: Path, key: Any, value: Any) -> Any:
             raise Unsuited(f"{FORMAT_VERSION}, in this release", value)
         if key == "plan" and not (isinstance(value, str) and _FILE_NAME.fullmatch(value)):
             raise Unsuited("the name of a file beside it", value)
+        if key in ("checks", "tolerance"):
+            return _checks(value) if key == "checks" else _share(value)
         return _KINDS[key].read_yaml(value) if key in _KINDS else value
     except Unsuited as problem:
         raise ModelError(f"In {path}, {key} must be {problem}.") from None
+
+
+def _share(value: Any) -> Any:
+    """YAML takes 1e-3 for text, since it has no point."""
+    is_number = isinstance(value, str) and re.fullmatch(r"[0-9]+[eE]-?[0-9]+", value)
+    return _KINDS["tolerance"].read_yaml(float(value) if is_number else value)
+
+
+def _checks(value: Any) -> tuple[ListedCheck, ...]:
+    def is_check(each: Any) -> bool:
+        is_mapping = isinstance(each, dict) and each.keys() <= set(ListedCheck._fields)
+        return is_mapping and all(isinstance(each.get(key), str) for key in ("inputs", "outputs"))
+
+    def check(inputs: str, outputs: str, tolerance: Any = None) -> ListedCheck:
+        try:
+            share = None if tolerance is None else _share(tolerance)
+        except Unsuited:
+            raise Unsuited("given a tolerance that is a finite number of 0 or more", tolerance) from None
+        return ListedCheck(file(inputs), file(outputs), share)
+
+    def file(name: str) -> str:
+        try:
+            return within(name)
+        except ValueError:
+            raise Unsuited("of files beside it or one folder down, that are not hidden", name) from None
+
+    if not (isinstance(value, list) and all(map(is_check, value))):
+        raise Unsuited("a list of {inputs: FILE, outputs: FILE}, each with an optional tolerance", value)
+    return tuple(check(**each) for each in value)
 
 
 def _parse(path: Path) -> dict[Any, Any]:

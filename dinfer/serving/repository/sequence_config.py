@@ -1,6 +1,5 @@
 """The inputs that a config.pbtxt's `sequence_batching` has the server make: state and control inputs."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -8,9 +7,8 @@ from typing import Any, Literal, cast
 import numpy as np
 from google.protobuf.text_format import ParseBool, ParseFloat, ParseInteger
 
-from dinfer.errors import ModelError
 from dinfer.ir.graph import STRING, Shape, TensorInfo, format_shape
-from dinfer.ir.graph.strings import map_to_text, unpack_strings
+from dinfer.ir.graph.strings import map_to_text, pack_strings
 from dinfer.runtime.wire.datatypes import DATATYPES, DTYPES
 from dinfer.serving.gateway.catalogue import Control
 from dinfer.serving.repository.entries import ListedState
@@ -23,6 +21,7 @@ from dinfer.serving.repository.fields import (
     take_texts,
     within,
 )
+from dinfer.serving.repository.raw_files import read_raw
 from dinfer.serving.repository.text_format import Fields
 
 _KINDS: dict[str, Literal["start", "end", "ready", "id"]] = {
@@ -117,19 +116,5 @@ def _state(state: Fields, folder: Path) -> ListedState:
 
 
 def _read(path: Path, dtype: np.dtype[Any], shape: Shape) -> bytes:
-    """As in Triton, a file of numbers may be longer than its tensor."""
-    if not path.is_file():
-        raise ModelError(f"The initial state {path} is missing, or is not a regular file.")
-    wanted = math.prod(shape) * dtype.itemsize
-    try:
-        with path.open("rb") as file:
-            data = file.read(-1 if dtype == STRING else min(wanted, path.stat().st_size))
-        if dtype == STRING:
-            map_to_text(unpack_strings(data, shape))
-        elif len(data) < wanted:
-            raise ValueError(f"{DATATYPES[dtype]} {list(shape)} takes {wanted} bytes, but it has {len(data)}")
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise ModelError(f"The initial state {path} is invalid: {str(error).rstrip('.')}.") from None
-    return data
+    values = read_raw(path, dtype, shape, "initial state")
+    return pack_strings(map_to_text(values)) if dtype == STRING else values.tobytes()

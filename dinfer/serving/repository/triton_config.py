@@ -12,7 +12,7 @@ from dinfer.errors import ModelError, brief
 from dinfer.runtime.wire.generated.inference_pb2 import ModelConfig
 from dinfer.serving.gateway.catalogue import LabelFile, Step
 from dinfer.serving.repository.config_message import from_fields, to_text
-from dinfer.serving.repository.entries import Configuration, Kind, Listed, Listing
+from dinfer.serving.repository.entries import Configuration, Kind, Listed, Listing, stamp_of
 from dinfer.serving.repository.fields import (
     take_dtype,
     take_flag,
@@ -26,6 +26,7 @@ from dinfer.serving.repository.fields import (
 from dinfer.serving.repository.sequence_config import take_controls, take_states
 from dinfer.serving.repository.text_files import read_text
 from dinfer.serving.repository.text_format import Fields, parse_fields
+from dinfer.serving.repository.trial_files import warm_up_files
 from dinfer.serving.repository.unsupported import refuse_unsupported
 
 TRITON_CONFIG = "config.pbtxt"
@@ -81,6 +82,8 @@ def _read(text: str, folder: Path, unstated: Kind) -> Configuration:
     into = Configuration(kind=kind, folder=folder)
     _follow(config, folder, into)
     into.stated = from_fields(whole)
+    into.stamp = stamp_of(folder / name for name in warm_up_files(into.stated))
+    config.pop("model_warmup", None)  # it is read with each version
     if ignored := list(dict.fromkeys(_leaves(config))):
         into.notes.append(f"Ignored in {TRITON_CONFIG}: {brief(', '.join(ignored))}.")
     return into

@@ -82,7 +82,6 @@ def test_what_is_followed_and_what_is_named(tmp_path, rewritten):
         "dynamic_batching.preserve_ordering",
         "dynamic_batching.default_queue_policy.max_queue_size",
         "optimization",
-        "model_warmup",
     }
 
 

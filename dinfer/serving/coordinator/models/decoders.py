@@ -27,6 +27,8 @@ def read_to_serve(
         raise ModelError(
             "A model that generates text takes and gives text, so its config may list no tensors."
         )
+    if configuration.checks:
+        raise ModelError("A model that generates text takes no checks, since they compare tensors.")
     check_libraries()
     from dinfer.serving.generation.language import Language
 

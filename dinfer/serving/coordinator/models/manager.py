@@ -12,6 +12,7 @@ from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.records import Demand, Failure, Record, Records
 from dinfer.serving.coordinator.models.versions import Basis, Defaults, LoadedVersion, VersionLoader
 from dinfer.serving.gateway.catalogue import Absence, Catalogue, Offer, Pins
+from dinfer.serving.gateway.trials.runner import AbsentCallee
 from dinfer.serving.repository import Entry, Repository, Stamp, Version
 from dinfer.serving.repository.dependencies import with_steps
 
@@ -37,6 +38,7 @@ class ModelManager:
         self._watch, self._started = watch, False
         self._is_stale = False  # whether the catalogue lacks a change
         self._held_back: list[Error] | None = None  # failures that may be raised, and so are not yet logged
+        self._callers: set[str] | None = set()  # at the start, those whose trials need a later model
 
     @property
     def plans(self) -> dict[str, Plan]:
@@ -62,6 +64,7 @@ class ModelManager:
                 self.update(name, found[name], config=configs.get(name, ""))
             self._want_steps()
         self.check_ensembles()
+        self._load_callers(found)
         errors, self._held_back = self._held_back or [], None
         if need_one and not any(x.versions for x in self.models.values() if x.demand is not Demand.STEP):
             raise errors[0] if errors else ModelError("None of the folder's models can be loaded.")
@@ -69,6 +72,16 @@ class ModelManager:
             logger.warning("Another version is served: %s", error)
         self.announce()
         self._started = True
+
+    def _load_callers(self, found: Mapping[str, Stamp]) -> None:
+        """No config says whom a Python model calls, so they go round for as long as any of them loads."""
+        earlier = None
+        while waiting := self._callers:
+            self._callers, earlier = None if waiting == earlier else set(), waiting
+            for name in sorted(waiting):
+                self.update(name, found[name])
+            self.check_ensembles()
+        self._callers = None
 
     def scan(self) -> None:
         self._follow_repository() if self._watch else self._list_repository()
@@ -185,10 +198,13 @@ class ModelManager:
         basis, model = self._basis(entry, version), self.models[entry.name]
         try:
             with self._deployment.pinning(model.pins.replicas):
-                loaded = self._loader.load(entry, version, basis.steps, bool(model.versions))
+                loaded = self._loader.load(entry, version, basis.steps, self._offers())
             if taken := loaded.plans.keys() & self._names_served(but_for=entry.name):
                 raise ModelError(f"Another model, or one of its signatures, is served as {min(taken)!r}.")
         except Exception as problem:
+            if isinstance(problem, AbsentCallee) and self._callers is not None:
+                self._callers.add(entry.name)
+                return None
             self._record(
                 entry.name, version.number, problem, None if isinstance(problem, UnavailableError) else basis
             )
@@ -196,6 +212,9 @@ class ModelManager:
         if self._started:
             logger.info("Loaded version %s of %s.", version.number, entry.name)
         return loaded
+
+    def _offers(self) -> list[Offer]:
+        return [offer for model in self.models.values() for offer in model.offers]
 
     def _names_served(self, but_for: str) -> set[str]:
         others = (model for name, model in self.models.items() if name != but_for)

@@ -1,4 +1,4 @@
-"""Brings a Python model or an ensemble to where it can take requests. Neither is planned, or warmed up."""
+"""Brings a Python model or an ensemble to where it can take requests. Neither is planned."""
 
 import logging
 from collections.abc import Mapping

@@ -27,10 +27,13 @@ from dinfer.serving.gateway.catalogue import LabelFile, Offer, Policy
 from dinfer.serving.gateway.contract import Contract
 from dinfer.serving.gateway.metadata import check_servable
 from dinfer.serving.gateway.monitoring.outline import outline_of
+from dinfer.serving.gateway.trials.version import Trials
 from dinfer.serving.generation.reading import could_generate
 from dinfer.serving.repository import Configuration, Entry, Repository, Stamp, Version
 from dinfer.serving.repository.contract import bind, typical_shapes, without_unlisted_outputs
 from dinfer.serving.repository.ensemble import Found, Interface, interface_of
+from dinfer.serving.repository.trial_files import read_trials
+from dinfer.serving.repository.triton_config import TRITON_CONFIG
 
 logger = logging.getLogger(__name__)
 
@@ -76,22 +79,29 @@ class VersionLoader:
     def __init__(self, repository: Repository, deployment: Deployment, defaults: Defaults) -> None:
         self._repository, self._deployment, self._defaults = repository, deployment, defaults
 
-    def load(self, entry: Entry, version: Version, steps: Found, warm: bool) -> LoadedVersion:
-        """A failure leaves nothing of it, but for what was in service already."""
+    def load(self, entry: Entry, version: Version, steps: Found, others: Sequence[Offer]) -> LoadedVersion:
+        """A failure leaves nothing of it, but for what was in service already. It may use the `others`."""
         basis, usual = Basis(version.stamp, entry.configuration, steps), self._defaults
         if entry.configuration.kind == "file":
-            return self._load_file(entry, version, basis, warm)
+            return self._load_file(entry, version, basis)
+        trials = read_trials(entry.configuration, version)
         plan, wiring, offer, most = (
             load_ensemble(self._deployment, entry, version, steps, usual.policy)
             if steps
             else load_program(self._repository, self._deployment, entry, version, usual.load, usual.policy)
         )
+        try:
+            if steps or any(trials):  # a script may do more than compute, so it is never run unasked
+                self._ask_a_gateway("try_version", offer, others, trials, {})
+        except Error:
+            self._deployment.remove(wiring.plan_id)
+            raise
         _log_notes(entry.name, offer)
         return LoadedVersion(
             basis, {entry.name: plan}, {entry.name: _interface(wiring, offer, most, steps)}, [offer]
         )
 
-    def _load_file(self, entry: Entry, version: Version, basis: Basis, warm: bool) -> LoadedVersion:
+    def _load_file(self, entry: Entry, version: Version, basis: Basis) -> LoadedVersion:
         own = dict(entry.configuration.load)
         usual = self._defaults.load
         if "plan" in own:  # it overrides the server's planning flags, as the model's other keys do
@@ -105,6 +115,7 @@ class VersionLoader:
         cores = available_cores() if self._defaults.fill_cores else None
         if settings.generate:
             return self._load_decoder(entry, version, basis, first, settings, cores)
+        trials = read_trials(entry.configuration, version)
         if could_generate(first):
             logger.warning(
                 "%s is served as tensors, cache and all; --generate serves it as text.", entry.name
@@ -141,14 +152,15 @@ class VersionLoader:
                 plans[name] = plan
                 plan_ids.append(wiring.plan_id)
                 terms = contract if name == entry.name else None
-                offer = self._offer(plan, terms, wiring, policy, settings, notes, warm)
+                offer = Offer(wiring.plan_id, policy, notes=tuple(notes), contract=terms)
+                self._ask_a_gateway("try_version", offer, (), trials, settings.shapes or {})
+                offer = self._with_batching(offer, plan, wiring, settings)
                 together = tuple(models) if graph.shared_variables else ()
-                offer = replace(offer, contract=terms)
                 offers.append(replace(offer, outline=outline_of(plan), sequence_models=together))
                 interfaces[name] = _interface(wiring, offer, listed.max_batch_size if listed and terms else 0)
                 _log_notes(name, offer)
                 # These were for the first signature.
-                policy = replace(policy, controls=(), needs_sequence=False)
+                policy, trials = replace(policy, controls=(), needs_sequence=False), Trials()
                 tuning = replace(settings.tuning, samples=())
                 constraints = replace(settings.constraints, pins={})
                 settings, notes = replace(settings, shapes=None, tuning=tuning, constraints=constraints), []
@@ -177,7 +189,8 @@ class VersionLoader:
             self._deployment.remove(wiring.plan_id)
             raise
         policy = replace(self._defaults.policy, **configuration.policy)
-        offer = decoders.offer_of(plan, wiring, files, abilities, policy, configuration.notes)
+        ignored = [f"Ignored in {TRITON_CONFIG}: model_warmup."] * bool(configuration.stated.model_warmup)
+        offer = decoders.offer_of(plan, wiring, files, abilities, policy, configuration.notes + ignored)
         _log_notes(name, offer)
         interface = _interface(
             replace(wiring, stateful=False), offer, 0
@@ -195,28 +208,17 @@ class VersionLoader:
             own[key] = fitting | own.get(key, {})
         return usual.overridden(own)
 
-    def _offer(
-        self,
-        plan: Plan,
-        contract: Contract | None,
-        wiring: Wiring,
-        policy: Policy,
-        settings: LoadSettings,
-        notes: list[str],
-        warm: bool,
-    ) -> Offer:
+    def _with_batching(self, offer: Offer, plan: Plan, wiring: Wiring, settings: LoadSettings) -> Offer:
         plan_id, shapes = wiring.plan_id, settings.shapes or {}
-        if warm:
-            self._ask_a_gateway("warm", plan_id, shapes)
         tuned = plan.findings.batch_rows if plan.findings else None
-        most = tuned if policy.max_batch is None else policy.max_batch
+        most = tuned if offer.policy.max_batch is None else offer.policy.max_batch
         if (most or 0) < 2:
-            return Offer(plan_id, policy, None, tuple(notes))
-        rows = get_dialect(plan.graph.dialect).row_independence(_as_served(plan.graph, contract))
+            return offer
+        rows = get_dialect(plan.graph.dialect).row_independence(_as_served(plan.graph, offer.contract))
         problem = "it keeps state" if wiring.stateful else lacks_batch_dimension(wiring.signature)
         if problem := problem or rows.problem or self._ask_a_gateway("batching_problem", plan_id, shapes):
-            return Offer(plan_id, policy, None, (*notes, f"Batching is off, since {problem.rstrip('.')}."))
-        return Offer(plan_id, policy, most, tuple(notes), rows.equal_sizes)
+            return replace(offer, notes=(*offer.notes, f"Batching is off, since {problem.rstrip('.')}."))
+        return replace(offer, batch_rows=most, equal_sizes=rows.equal_sizes)
 
     def _ask_a_gateway(self, method: str, *arguments: object) -> Any:
         """If that one is lost meanwhile, the next is asked."""
