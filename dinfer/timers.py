@@ -36,3 +36,9 @@ NEW_NODE = Timer("NEW_NODE", 600.0)
 """For an autoscaler to start a machine, and for that to fetch its image."""
 NODE_REFUSAL = Timer("NODE_REFUSAL", 60.0)
 """Until a node that could not run a backend is tried again. A try may run pip, which fails at length."""
+UNREADY = Timer("UNREADY", 5.0)
+"""How long a gateway that is to stop serves on as not ready, for balancers to notice."""
+HANDOVER = Timer("HANDOVER", 60.0)
+"""How long a worker that is to stop waits for a successor, unless its node's drain has a deadline."""
+CONNECTION_AGE = Timer("CONNECTION_AGE", 300.0)
+"""After about this long a client is asked to connect again."""

@@ -24,10 +24,13 @@ _KINDS = {
 class Listener:
     """Each handler is the gRPC method `/t/NAME`. Over HTTP, `/echo` gives its body back."""
 
-    def __init__(self, *, tls=None, token=None, patience=60):
+    def __init__(self, *, tls=None, token=None, patience=60, max_age=None):
         self.running = self.written = 0
         self._gate = asyncio.Event()
         self._server = _core.Server(token, None, LIMIT, patience)
+        self.leave = self._server.leave
+        if max_age:
+            self._server.limit_age(max_age)
         self.address, self.http_address = (f"127.0.0.1:{port}" for port in run_on_loop(self._listen(tls)))
 
     def __enter__(self):

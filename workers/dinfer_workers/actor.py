@@ -8,7 +8,9 @@ import ray
 
 from dinfer.backend.registry import BackendChoice, load_class
 from dinfer.ir.dialects.python import PYTHON
+from dinfer.runtime.notice import Notice
 from dinfer.runtime.settings import WorkerSettings
+from dinfer.serving.coordinator.ray.leaving import leave_on_notice
 from dinfer_workers.environment.process import WorkerProcess
 from dinfer_workers.worker import Worker
 
@@ -17,6 +19,7 @@ class WorkerActor:
     def __init__(self) -> None:
         self._worker: Worker | WorkerProcess | None = None
         self._snapshot: object = None
+        leave_on_notice(self._leave)
 
     def traits(self, kind: str) -> tuple[dict[str, float], int]:
         backend_class = load_class(kind)
@@ -42,6 +45,10 @@ class WorkerActor:
     def stop(self) -> None:
         if self._worker is not None:
             self._worker.close()
+
+    def _leave(self, notice: Notice) -> None:
+        if self._worker is not None:
+            self._worker.leave(notice)
 
 
 def _free_threads() -> None:

@@ -59,6 +59,7 @@ pub struct Budget {
     expected: Mutex<FxHashMap<Name, Arc<Expected>>>,
     freed: Notify,
     has_had_sequence: AtomicBool,
+    has_had_large_request: AtomicBool,
 }
 
 /// The answers that one connection expects of one model.
@@ -95,6 +96,7 @@ impl Totals {
             expected: Mutex::default(),
             freed: Notify::new(),
             has_had_sequence: AtomicBool::new(false),
+            has_had_large_request: AtomicBool::new(false),
         })
     }
 }
@@ -105,6 +107,15 @@ impl Budget {
     /// That lasts beyond their ends, or the first step of another could cross the GOAWAY.
     pub fn note_sequence(&self) {
         self.has_had_sequence.store(true, SeqCst);
+    }
+
+    pub(super) fn note_large_request(&self) {
+        self.has_had_large_request.store(true, SeqCst);
+    }
+
+    /// Whether there has been one since this was last asked.
+    pub(super) fn take_large_request(&self) -> bool {
+        self.has_had_large_request.swap(false, SeqCst)
     }
 
     pub(super) fn has_had_sequence(&self) -> bool {

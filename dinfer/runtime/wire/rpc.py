@@ -34,8 +34,10 @@ CLIENT_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's back-off
+    # With no policy, gRPC repeats only calls that the server never saw, as when that retires a connection.
+    ("grpc.per_rpc_retry_buffer_size", 2**31 - 1),
+    ("grpc.service_config_disable_resolution", 1),  # DNS must not bring in a policy
     # Each of these features costs every call some time.
-    ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),
     ("grpc.http2.bdp_probe", 0),  # a fixed, wide window in its place
     ("grpc.http2.lookahead_bytes", 16 << 20),
@@ -48,7 +50,12 @@ _KEEPALIVE_OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 2500),
     ("grpc.http2.max_pings_without_data", 0),
 )
-WORKER_CLIENT_OPTIONS = (*CLIENT_OPTIONS, *_KEEPALIVE_OPTIONS, ("grpc.enable_http_proxy", 0))
+WORKER_CLIENT_OPTIONS = (
+    *CLIENT_OPTIONS,
+    *_KEEPALIVE_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+)
 
 _TRANSIENT = ("dinfer-error-kind", "transient")
 

@@ -54,6 +54,10 @@ class Processes:
                 return self._ask(call.number, wait=False)
             case calls.Probe():
                 return self.gateways[call.number].probe()
+            case calls.Watch(Worker(standalone="", is_leaving=False)):
+                return self._client(call.number).wait_for_notice()
+            case calls.Dismiss():
+                return self._client(call.number).dismiss()
             case calls.Watch():
                 return self._client(call.number).wait_until_lost()
             case calls.Load():

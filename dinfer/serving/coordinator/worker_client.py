@@ -69,6 +69,13 @@ class WorkerClient:
             return False
         return info.id == self.info.id and not info.expired_plans
 
+    def wait_for_notice(self) -> str:
+        """Why the worker is to stop. It raises if the worker dies, freezes or is cut off first."""
+        return str(self._call("AwaitNotice", None, None).reason)
+
+    def dismiss(self) -> None:
+        self._call("Dismiss", None)
+
     def wait_until_lost(self) -> None:
         """Holds a link open, which gRPC ends if the worker dies, freezes or is cut off."""
         ended = threading.Event()
@@ -145,7 +152,9 @@ class WorkerClient:
         self._closed = True
         self._channel.close()
 
-    def _call(self, method: str, request: Any, seconds: float = _QUICK_SECONDS, wait: bool = False) -> Any:
+    def _call(
+        self, method: str, request: Any, seconds: float | None = _QUICK_SECONDS, wait: bool = False
+    ) -> Any:
         with self._calling():
             call = getattr(self._stub, method)
             return call(request, metadata=self._metadata, timeout=seconds, wait_for_ready=wait)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 import pickle
+import socket
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +17,7 @@ from dinfer import _core, timers
 from dinfer.errors import Error
 from dinfer.ir.graph.decoder import Decoder
 from dinfer.machine import available_cores
+from dinfer.runtime.notice import Notice
 from dinfer.runtime.peers import ask
 from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.runtime.wire import handlers, rpc
@@ -49,6 +52,9 @@ logger = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 0.5
 _LINK_SECONDS = 5.0
+_FIRST_ROUTES_SECONDS = 15.0
+_REMOVAL_SECONDS = 3.0  # for a coordinator to hear of a stop, which it would otherwise take for a crash
+_LEAVING_SHARE = 0.6  # of a drain, for clients to end their streams by themselves
 
 
 class GatewayState(NamedTuple):
@@ -64,10 +70,11 @@ class Gateway:
     all on one thread, and new routes would wait behind a warm-up that needs them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, awaits_routes: bool = False) -> None:
+        """With `awaits_routes`, connections wait for the first, or a successor would refuse requests."""
         self._addresses: Addresses | None = None
         self._outbox = Outbox()
-        self._server = _Server(self._outbox)
+        self._server = _Server(self._outbox, awaits_routes)
 
     def start(self, settings: GatewaySettings, worker_token: str = "", record: object = None) -> Addresses:
         """It is live from now, and ready once it has a catalogue. `record` is for the next coordinator."""
@@ -120,12 +127,21 @@ class Gateway:
             run_on_loop(self._server.stop())
             self._outbox.wait_until_taken(_PERIOD_SECONDS)
 
+    def leave(self, notice: Notice) -> None:
+        """A stop in which other gateways take its clients."""
+        if self._addresses is not None:
+            logger.warning("The gateway on %s is stopping, since %s.", socket.gethostname(), notice.reason)
+            run_on_loop(self._server.leave(notice))
+            time.sleep(_REMOVAL_SECONDS)
+
 
 class _Server:
     """It lives on the event loop."""
 
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
+    def __init__(self, outbox: Outbox, awaits_routes: bool) -> None:
+        self._outbox, self._awaits_routes = outbox, awaits_routes
+        self._has_left = False
+        self._closing: asyncio.Task[None] | None = None
         self._was_ready: bool | None = None
         self.announced: Announcement = RoutingTable(version=-1), None
 
@@ -140,7 +156,7 @@ class _Server:
             for plan_id, plan in self.routing.plans.items()
             if (requests := self.routing.requests(plan_id)) or plan.sequences
         }
-        return Report(self.routing.table.version, traffic)
+        return Report(self.routing.table.version, traffic, is_leaving=self._has_left)
 
     async def start(self, settings: GatewaySettings, worker_token: str) -> Addresses:
         # Beside busy workers, further threads only wake each other.
@@ -158,6 +174,9 @@ class _Server:
 
         access, limit = settings.access, settings.max_request_bytes + ENVELOPE_BYTES
         self._ports = _core.Server(access.token, access.control_token, limit, handlers.PATIENCE_SECONDS)
+        self._ports.limit_age(timers.CONNECTION_AGE.seconds)
+        self._ports.set_accepting(not self._awaits_routes)
+        asyncio.get_running_loop().call_later(_FIRST_ROUTES_SECONDS, self._ports.set_accepting, True)
         metrics = metrics_route(self._control.reading)
         routes = [*Rest(self._service).routes(), *openai_routes(models), *page_routes(self._control), metrics]
         addresses = Addresses(
@@ -234,6 +253,7 @@ class _Server:
         if not self._models.loaded and (first := self.announced[1]):  # a new gateway offers what it can serve
             self._models.update(first)
         await self._update_health()
+        self._ports.set_accepting(True)
         return {
             plan_id: failures[stage[0]]
             for plan_id in table.plans.keys() - old.plans.keys()
@@ -288,9 +308,29 @@ class _Server:
             for service in ("", rpc.INFERENCE_SERVICE):
                 await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
-    async def stop(self) -> None:
+    async def leave(self, notice: Notice) -> None:
+        """It serves on while balancers see that it is not ready, and while sequences end."""
+        self._service.is_leaving = True
+        await self._update_health()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(notice.handover_seconds, DRAIN_SECONDS)):
+                await asyncio.sleep(timers.UNREADY.seconds)
+                while self._core.sequence_hosts() and not self._closing:
+                    await asyncio.sleep(_PERIOD_SECONDS)
+        if not self._closing:
+            self._has_left = True
+        await self.stop(notice.drain_seconds)
+
+    async def stop(self, seconds: float = DRAIN_SECONDS) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close(seconds))
+        await self._closing
+
+    async def _close(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
         await self._health.enter_graceful_shutdown()
-        await asyncio.wrap_future(self._ports.stop(DRAIN_SECONDS))
+        if self._has_left:
+            await asyncio.wrap_future(self._ports.leave(seconds * _LEAVING_SHARE))
+        await asyncio.wrap_future(self._ports.stop(max(end - time.monotonic(), 0)))
         await self._tasks.cancel()
         self._mesh.close()
         self._write_log(closing=True)

@@ -37,6 +37,7 @@ class InferenceService:
     ) -> None:
         """Without `coordinator`, clients may not load or unload models."""
         self._models, self._core, self._coordinator = models, core, coordinator
+        self.is_leaving = False
         extensions = [*_EXTENSIONS]
         extensions += ["model_repository", "model_repository(unload_dependents)"] if coordinator else []
         extensions += ["system_shared_memory"] if allow_client_shm else []
@@ -47,6 +48,8 @@ class InferenceService:
     @property
     def ready(self) -> bool:
         """One model in trouble does not take the others out of service. With none, it is ready for some."""
+        if self.is_leaving:
+            return False
         models = self._models
         return models.loaded and (any(models.readiness(each)[0] for each in models) or not list(models))
 

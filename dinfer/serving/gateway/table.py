@@ -67,3 +67,5 @@ class Report:
     version: int = -1
     traffic: Mapping[str, Traffic] = field(default_factory=dict)
     """By plan id, of those that have a request or a sequence."""
+    is_leaving: bool = False
+    """Whether it has been told to stop, and has given up its ports."""

@@ -14,9 +14,6 @@ from dinfer.runtime.wire.tls import Tls, channel_credentials
 _BALANCING = {
     "grpc.lb_policy_name": "round_robin",  # the default would use only the first of a name's addresses
     "grpc.dns_min_time_between_resolutions_ms": 1000,  # so that a pod's replacement is soon found
-    "grpc.service_config_disable_resolution": 1,  # DNS must not bring in a retry policy
-    # Only for requests that the server never took, as when it retires a connection. Stock clients do so too.
-    "grpc.enable_retries": 1,
 }
 
 

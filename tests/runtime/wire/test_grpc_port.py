@@ -1,10 +1,14 @@
 """The gRPC port, judged by gRPC's own client."""
 
 import dataclasses
+import http.client
 import queue
 import random
+import time
+from contextlib import closing
 
 import grpc
+import psutil
 import pytest
 import trustme
 
@@ -13,6 +17,7 @@ from dinfer.runtime.wire import rpc
 from dinfer.runtime.wire.tls import Tls, channel_credentials
 from tests.support.certificates import issue
 from tests.support.listener import LIMIT, Listener
+from tests.support.load import steady_load
 from tests.support.processes import wait_until
 
 NOISE = random.Random(0).randbytes(LIMIT)
@@ -166,5 +171,61 @@ def test_stopping_waits_for_calls_under_way(listener, channel):
 def test_stopping_ends_calls_that_outlast_its_grace(listener, channel):
     call = begin(channel, "wait")
     wait_until(lambda: listener.running)
-    listener.stop(0.01).result(TIMEOUT)
+    listener.stop(0.3).result(TIMEOUT)
     assert call.code().name == "UNAVAILABLE"
+    assert call.details() == "The server has stopped before this request was finished."
+
+
+def connections_to(address):
+    """By the client's port."""
+    port = int(address.rpartition(":")[2])
+    return {each.laddr.port for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)}
+
+
+@pytest.mark.parametrize(
+    ("options", "size"), [([("grpc.lb_policy_name", "round_robin")], 100_000), (rpc.CLIENT_OPTIONS, 10)]
+)
+def test_aged_connections_are_turned_over_under_load_and_no_call_or_stream_notices(options, size):
+    with Listener(max_age=0.03) as listener, grpc.insecure_channel(listener.address, options) as channel:
+        said, seen = queue.SimpleQueue(), set()
+        chat = channel.stream_stream("/t/chat")(iter(said.get, None), timeout=TIMEOUT)
+
+        def echo(number):
+            request = NOISE[number : number + size]
+            assert channel.unary_unary("/t/echo")(request, timeout=TIMEOUT) == request
+            seen.update(connections_to(listener.address) if number % 30 == 0 else ())
+
+        with steady_load(echo, threads=8, flat_out=True):
+            wait_until(lambda: len(seen) > 10)
+        for each in (b"late", None):
+            said.put(each)
+        assert list(chat) == [b"late"]
+
+
+def test_a_connection_with_requests_that_its_client_could_not_repeat_is_aged_only_in_a_pause():
+    with Listener(max_age=0.3) as listener, grpc.insecure_channel(listener.address) as channel:
+        ask(channel, "echo", NOISE[:300_000])
+        first, end = connections_to(listener.address), time.monotonic() + 0.6
+        while time.monotonic() < end:
+            ask(channel, "echo", NOISE[:300_000])
+        assert connections_to(listener.address) == first
+        wait_until(lambda: ask(channel, "echo") == b"" and connections_to(listener.address) != first)
+
+
+@pytest.mark.parametrize("max_age", [0.01, None], ids=["aged", "leaving"])
+def test_an_http_connection_is_closed_only_by_an_answer_that_says_so(max_age):
+    with (
+        Listener(max_age=max_age) as listener,
+        closing(http.client.HTTPConnection(listener.http_address, timeout=TIMEOUT)) as connection,
+    ):
+
+        def is_last():
+            connection.request("POST", "/echo", b"x")
+            with connection.getresponse() as response:
+                assert response.read() == b"x"
+                return response.will_close
+
+        if not max_age:
+            assert not is_last()
+            listener.leave(TIMEOUT)
+        wait_until(is_last)

@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import time
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
@@ -39,6 +40,8 @@ class Program:
     is_frozen: bool = False
     is_dead: bool = False
     has_started: bool = False
+    ends_at: float = math.inf
+    """It is finite once the program has been told to stop."""
     plans: set = field(default_factory=set)
     links: set = field(default_factory=set)
     table: RoutingTable = field(default_factory=RoutingTable)
@@ -57,7 +60,8 @@ class Simulation:
     def __init__(self, seed, nodes=3, gateways=1):
         self.random, self.now = random.Random(seed), 0.0
         self.nodes = [f"node{number}" for number in range(nodes)]
-        self.cut_off = set()
+        self.cut_off, self.draining = set(), set()
+        self.worker, self.gpus = MOCK, 0
         self.programs = {}
         self.mishaps = 0.0
         """How often a start or a load is slow, or a call fails though its process is well."""
@@ -79,6 +83,15 @@ class Simulation:
     def kill(self, program):
         program.is_dead = True
         self.programs.pop(program.id, None)
+
+    def give_notice(self, program):
+        program.ends_at = min(program.ends_at, self.now + (25 if program.is_gateway else 85))
+
+    def drain(self, node):
+        self.draining.add(node)
+        for program in self.programs.values():
+            if program.node == node:
+                self.give_notice(program)
 
     def restart_coordinator(self):
         """Those that do not answer the new one are ended."""
@@ -103,7 +116,7 @@ class Simulation:
         key = f"{name}-{next(self._ids)}"
         specs = [
             StageSpec(
-                PlacementRequest(MOCK, Usage(name, index, memory, memory or None), replicas, replicas),
+                PlacementRequest(self.worker, Usage(name, index, memory, memory or None), replicas, replicas),
                 neighbours=frozenset({index - 1, index + 1} & set(range(stages))),
                 weight_bytes=1 << 30,
             )
@@ -170,7 +183,8 @@ class Simulation:
             has_idle = any(
                 not w.replicas or any(r.problem for r in w.replicas.values()) for w in self.observed.workers
             )
-            if state != quiet[0] or is_busy or has_idle:
+            is_ending = any(each.ends_at < math.inf for each in self.programs.values())
+            if state != quiet[0] or is_busy or has_idle or is_ending:
                 quiet[:] = state, self.now
             return self.now - quiet[1] > 10
 
@@ -224,10 +238,15 @@ class Simulation:
         heapq.heappush(self._due, (self.now + seconds, next(self._ids), call, outcome))
 
     def _end_calls(self):
+        for program in [each for each in self.programs.values() if self.now > each.ends_at]:
+            self.kill(program)
         for call, program in list(self._watches.items()):
             if not self.answers(program):
                 del self._watches[call]
                 self._later(call, 0 if program.is_dead else 3.5, lambda: None)
+            elif program.ends_at < math.inf and not call.member.is_leaving:
+                del self._watches[call]
+                self._later(call, 0, lambda: "it was told to")
         while self._due and self._due[0][0] <= self.now:
             _, _, call, outcome = heapq.heappop(self._due)
             if call in self._under_way and (found := outcome()) is not NEVER:
@@ -252,7 +271,12 @@ class Simulation:
 
     def _probenodes(self, call, _):
         def cluster():
-            nodes = {key: Node({"CPU": 8}, {"CPU": 8}) for key in self.nodes if key not in self.cut_off}
+            held = Counter(each.node for each in self.programs.values() if not each.is_gateway)
+            nodes = {
+                key: Node({"CPU": 8, "GPU": self.gpus}, {"CPU": 8, "GPU": self.gpus - held[key]})
+                for key in self.nodes
+                if key not in self.cut_off | self.draining
+            }
             return Cluster(nodes, own=self.nodes[0], for_gateways=list(nodes) if call.for_gateways else ())
 
         self._later(call, 0.01, cluster)
@@ -262,6 +286,8 @@ class Simulation:
             f"program{next(self._ids)}", call.node or self.nodes[0], not isinstance(call.member, Worker)
         )
         self.programs[program.id] = self._numbers[call.number] = program
+        if program.node in self.draining:  # the coordinator has yet to see that
+            self.give_notice(program)
 
         def started():
             program.has_started = self.answers(program) and self.random.random() >= self.mishaps
@@ -280,6 +306,10 @@ class Simulation:
 
     def _draingateway(self, call, program):
         self._later(call, 1, lambda: self.kill(program))
+
+    def _dismiss(self, call, program):
+        program.ends_at = min(program.ends_at, self.now + REQUEST_SECONDS)
+        self._ask(call, program, 0.01, lambda: None)
 
     def _watch(self, call, program):
         self._watches[call] = program
@@ -361,7 +391,8 @@ class Simulation:
             workers = {}
             for key, worker in self._needed_by(gateway):
                 workers.setdefault(key, set()).add(worker)
-            return Report(gateway.table.version, {key: Traffic(1, own) for key, own in workers.items()})
+            traffic = {key: Traffic(1, own) for key, own in workers.items()}
+            return Report(gateway.table.version, traffic, is_leaving=gateway.ends_at < math.inf)
 
         self._ask(call, gateway, call.wait, report)
 

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,8 @@ from dinfer.serving.coordinator.control import calls, decisions
 from dinfer.serving.coordinator.control.observed import Phase
 from dinfer.serving.coordinator.control.reconcile import reconcile
 from tests.serving.coordinator.simulation import Simulation
+
+FAULTS = "kill kill freeze gateway node version version scale restart notice notice drain".split()
 
 
 class Manager:
@@ -51,9 +54,7 @@ def storm(world, shapes, faults):
     world.serve(*specs)
     manager, world.mishaps = Manager(world, specs), 0.05
     for _ in range(faults):
-        fault = rng.choice(
-            ["kill", "kill", "freeze", "gateway", "node", "version", "version", "scale", "restart"]
-        )
+        fault = rng.choice(FAULTS)
         victims = world.serving(is_gateway=fault == "gateway")
         name = rng.choice(list(manager.serving))
         if fault in ("kill", "freeze", "gateway"):
@@ -61,6 +62,12 @@ def storm(world, shapes, faults):
                 victim.is_frozen = True
                 if fault == "kill" or (fault == "gateway" and rng.random() < 0.5):
                     world.kill(victim)
+        elif fault == "notice":
+            for victim in rng.choices(victims, k=2) if (victims := victims + world.serving(True)) else ():
+                world.give_notice(victim)
+        elif fault == "drain" and len(world.nodes) > 1:
+            world.drain(node := rng.choice(world.nodes[1:]))
+            world.nodes[world.nodes.index(node)] += "+"
         elif fault == "node" and len(world.nodes) > 2:
             world.cut_off.add(node := rng.choice(world.nodes[1:]))
             manager.run(rng.uniform(8, 30))
@@ -214,6 +221,30 @@ def test_workers_move_to_a_node_that_joins_and_the_new_one_serves_first():
     world.settle()
     assert Counter(each.node for each in world.serving(is_gateway=False)) == {"node0": 2, "new": 2}
     assert len(taken(world, decisions.Move)) == 2
+
+
+@pytest.mark.parametrize("is_drained", [False, True])
+def test_what_is_told_to_stop_has_a_successor_first_which_avoids_a_draining_node(is_drained):
+    world, _ = serving(gateways=2, stages=3, replicas=1)
+    node = world.serving(is_gateway=True)[1].node
+    going = [each for each in world.programs.values() if each.node == node]
+    assert {each.is_gateway for each in going} == {False, True}
+    world.drain(node) if is_drained else [world.give_notice(each) for each in going]
+    world.run_until(lambda: all(each.is_dead for each in going), most_seconds=10)
+    world.settle()
+    assert [action.node == node for action in taken(world, calls.Start)] == [not is_drained] * 2
+    assert not taken(world, decisions.Replace)
+
+
+def test_a_worker_that_holds_the_only_device_goes_first_and_is_not_called_lost(caplog):
+    world = Simulation(0, nodes=1)
+    world.worker, world.gpus = replace(world.worker, needs={"GPU": 1}), 1
+    world.serve(world.plan("model"))
+    world.give_notice(*world.serving(is_gateway=False))
+    world.run_until(lambda: world.observed.replacements, most_seconds=10)
+    world.settle()
+    assert not taken(world, decisions.Move)
+    assert ("has stopped" in caplog.text, "Lost" in caplog.text) == (True, False)
 
 
 def test_a_plan_that_had_begun_to_drain_is_not_adopted_as_wanted():

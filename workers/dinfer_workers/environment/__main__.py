@@ -1,5 +1,6 @@
 """The child of a WorkerProcess: one worker, for as long as the parent keeps its standard input open."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -14,6 +15,7 @@ def main() -> None:
         try:
             from dinfer.backend.environments import started_in
             from dinfer.backend.registry import installed
+            from dinfer.runtime.notice import Notice, Notices
             from dinfer_workers.worker import Worker
 
             environment, (choice, host, port, token, settings) = pickle.load(from_parent)
@@ -25,8 +27,20 @@ def main() -> None:
             json.dump({"kind": type(error).__name__, "error": str(error)}, reply)
             return
         json.dump({"address": worker.address}, reply)
+
+    def leave(notice: Notice) -> None:
+        worker.leave(notice)
+        _end()
+
+    notices = Notices(leave)
+    with contextlib.suppress(EOFError):
+        notices.give(pickle.load(from_parent))
     from_parent.read()
     worker.close()
+    _end()
+
+
+def _end() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # with any threads and processes of an engine or a model
 
 

@@ -11,6 +11,7 @@ import threading
 
 from dinfer.backend.registry import BackendChoice
 from dinfer.errors import BackendError, UsageError, brief
+from dinfer.runtime.notice import Notice
 from dinfer.runtime.settings import WorkerSettings, seconds_to_finalize
 
 _START_SECONDS, _STOP_SECONDS = 120.0, 2.0
@@ -49,6 +50,14 @@ class WorkerProcess:
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
+
+    def leave(self, notice: Notice) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError, ValueError, subprocess.TimeoutExpired):  # it is closed
+            self._process.stdin.write(pickle.dumps(notice))
+            self._process.stdin.flush()
+            self._process.wait(notice.handover_seconds + notice.drain_seconds + self._stop_seconds)
+        self.close()
 
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError), self._process as process:

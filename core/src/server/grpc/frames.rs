@@ -3,6 +3,8 @@
 //! - It hides a reset of a stream that was never opened, for which `h2` would end the connection. grpcio below
 //!   1.68 sends one when a call is cancelled or expires before its headers leave.
 //! - It hides DATA frames that say nothing, of which `h2` takes only a hundred in a connection's life.
+//! - It may hide answers to pings, so that `h2` does not send its second GOAWAY one round trip after the first.
+//!   grpcio answers ahead of calls that it has begun, which would be refused, and could end the connection.
 //! - It ends a connection that stands still within its greeting, a frame or a block of headers.
 //! - It lets calls take their frames before more come, since `h2` never shrinks the table in which they wait.
 
@@ -22,7 +24,9 @@ const HEADER_BYTES: usize = 9;
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
+const PING: u8 = 6;
 const CONTINUATION: u8 = 9;
+const ACK: u8 = 1;
 const END_HEADERS: u8 = 4;
 /// A receiver must ignore a frame of a type that it does not know.
 const UNKNOWN: u8 = 0xf0;
@@ -36,6 +40,7 @@ pub struct FrameFilter<S> {
     /// What is left of the preface, or of the payload of the frame under way.
     to_skip: usize,
     highest_opened: u32,
+    pub(super) hides_pongs: bool,
     /// A frame's header that has come only in part, or one that has been looked at but not yet taken.
     held: Vec<u8>,
     is_held_ready: bool,
@@ -54,6 +59,7 @@ impl<S> FrameFilter<S> {
             socket,
             to_skip: PREFACE_BYTES,
             highest_opened: 0,
+            hides_pongs: false,
             held: Vec::new(),
             is_held_ready: false,
             owes_frame: true,
@@ -96,6 +102,7 @@ impl<S> FrameFilter<S> {
                 HEADERS => self.highest_opened = self.highest_opened.max(stream),
                 RST_STREAM if stream > self.highest_opened => header[3] = UNKNOWN,
                 DATA if header[..5] == [0; 5] => header[3] = UNKNOWN, // no length and no flag
+                PING if self.hides_pongs && header[4] & ACK != 0 => header[3] = UNKNOWN,
                 _ => {}
             }
             self.to_skip = HEADER_BYTES + u32::from_be_bytes([0, header[0], header[1], header[2]]) as usize;

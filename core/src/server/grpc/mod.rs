@@ -47,8 +47,12 @@ const MAX_HEALTH_CHECK_BYTES: usize = 64 << 10;
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 const PING_PERIOD: Duration = Duration::from_secs(1);
 const PING_PATIENCE: Duration = Duration::from_millis(2500);
-/// How long a connection with no calls has to say goodbye when the server stops.
+/// How long a client that has been sent GOAWAY has to close a connection with no calls, once the server stops.
 const GOODBYE: Duration = Duration::from_secs(1);
+/// With no large request for this long, a connection is taken to be without them.
+const PAUSE: Duration = Duration::from_secs(1);
+/// gRPC's clients keep 256 KiB of a call, with its metadata, to send it again.
+const REPEATED_BYTES: usize = (256 << 10) - MAX_METADATA_BYTES;
 
 pub struct Call {
     pub head: Parts,
@@ -71,7 +75,11 @@ pub trait Service: Send + Sync + 'static {
     fn call(&self, call: &mut Call) -> impl Future<Output = Result<()>> + Send;
 }
 
-async fn greet(server: &Server, socket: Box<dyn Socket>) -> Option<Connection<impl Socket + use<>, Bytes>> {
+async fn greet(
+    server: &Server,
+    socket: Box<dyn Socket>,
+    pings: bool,
+) -> Option<Connection<impl Socket + use<>, Bytes>> {
     let mut builder = h2::server::Builder::new();
     builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     builder.max_frame_size(FRAME_BYTES).max_send_buffer_size(SEND_BUFFER_BYTES);
@@ -79,27 +87,20 @@ async fn greet(server: &Server, socket: Box<dyn Socket>) -> Option<Connection<im
     // Clients with short deadlines reach the crate's limits on resets honestly.
     builder.max_pending_accept_reset_streams(MAX_CALLS as usize).max_local_error_reset_streams(None);
     builder.max_concurrent_reset_streams(MAX_CALLS as usize).data_frame_budget(SMALL_FRAME_BUDGET);
-    let handshake = builder.handshake(FrameFilter::new(socket, server.patience));
+    let mut filter = FrameFilter::new(socket, server.patience);
+    filter.hides_pongs = !pings;
+    let handshake = builder.handshake(filter);
     server.stopping.run_until_cancelled(timeout(server.patience, handshake)).await?.ok()?.ok()
 }
 
 /// An idle connection keeps this future, so what is needed only at times is boxed.
 pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box<dyn Socket>) {
-    let mut greeted = Box::pin(greet(&server, socket)).await;
+    let mut greeted = Box::pin(greet(&server, socket, S::PINGS)).await;
     let Some(connection) = &mut greeted else { return };
 
     let budget = server.budgets.open();
     let mut alive = if S::PINGS { keep_alive(connection.ping_pong()).boxed() } else { pending().boxed() };
-    let mut is_due = async {
-        let aged = async {
-            tasks::sleep_until(server.end_of_age()).await;
-            if budget.has_had_sequence() {
-                pending().await
-            }
-        };
-        server.leaving.run_until_cancelled(aged).await
-    }
-    .boxed();
+    let mut is_due = server.leaving.run_until_cancelled(once_aged(&server, &budget)).boxed();
     let mut goodbye = pending().boxed();
     loop {
         tokio::select! {
@@ -110,10 +111,11 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
             }
             () = &mut alive => return,
             _ = &mut is_due => {
-                // Calls are taken until the client has answered this GOAWAY, and then go on for as long as they like.
+                // This GOAWAY refuses no call, and limits none. Clients close the connection after their last.
                 connection.graceful_shutdown();
                 is_due = pending().boxed();
-                goodbye = server.stopping.cancelled().then(|()| tasks::sleep(GOODBYE)).boxed();
+                let patience = server.stopping.run_until_cancelled(tasks::sleep(server.patience));
+                goodbye = patience.then(|_| tasks::sleep(GOODBYE)).boxed();
             }
             () = &mut goodbye => {
                 if !connection.has_streams() {
@@ -125,6 +127,17 @@ pub async fn serve<S: Service>(server: Arc<Server>, service: Arc<S>, socket: Box
                 goodbye = tasks::sleep(GOODBYE).boxed();
             }
         }
+    }
+}
+
+/// A call that begins as GOAWAY arrives fails unless its client can repeat it, so large ones need a pause.
+async fn once_aged(server: &Server, budget: &Budget) {
+    tasks::sleep_until(server.end_of_age()).await;
+    while budget.take_large_request() {
+        tasks::sleep(PAUSE).await;
+    }
+    if budget.has_had_sequence() {
+        pending().await
     }
 }
 

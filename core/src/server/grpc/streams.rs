@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tokio::time::timeout;
 
-use super::{FRAME_BYTES, TRANSIENT, copy_of};
+use super::{FRAME_BYTES, REPEATED_BYTES, TRANSIENT, copy_of};
 use crate::error::{Code, Error, Kind, Result};
 use crate::server::LINGER;
 use crate::server::budget::{Budget, Charge, Gathered};
@@ -106,6 +106,9 @@ impl Incoming {
             && self.fill().now_or_never().is_none()
         {
             message.data = Bytes::copy_from_slice(&message.data); // it would keep the connection's buffer meanwhile
+        }
+        if let Some(budget) = self.budget.as_ref().filter(|_| message.data.len() > REPEATED_BYTES) {
+            budget.note_large_request();
         }
         if self.fill_soon().await? { Err(not_one()) } else { Ok(message) }
     }

@@ -148,7 +148,8 @@ class Start(MemberCall[Member]):
             observed.ports[outcome.node] = outcome.ports
         if isinstance(member, Worker) and outcome.node != self.node:
             no_room = UnavailableError("The node that was meant for it has no room after all.")
-            observed.give_up([each for each in member.replicas.values() if each.replaces], no_room, now)
+            moved = [r for r in member.replicas.values() if r.replaces and not r.replaces.worker.is_leaving]
+            observed.give_up(moved, no_room, now)
 
     def failed(self, observed: Observed, error: Error, now: float) -> None:
         member, is_news = self.member, brief(error) != brief(self.member.error or "")
@@ -164,15 +165,29 @@ class Start(MemberCall[Member]):
 
 
 class Watch(MemberCall[Worker]):
-    """It only listens, until its link to the worker breaks."""
+    """It only listens, until its link to the worker breaks, or the worker says why it is to stop."""
 
     seconds = math.inf
 
-    def succeeded(self, observed: Observed, outcome: object, now: float) -> None:
-        observed.suspect(self.member, now)
+    def succeeded(self, observed: Observed, outcome: str | None, now: float) -> None:
+        if outcome and self.process:
+            observed.tell(
+                f"The {self.member} at {self.process.address} is stopping, since {outcome}.", warning=True
+            )
+            self.member.is_leaving, self.member.last_node_probe = True, observed.node_probes.begun
+        else:
+            observed.suspect(self.member, now)
 
     def failed(self, observed: Observed, error: Error, now: float) -> None:
         observed.suspect(self.member, now)
+
+
+class Dismiss(MemberCall[Worker]):
+    """Tells a worker that is leaving to wait for no successor."""
+
+    def begin(self, observed: Observed, now: float) -> None:
+        super().begin(observed, now)
+        self.member.move_retry.fail(now)
 
 
 class Probe(MemberCall[Member]):
@@ -361,13 +376,17 @@ class Poll(MemberCall[Gateway]):
 
 
 class DrainGateway(MemberCall[Gateway]):
-    """Lets it finish its requests."""
+    """Lets it finish its requests. One that is leaving by itself gets a successor meanwhile."""
 
     seconds = DRAIN_SECONDS + 2
 
     def begin(self, observed: Observed, now: float) -> None:
         super().begin(observed, now)
         self.member.health = Health.STOPPING
+        if self.member.report.is_leaving:
+            observed.tell(f"The gateway at {self.process and self.process.address} has closed its ports.")
+            begun = observed.node_probes.begun
+            observed.gateways.append(Gateway(node=self.member.node, lost=self.process, last_node_probe=begun))
 
     def end(self, observed: Observed, outcome: Error | None, now: float) -> None:
         RemoveGateway(self.member).begin(observed, now)

@@ -132,14 +132,16 @@ class Place(Action):
 
 @dataclass
 class Move(Action):
-    """A new worker on `node` gets all the replicas of this one."""
+    """A new worker on `node` takes over these replicas. With no node, it waits for one."""
 
     worker: Worker
     node: str
+    replicas: Sequence[Replica]
 
     def begin(self, observed: Observed, now: float) -> None:
         observed.workers.append(new := Worker(spec=self.worker.spec, node=self.node))
-        for old in self.worker.replicas.values():
+        self.worker.move_retry.fail(now)  # the pause before another try, should this one fail
+        for old in self.replicas:
             observed.add(Replica(old.plan, new, old.stages, is_spare=True, replaces=old))
 
 
@@ -207,7 +209,9 @@ class Replace(Action):
     def begin(self, observed: Observed, now: float) -> None:
         member = self.member
         assert member.process is not None
-        observed.tell(f"Lost the {member} at {member.process.address}.", warning=True)
+        is_planned = isinstance(member, Worker) and member.is_leaving
+        which = f"{member} at {member.process.address}"
+        observed.tell(f"The {which} has stopped." if is_planned else f"Lost the {which}.", warning=True)
         member.lost = member.lost or member.process
         member.retry.reset()
         observed.release(member)

@@ -144,6 +144,9 @@ class Worker(Member):
     """The addresses of peers that are gone."""
     was_used: bool = False
     keep_until: float = 0.0
+    is_leaving: bool = False
+    """Whether its process has been told to stop, and serves only until it has a successor."""
+    move_retry: Backoff = field(default_factory=lambda: Backoff(2.0, 30.0))
 
     def __str__(self) -> str:
         return f"worker for {self.spec.choice.name!r}"
@@ -379,3 +382,5 @@ class Observed:
                 if member.process and not member.standalone:  # which will be back at the same address
                     peer.to_forget.add(member.process.address)
             member.peers, member.dials, member.to_forget = set(), {}, set()
+            member.is_leaving = False
+            member.move_retry.reset()

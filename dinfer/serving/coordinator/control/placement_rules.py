@@ -166,7 +166,7 @@ def _assign(
         [each for each in observed.workers if not each.standalone],
     )
     own = [worker for worker in started if plan.spec.id in worker.replicas]
-    others = [worker for worker in started if plan.spec.id not in worker.replicas and not worker.is_spare]
+    others = [w for w in started if plan.spec.id not in w.replicas and not (w.is_spare or w.is_leaving)]
     # What Ray calls free may be a moment old, but what these workers hold is known.
     unheld: dict[str, Resources] = {key: node.total for key, node in cluster.nodes.items()}
     for worker in started:
@@ -205,7 +205,7 @@ def remove_workers(desired: Desired, observed: Observed, now: float) -> Iterator
     for worker in (worker for worker in observed.workers if not worker.standalone):
         if not worker.replicas:
             is_kept = not worker.spec.is_dedicated and (now < worker.keep_until or desired.is_planning)
-            if worker.health is not Health.UP or not is_kept:
+            if worker.health is not Health.UP or worker.is_leaving or not is_kept:
                 yield RemoveWorker(worker)
         elif worker.is_spare and _is_contested(worker.spec, observed):
             yield RemoveWorker(worker)
@@ -220,13 +220,15 @@ def rebalance(desired: Desired, observed: Observed, now: float) -> Iterator[Acti
         return
     working = [worker for worker in observed.workers if worker.replicas and not worker.standalone]
     replicas = [replica for worker in working for replica in worker.replicas.values()]
-    if any(each.is_leaving or each.replaces or each.plan.is_new for each in replicas):
+    if any(
+        each.is_leaving or each.worker.is_leaving or each.replaces or each.plan.is_new for each in replicas
+    ):
         return
     fixed = {each.worker for each in replicas if not each.is_healthy or not _may_move(each)}
     movable = [worker for worker in working if worker not in fixed]
     move = best_move(movable, working, observed.node_probes.cluster)
     if move and not _is_contested(move[0].spec, observed):
-        yield Move(*move)
+        yield Move(*move, list(move[0].replicas.values()))
 
 
 def _may_move(replica: Replica) -> bool:

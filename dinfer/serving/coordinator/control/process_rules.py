@@ -31,6 +31,8 @@ def replace_lost(desired: Desired, observed: Observed, now: float) -> Iterator[A
                 yield Replace(member)
         elif member.health is Health.UP and member.lost is not None and _has_recovered(member):
             yield TakeOver(member)
+        elif member.health is Health.UP and isinstance(member, Gateway) and member.report.is_leaving:
+            yield DrainGateway(member)
 
 
 def _has_recovered(member: object) -> bool:
@@ -60,7 +62,11 @@ def start_and_stop(desired: Desired, observed: Observed, now: float) -> Iterator
             yield Stop(unwanted)
     due = [each for each in observed.members if each.health is Health.DOWN and now >= each.retry.due]
     homeless, cluster, is_stale = list[Worker](), observed.node_probes.cluster, False
-    taken = {gateway.node for gateway in observed.gateways if gateway.health is not Health.DOWN}
+    taken = {
+        each.node
+        for each in observed.gateways
+        if each.health is not Health.DOWN and not each.report.is_leaving
+    }
     for member in due:
         if isinstance(member, Worker) and (member.standalone or member.process is None):
             yield Start(member, member.node)

@@ -1,6 +1,7 @@
 """The coordinator's policy, as one pure function. It reads no clock, calls nothing and changes nothing."""
 
 from dinfer.serving.coordinator.control import (
+    leaving_rules,
     link_rules,
     placement_rules,
     plan_rules,
@@ -22,6 +23,7 @@ _DECIDING = (
     placement_rules.place,
     replica_rules.settle,
     placement_rules.remove_workers,
+    leaving_rules.replace_leaving,
     process_rules.count_gateways,
     placement_rules.rebalance,
 )

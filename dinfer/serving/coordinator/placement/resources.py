@@ -53,6 +53,7 @@ class Node:
     free: Resources
     address: str = ""
     """The HOST:PORT of its raylet."""
+    is_draining: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,19 @@ from dinfer.serving.coordinator.placement.resources import CPU, Cluster, WorkerS
 
 
 def homes_for(
-    lost: Collection[Worker], workers: Collection[Worker], cluster: Cluster
+    lost: Collection[Worker], workers: Collection[Worker], cluster: Cluster, beside: bool = False
 ) -> Iterator[tuple[Worker, str]]:
-    """For each successor: its own node if that answers, and none if none has room."""
+    """For each successor: its own node if that answers, and none if none has room.
+
+    With `beside`, those that they succeed still hold their resources.
+    """
     if not lost:
         return
     crowding = _Crowding(workers)
     for worker in lost:
         home = worker.node
-        if home not in cluster.nodes or home in cluster.barred.get(worker.spec.choice.name, {}):
+        is_gone = home not in cluster.nodes or home in cluster.barred.get(worker.spec.choice.name, {})
+        if is_gone or (beside and not covers(cluster.nodes[home].free, worker.spec.resources)):
             twins = crowding.twins(worker)
             ranked = (
                 (CPU not in cluster.nodes[n].total, twins[n], crowding.counts[n], n)

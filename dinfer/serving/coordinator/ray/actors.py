@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
+from ray._private.state import available_resources_per_node, state
 from ray._private.worker import _connect_or_shutdown_lock, global_worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -38,7 +38,7 @@ _NODE_GROUP_LABEL = "ray.io/node-group"
 
 _ROLES: Mapping[str, tuple[str, Mapping[str, int]]] = {
     WORKER: ("dinfer_workers.actor:WorkerActor", {}),
-    GATEWAY: ("dinfer.serving.gateway.server:Gateway", {"max_concurrency": 8}),
+    GATEWAY: ("dinfer.serving.coordinator.ray.gateway_actor:GatewayActor", {"max_concurrency": 8}),
     COORDINATOR: ("dinfer.serving.detached:Coordinator", {"max_restarts": -1}),
 }
 
@@ -161,12 +161,14 @@ def find(name: str, namespace: str) -> Any:
 @connected()
 def cluster() -> Cluster:
     nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
+    draining = state.get_draining_nodes()
     return Cluster(
         {
             node["NodeID"]: Node(
                 node["Resources"],
                 free.get(node["NodeID"], {}),
                 join_address(node["NodeManagerAddress"], node["NodeManagerPort"]),
+                node["NodeID"] in draining,
             )
             for node in nodes
         },

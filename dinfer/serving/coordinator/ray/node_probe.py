@@ -67,7 +67,7 @@ class NodeProbe:
         return not others and self._environments(node, "") == [{}]
 
     def cluster(self, choices: Sequence[BackendChoice] = (), patient: bool = True, only: str = "") -> Cluster:
-        """The nodes that answer, or `only` one. Unless `patient`, one still being examined is barred."""
+        """The nodes that answer and stay, or `only` one. Unless `patient`, one being examined is barred."""
         cluster = actors.cluster()
         for suspect in list(self._suspects):
             if suspect not in cluster.nodes or _answers(cluster.nodes[suspect].address):
@@ -75,7 +75,7 @@ class NodeProbe:
         nodes = {
             key: node
             for key, node in cluster.nodes.items()
-            if key not in self._suspects and only in ("", key)
+            if key not in self._suspects and not node.is_draining and only in ("", key)
         }
         if not choices or self.is_needless():
             return replace(cluster, nodes=nodes)

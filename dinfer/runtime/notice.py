@@ -1,0 +1,41 @@
+"""Word that a worker's or a gateway's process is to end soon."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dinfer import timers
+from dinfer.runtime.settings import DRAIN_SECONDS
+
+
+class Notice(NamedTuple):
+    reason: str
+    """It follows "since" in the log."""
+    handover_seconds: float
+    """For so long it may go on as before, while another takes over."""
+    drain_seconds: float
+    """It then has so long to finish its requests."""
+
+
+def notice_of(reason: str, seconds: float | None = None) -> Notice:
+    """`seconds` is all the time that the process has left, if there is such a limit."""
+    if seconds is None:
+        return Notice(reason, timers.HANDOVER.seconds, DRAIN_SECONDS)
+    drain = min(max(seconds, 0) / 2, DRAIN_SECONDS)
+    return Notice(reason, max(seconds, 0) - drain, drain)
+
+
+class Notices:
+    """Calls `leave` with the first that is given, on a thread of its own. SIGTERM gives one.
+
+    It must be made on the main thread.
+    """
+
+    def __init__(self, leave: Callable[[Notice], None]) -> None:
+        self._leave, self._first = leave, threading.Lock()
+        signal.signal(signal.SIGTERM, lambda *_: self.give(notice_of("it got SIGTERM")))
+
+    def give(self, notice: Notice) -> None:
+        if self._first.acquire(blocking=False):
+            threading.Thread(target=self._leave, args=(notice,), name="dinfer-leave", daemon=True).start()
