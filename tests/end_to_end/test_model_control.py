@@ -105,9 +105,9 @@ def test_a_sequence_goes_on_through_a_change_of_replicas(server, shared, tmp_pat
     put(shared.folder, {"sum.tflite": counter(tmp_path, 10)})
     with dinfer.Client(server.address) as client:
         client.load("sum")
-        for total, replicas in enumerate([(1, 3), 1, "default"], 11):
+        for total, replicas in enumerate([(2, 3), 1, "default"], 11):
             assert client.infer("sum", {"x": np.float32([1])}, sequence="s")["y"].item() == total
-            client.load("sum", replicas=replicas)
+            client.load("sum", replicas=replicas, timeout=60)
         assert client.infer("sum", {"x": np.float32([1])}, sequence="s", sequence_end=True)["y"].item() == 14
 
 

@@ -163,6 +163,8 @@ class Deployment:
 
         # A model that serves must not stop because there is no longer room for all that a client once asked.
         may_fall_short = self._pinned is not None and key in self._adopted
+        if self._pinned and not may_fall_short:
+            planned.check_memory(stages, self._processes.launcher.cluster((), patient=False))
 
         def want_the_rest(desired: Desired, _: Observed) -> None:
             pairs = zip(desired.plans[key].stages, stages, strict=True)
@@ -210,6 +212,7 @@ class Deployment:
         if not choices:
             return
         cluster = self._processes.launcher.cluster(choices, patient=True)
+        self._planned[plan_id].check_memory(stages, cluster)
         deadline = time.monotonic() + timers.NEW_NODE.seconds
 
         def want(desired: Desired, observed: Observed) -> bool:

@@ -71,7 +71,8 @@ class _StageScaler:
             # Workers ask for no cores as a rule. If these did not, no node would ever seem full.
             reserved = {**request.worker.reserved, CPU: self._stage.threads}
             request = replace(request, worker=replace(request.worker, reserved=reserved))
-        wanted = self._policy.observe(now, sample, room)
+        # It may have fewer than its least, while it grows into a new range.
+        wanted = max(self._policy.observe(now, sample, room), self._scaling.least)
         return replace(request, least=wanted, most=wanted)
 
     def _room(self, observed: Observed, cores: Mapping[int, float], is_bound_by_cores: bool) -> int:

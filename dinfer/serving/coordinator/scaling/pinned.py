@@ -37,10 +37,9 @@ class Planned(NamedTuple):
                     scaling = Scaling(*replicas, traits.concurrency, is_open)
                 stage = replace(_with_count(stage, replicas.least), scaling=scaling)
             stages.append(stage)
-        self._check_memory(stages, launcher.cluster((), patient=False))
         return stages
 
-    def _check_memory(self, stages: Sequence[StageSpec], cluster: Cluster) -> None:
+    def check_memory(self, stages: Sequence[StageSpec], cluster: Cluster) -> None:
         """Most workers ask Ray for nothing, so it would start them until the machines gave out."""
         requests = [stage.request for stage in stages if not stage.standalone]
         needed = sum(each.least * (_WORKER_BYTES + each.usage.memory_bytes) for each in requests)
