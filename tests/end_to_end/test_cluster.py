@@ -16,17 +16,20 @@ import trustme
 
 import dinfer
 from dinfer import timers
+from dinfer.testing import RemoteFaults
 from tests.support.certificates import issue
+from tests.support.command import command
 from tests.support.decoders import export
 from tests.support.engines import assert_close, own_engine
 from tests.support.hosts import isolated_hosts
 from tests.support.load import steady_load
-from tests.support.models import floats, minilm, minilm_inputs, onnx_file
+from tests.support.models import floats, minilm, minilm_inputs, onnx_file, onnx_model
 from tests.support.pipelines import add_ensemble, add_python_model, ensemble, step
 from tests.support.processes import DINFER, wait_until
+from tests.support.repositories import npy, put
 from tests.support.shared_server import workers_of
 from tests.support.texts import OLD_ROUTE, Judge, at_once, official_client
-from tests.support.triton import add_model, listed
+from tests.support.triton import add_model, fetch, listed
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
 TOKEN = "open-sesame"
@@ -173,6 +176,76 @@ def test_a_frozen_gateway_holds_up_nobody_and_a_short_isolation_replaces_nothing
             assert server.log().count("Lost the") == 3
         with connect(hosts, second) as other:
             asking(other)(0)
+
+
+def test_each_kind_of_bad_version_is_held_back_and_no_request_fails(hosts, monkeypatch):
+    def version(layers, **constants):
+        model = onnx_model(f"(float[n] x) => (float[n] y) {{ {layers} }}", **constants)
+        return {"2/model.onnx": model.SerializeToString()}
+
+    raising = version("g = Gather(x, far) y = Add(x, g)", far=np.int64(999))
+    wrong, only_nan = version("y = Abs(x)"), version("m = Neg(x) y = Sqrt(m)")
+    zeros = 'inputs { key: "x" value { data_type: TYPE_FP32 dims: 4 zero_data: true } }'
+    warm_up = {"config.pbtxt": f'model_warmup {{ name: "zeros" batch_size: 1 {zeros} }}'}
+    warm_up["config.pbtxt"] += listed("input", "x", -1) + listed("output", "y", -1)
+    check = {"dinfer.yaml": "checks: [{inputs: x.txt, outputs: y.npy}]", "x.txt": "1 2"}
+    check["y.npy"] = npy(np.float32([-2, -4]))
+    first_made_up = np.float32(np.random.default_rng(0).random())
+    kinds = {
+        "truncated": {"2/model.onnx": wrong["2/model.onnx"][:-9]},
+        "It fails its model_warmup 'zeros'": raising | warm_up,
+        "It fails check 1 (x.txt): The output 'y' differs": wrong | check,
+        "It fails on made-up inputs, which version 1 answers": raising,
+        "Workers crashed each time": wrong,
+        "Its output 'y' is nothing but NaN": only_nan,
+    }
+    for name in ("model", "checked"):
+        add_model(folder := hosts.shared / "releases", name, CHAIN)
+    put(folder / "checked", check)
+    line = "serve", folder, "--ray", hosts.ray, "--host", "0.0.0.0", "--replicas", 2
+    line += "--allow-model-control", "--allow-fault-injection"
+    for variable in ("DINFER_TOKEN", "DINFER_CONTROL_TOKEN"):
+        monkeypatch.setenv(variable, hosts[0].env[variable])
+    address, http = (hosts.forward(f"{hosts[0].address}:{port}") for port in (8001, 8000))
+
+    def assert_it_is_shown(reason, server):
+        bearer = {"Authorization": f"Bearer {TOKEN}"}
+        index = json.loads(fetch(http, "POST", "/v2/repository/index", headers=bearer).body)
+        found = {each["version"]: each for each in index if each["name"] == "model"}
+        assert (found["1"]["state"], reason in found["2"]["reason"]) == ("READY", True)
+        assert reason in " ".join(command(f"status -u {address}").out.split())
+        assert reason in server.log()
+        metrics = fetch(http, "GET", "/metrics", headers=bearer).body.decode()
+        assert re.findall("^dinfer_model_load_failed(.*)", metrics, re.M) == [
+            '{model="model",version="2"} 1.0'
+        ]
+
+    with (
+        hosts[0].running(*line) as first,
+        dinfer.Client(address) as client,
+        steady_load(asking(client)) as load,
+    ):
+        assert len(set(places(client)[0])) == 2
+        for reason, files in kinds.items():
+            put(folder / "model", files)
+            with RemoteFaults(address) as faults:
+                if "crashed" in reason:  # at a value that only the made-up inputs have
+                    faults.add("execute", crash=True, input_holds=first_made_up)
+                with pytest.raises(dinfer.Error, match=re.escape(reason)):
+                    client.load("model")
+            assert_it_is_shown(reason, first)
+            load.goes_on(8)
+            for name in files:
+                (folder / "model" / name).unlink()
+
+        first.inner.kill()
+        first.wait()
+        put(folder / "model", only_nan)
+        put(folder / "checked", {"y.npy": npy(np.float32([0, 0]))})  # as for a version that is yet to come
+        with hosts[0].running(*line) as second:
+            assert_it_is_shown("nothing but NaN", second)
+            assert client.infer("checked", {"x": np.float32([1])})["y"] == [-2]
+            load.end()
 
 
 def test_a_node_that_cannot_run_a_backend_is_named_and_left_out(hosts, tmp_path):

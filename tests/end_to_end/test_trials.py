@@ -155,7 +155,7 @@ def test_a_warm_up_gives_a_graph_its_batch_and_its_control_inputs(served):
     zeros = "zero_data: true"
     config += warm_up(("x", 4, zeros), ("h", 1, zeros), ("start", 1, 'input_data_file: "start"', "INT32"))
     files = {"1/model.onnx": model, "config.pbtxt": config, "warmup/start": np.int32(9).tobytes()}
-    assert "model_warmup 'w'" in held_back(served, "steps", files)
+    assert held_back(served, "steps", files).endswith("'w': The model refused the request's values.")
     assert "takes 4 bytes, but it has 2" in held_back(served, "steps", {"warmup/start": b"\0\0"})
     assert load(served, "steps", {"warmup/start": np.int32(3).tobytes()}) == ["1"]
 

@@ -190,8 +190,10 @@ impl Executor {
     pub async fn run(&self, job: &mut Job) -> Result<Values> {
         let mut failures = Failures::new(job.options.retry);
         let mut give_up = None;
+        let mut hosts_before = 0;
         if job.options.retry == Retry::Trial {
             self.await_routes(&job.order, job.patience()).await?;
+            hosts_before = self.linked_hosts(&job.order.plan);
         }
         loop {
             let error = match self.attempt(job).await {
@@ -205,6 +207,7 @@ impl Executor {
             };
             job.has_moved |= error.kind == Kind::Busy;
             tasks::sleep(pause).await;
+            self.await_successors(&job.order.plan, hosts_before).await;
             self.await_routes(&job.order, give_up).await?;
             let stagger = job.order.crashes.lock().stagger();
             tasks::sleep(stagger).await;
@@ -225,6 +228,27 @@ impl Executor {
                 () = tasks::sleep_until(Some(give_up)) => return Ok(()),
             }
         }
+    }
+
+    /// A trial may be what has killed its host, and the other replicas are serving an earlier version.
+    async fn await_successors(&self, plan: &Plan, hosts: usize) {
+        let give_up = Instant::now() + PATIENCE;
+        loop {
+            let changed = pin!(self.routes_changed.notified());
+            if hosts == 0 || !self.is_served || plan.replicas().is_err() || self.linked_hosts(plan) >= hosts {
+                return;
+            }
+            tokio::select! {
+                () = changed => {}
+                () = tasks::sleep_until(Some(give_up)) => return,
+            }
+        }
+    }
+
+    fn linked_hosts(&self, plan: &Plan) -> usize {
+        let linked =
+            |all: Replicas| all.iter().flatten().filter(|host| self.driver.links.contains(host)).count();
+        plan.replicas().map_or(0, linked)
     }
 
     /// A stalled attempt is not given up, since it may only be slow. A second runs beside it.

@@ -74,7 +74,8 @@ def _samples(configuration: Configuration) -> list[Sample]:
             if (room := room - each.batch_size * math.prod(n or 1 for n in given.dims) * size) < 0:
                 raise ModelError(f"{what} takes the inputs over the limit of 1 GiB, or of 2**20 strings.")
             inputs[name] = _values(given, configuration.folder)
-        samples.append(Sample(each.name, inputs, each.batch_size, each.count or 1))
+        has_files = any(given.input_data_file for given in each.inputs.values())
+        samples.append(Sample(each.name, inputs, each.batch_size, each.count or 1, has_files))
     return samples
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dinfer.errors import BackendError, TransientError, UnavailableError
+from dinfer.errors import ModelError, TransientError, UnavailableError
 from dinfer.serving.gateway.routing import Routing
 from dinfer.serving.gateway.trials.made_up import REFUSALS, Tensors, guesses
 
@@ -21,7 +21,7 @@ def batching_problem(routing: Routing, plan_id: str, shapes: Mapping[str, Sequen
         except TransientError:
             raise
         except UnavailableError:
-            raise BackendError(f"Workers crashed each time that they ran {wiring.name!r}.") from None
+            raise ModelError(f"Workers crashed each time that they ran {wiring.name!r}.") from None
 
     typical = {names[name]: (1, *shape[1:]) for name, shape in shapes.items() if name in names}
     for rows in guesses(signature.inputs, typical):
@@ -29,9 +29,11 @@ def batching_problem(routing: Routing, plan_id: str, shapes: Mapping[str, Sequen
             run(rows)
         except REFUSALS:
             continue
+        except ModelError:  # another size might cost another replica
+            break
         try:
             outputs = run({name: np.concatenate([row, row]) for name, row in rows.items()})
-        except REFUSALS as error:
+        except (*REFUSALS, ModelError) as error:
             return f"a batch of 2 fails: {error}"
         has_rows = all(array.shape[:1] == (2,) for array in outputs.values())
         return "" if has_rows else "its outputs do not have one row for each row of the inputs"

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from dinfer import _core, timers
-from dinfer.errors import DeadlineError, Error, ModelError, UnavailableError
+from dinfer.errors import DeadlineError, Error, InputError, ModelError, UnavailableError
 from dinfer.ir.graph import Shape
 from dinfer.serving.gateway.catalogue import Offer
 from dinfer.serving.gateway.models import Models, Served
@@ -33,6 +33,7 @@ class Sample(NamedTuple):
     """Of one row, without the batch's dimension."""
     batch_size: int
     runs: int
+    has_files: bool
 
 
 class Trials(NamedTuple):
@@ -77,7 +78,7 @@ class VersionTrial:
         )
         for replica in range(runner.replicas):
             deadline = _deadline()
-            with _failing(what), ThreadPoolExecutor(requests) as pool:
+            with _failing(what), _unquoted(sample.has_files), ThreadPoolExecutor(requests) as pool:
                 for _ in range(sample.runs):
                     calls = [pool.submit(runner.run, inputs, replica, deadline) for _ in range(requests)]
                     answer, *_ = [call.result() for call in calls]
@@ -90,7 +91,9 @@ class VersionTrial:
             signature = runner.served.signature
             inputs = check.request(signature)
             for replica in range(runner.replicas):
-                check.verify(runner.run(inputs, replica, _deadline()), signature)
+                with _unquoted(True):
+                    answer = runner.run(inputs, replica, _deadline())
+                check.verify(answer, signature)
 
     def _try_made_up_inputs(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """They may suit no version, so only a crash counts against it by itself."""
@@ -162,6 +165,17 @@ def _failing(what: str) -> Iterator[None]:
         is_late = isinstance(error, DeadlineError)
         reason = f"It has not answered within {timers.TRIAL.seconds:g} s." if is_late else error
         raise ModelError(f"It fails {what}: {reason}") from None
+
+
+@contextlib.contextmanager
+def _unquoted(is_from_files: bool) -> Iterator[None]:
+    """An engine may say which value it refuses. The gateway's own refusals are of names and shapes."""
+    try:
+        yield
+    except InputError as error:
+        if is_from_files and not str(error).startswith(("The input ", "The request ", "The model has no ")):
+            raise InputError("The model refused the request's values.") from None
+        raise
 
 
 def _only_nan(answer: Tensors) -> list[str]:
