@@ -155,8 +155,15 @@ class Executor:
     def sequence_hosts(self) -> list[str]: ...
     def end_sequence(self, plan: Plan, sequence: str) -> None: ...
 
+class Counters:
+    def totals(self) -> dict[str, Any]: ...
+    def lately(self, seconds: float) -> list[int]:
+        """The requests that were answered, the faults and the clients' mistakes. It keeps a minute's."""
+    def last_error(self) -> tuple[float, str, str, bool, bool] | None: ...
+
 class Model:
-    def statistics(self) -> dict[str, Any]: ...
+    @property
+    def counters(self) -> Counters: ...
 
 class Gateway:
     def __init__(self, executor: Executor, settings: GatewaySettings) -> None: ...
@@ -167,9 +174,9 @@ class Gateway:
         sides: tuple[Sequence[Port], Sequence[Port]],
         stateful: bool,
         queues: bool,
-        replaced: Model | None,
+        earlier: Counters | None,
     ) -> Model:
-        """It goes on with the statistics of the one that it replaces."""
+        """It goes on with the totals of an earlier load of its version."""
     def for_trials(self) -> Gateway:
         """One with its own models, counters and sequences, and no port."""
     def try_out(

@@ -42,3 +42,9 @@ HANDOVER = Timer("HANDOVER", 60.0)
 """How long a worker that is to stop waits for a successor, unless its node's drain has a deadline."""
 CONNECTION_AGE = Timer("CONNECTION_AGE", 300.0)
 """After about this long a client is asked to connect again."""
+FAILING = Timer("FAILING", 60.0)
+"""A model is judged by its requests of this long. The core keeps no more than the usual."""
+REMOVED = Timer("REMOVED", 900.0)
+"""How long the counts of a version that is no longer served are shown."""
+NO_COORDINATOR = Timer("NO_COORDINATOR", 15.0)
+"""A gateway that has not been polled for this long says that its coordinator is away."""

@@ -19,7 +19,8 @@ from tokenizers import Tokenizer
 
 import dinfer
 from dinfer.cli import console
-from dinfer.cli.views import plans as views
+from dinfer.cli.views.plans import print_plan
+from dinfer.cli.views.status import print_status
 from dinfer.compiler.planner.explain import explain
 from dinfer.ir.dialects.hub import download
 
@@ -87,9 +88,9 @@ def demonstrate(path: Path, tokenize: Tokenize) -> None:
         server = dinfer.serve(path, name="encoder", stages=3, replicas=1, threads=1, ray="local")
     with server, dinfer.Client(server.address) as client:
         print("\nPlan\n")
-        views.print_plan(explain(server.plans["encoder"]))
+        print_plan(explain(server.plans["encoder"]))
         print(f"\nWorkers, behind the gateway at {server.address}\n")
-        views.print_status(client.status())
+        print_status(client.status())
         answers = [next(iter(client.infer("encoder", request).values())) for request in requests]
         served_ms = median_ms(lambda: client.infer("encoder", requests[0]))
 

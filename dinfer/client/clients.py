@@ -9,6 +9,7 @@ from typing import Any, Self
 import grpc
 
 from dinfer.client import messages
+from dinfer.client.status import status_dict
 from dinfer.errors import TokenError, UsageError
 from dinfer.ir.graph import Array
 from dinfer.runtime.wire import rpc
@@ -179,7 +180,7 @@ class Client(_Connection):
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """What `dinfer status --json` prints."""
         with self._calling(timeout) as call:
-            return messages.status_dict(self._control.Status(StatusRequest(), **call))
+            return status_dict(self._control.Status(StatusRequest(), **call))
 
     def load(
         self,
@@ -264,7 +265,7 @@ class AsyncClient(_Connection):
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         with self._calling(timeout) as call:
-            return messages.status_dict(await self._control.Status(StatusRequest(), **call))
+            return status_dict(await self._control.Status(StatusRequest(), **call))
 
     async def load(
         self,

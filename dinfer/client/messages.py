@@ -12,7 +12,7 @@ from dinfer.ir.graph import STRING, Array
 from dinfer.ir.graph.strings import string_array
 from dinfer.runtime.wire.arrays import from_buffer, to_buffer
 from dinfer.runtime.wire.datatypes import CONTENTS_FIELDS, DATATYPES, DTYPES
-from dinfer.runtime.wire.generated import control_pb2, inference_pb2
+from dinfer.runtime.wire.generated import inference_pb2
 from dinfer.runtime.wire.rpc import MAX_MESSAGE_BYTES
 
 UNLOADED = "unloaded"
@@ -137,90 +137,3 @@ def metadata_dict(response: inference_pb2.ModelMetadataResponse) -> dict[str, An
         "inputs": inputs,
         "outputs": outputs,
     } | ({"properties": dict(response.properties)} if response.properties else {})
-
-
-def status_dict(reply: control_pb2.StatusReply) -> dict[str, Any]:
-    return {
-        "models": [
-            {
-                "name": model.name,
-                "version": model.version,
-                "state": _state_of(model),
-                "ready": model.ready,
-                "problem": model.problem,
-                "notes": list(model.notes),
-                "max_batch": model.max_batch,
-                "sequences": model.sequences,
-                "succeeded": model.succeeded,
-                "failed": model.failed,
-                "stages": [
-                    {"backend": stage.backend, "workers": list(stage.workers)} for stage in model.stages
-                ],
-                "steps": list(map(_step_dict, model.steps)),
-                "generation": _generation_dict(model.generation) if model.HasField("generation") else None,
-            }
-            for model in reply.models
-        ],
-        "workers": [_worker_dict(worker) for worker in reply.workers],
-        "gateway": {
-            "pid": reply.gateway.pid,
-            "requests_in_flight": reply.gateway.requests_in_flight,
-            "live_handles": reply.gateway.live_handles,
-            "retries": reply.gateway.retries,
-            "refused": reply.gateway.refused,
-        },
-        "replacements": reply.replacements,
-    }
-
-
-def _generation_dict(streams: control_pb2.StatusReply.Generation) -> dict[str, Any]:
-    return {field.name: getattr(streams, field.name) for field in streams.DESCRIPTOR.fields}
-
-
-def _step_dict(step: control_pb2.StatusReply.Step) -> dict[str, Any]:
-    return {
-        "model": step.model,
-        "version": step.version,
-        "inputs": list(step.inputs),
-        "outputs": list(step.outputs),
-        "runs": step.runs,
-        "mean_ms": 1000 * step.mean_seconds if step.runs else None,
-    }
-
-
-def _state_of(model: control_pb2.StatusReply.Model) -> str:
-    if model.loaded:
-        return "ready" if model.ready else "not ready"
-    return UNLOADED if model.problem == UNLOADED else "failed"
-
-
-def _worker_dict(worker: control_pb2.StatusReply.Worker) -> dict[str, Any]:
-    info = worker.info
-    return {
-        "id": info.id,
-        "backend": info.backend,
-        "host": info.host,
-        "pid": info.pid,
-        "address": worker.address,
-        "reachable": worker.reachable,
-        "partitions": [
-            {
-                "model": partition.key.model,
-                "version": partition.key.version,
-                "index": partition.key.index,
-                "degraded": {"backend": partition.degraded_to, "reason": partition.reason}
-                if partition.degraded_to
-                else None,
-            }
-            for partition in info.partitions
-        ],
-        "counters": {f"{counter.category}.{counter.name}": list(counter.values) for counter in info.counters},
-        "queued": info.queued,
-        "sequences": info.live_sequences,
-        "weight_bytes_received": info.weight_bytes_received,
-        "weight_bytes_fetched": info.weight_bytes_fetched,
-        "live_handles": info.live_handles,
-        "handles_sent": {
-            way: info.handles_sent[way] for way in ("inline", "shared_memory", "stream", "kept", "passed_on")
-        },
-    }

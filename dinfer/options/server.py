@@ -75,6 +75,12 @@ class GatewayOptions(Group):
     log_requests: bool = option(
         False, kinds.SWITCH, "Log every request, and not only those that fail.", section=Section.MONITORING
     )
+    strict_readiness: bool = option(
+        False,
+        kinds.SWITCH,
+        "Be ready only while every model is, and no load has failed.",
+        section=Section.MONITORING,
+    )
     tls: "Tls | None" = option(None, kinds.OBJECT, "The certificates for the public ports.")
     allow_model_control: bool = option(
         False, kinds.SWITCH, "Let clients load and unload the folder's models.", section=Section.SECURITY

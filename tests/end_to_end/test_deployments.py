@@ -147,15 +147,21 @@ def test_a_detached_coordinator_is_restarted_and_deployments_do_not_meet(tmp_pat
 
         import ray
 
+        loaded_at = client.status()["models"][0]["loaded_at"]
         coordinator = ray.get_actor("coordinator", "dinfer/1/model")
         psutil.Process(ray.get(coordinator.__ray_call__.remote(lambda _: psutil.Process().pid))).kill()
         psutil.Process(client.status()["workers"][0]["pid"]).kill()
         asking(client)(0)  # it waits for the next coordinator to replace that worker
+        wait_until(lambda: command(f"status --check -u {ready['address']}").status == 0)
+        events = [event["text"] for event in client.status()["events"]]
+        assert events[:2] == ["Loaded version 1 of model.", "A new coordinator has taken over."]
+        assert client.status()["models"][0]["loaded_at"] == loaded_at
 
         psutil.Process(lost := other.status()["gateway"]["pid"]).kill()
         wait_until(lambda: command(f"status -u {second.address}").status == 0, 60)
         assert wait_until(lambda: other.status()["models"])[0]["ready"]
         assert other.status()["gateway"]["pid"] != lost
+        assert other.status()["events"][0]["text"] == "Loaded version 1 of model."
 
         family = processes(client)
         assert command("stop model").status == 0

@@ -33,6 +33,7 @@ from dinfer.runtime.wire.version import PROTOCOL_VERSION, check_versions
 from dinfer_workers.captures import Captures
 from dinfer_workers.huge_pages import collapse_after_loading
 from dinfer_workers.orphans import Orphans
+from dinfer_workers.usage import UsageMeter
 from dinfer_workers.weights import WeightStore
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class WorkloadService:
         self.host = PartitionHost(mesh.id, choice.name, self._backend, mesh.links)
         self.orphans = Orphans(self.host)
         self._captures = Captures(self.host)
+        self.usage = UsageMeter()
 
     @property
     def _protocol_version(self) -> int:
@@ -79,6 +81,7 @@ class WorkloadService:
             pid=os.getpid(),
             fingerprint=fingerprint(),
             cpu_seconds=time.process_time(),
+            usage=self.usage.latest,
             partitions=(_describe_partition(each, self.host.totals(each)) for each in self.host.partitions),
             expired_plans=expired,
             live_handles=self._mesh.live_handles,

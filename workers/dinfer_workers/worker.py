@@ -63,6 +63,7 @@ class Worker:
             self._mesh.close()
             raise
         self._mesh.start(self._host.core)
+        self._tasks.spawn(service.usage.follow())
         if self._is_watched:
             self._tasks.spawn(watch(self._host, self._settings.hang_timeout))
         if self._settings.standalone:

@@ -380,7 +380,9 @@ impl Drop for Inference {
             job.report
         });
         match (&error, &self.model) {
-            (Some(error), Some((model, _))) => model.statistics.lock().failed(error.code, now - self.start),
+            (Some(error), Some((model, _))) => {
+                model.statistics.lock().failed(error, report.is_some(), now - self.start);
+            }
             (Some(error), None) => *gateway.unserved.lock().entry(error.code).or_default() += 1,
             (None, _) if !gateway.settings.reports_successes && !self.traced => return,
             (None, _) => {}

@@ -1,9 +1,9 @@
 //! What one version of a model has done so far.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, SystemTime};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::{Duration, Instant, SystemTime};
 
-use crate::error::Code;
+use crate::error::{Code, Error, Kind};
 use crate::execution::message::Times;
 
 /// From 0.25 ms to 50 s, in steps of 1, 2.5 and 5.
@@ -15,6 +15,40 @@ pub const LATENCY_BOUNDS_NS: [u64; 17] = {
     }
     bounds
 };
+
+/// How many seconds of outcomes are kept.
+const RECENT_SECONDS: usize = 60;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outcome {
+    Answered,
+    /// The server's or the model's.
+    Fault,
+    /// The client's.
+    Mistake,
+}
+
+impl Outcome {
+    fn of(error: &Error) -> Self {
+        use Code::*;
+        match error.code {
+            _ if error.kind == Kind::TooLarge => Self::Mistake,
+            Cancelled | InvalidArgument | NotFound | AlreadyExists | PermissionDenied | Unimplemented
+            | Unauthenticated => Self::Mistake,
+            Unknown | DeadlineExceeded | ResourceExhausted | FailedPrecondition | Internal | Unavailable => {
+                Self::Fault
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct LastError {
+    pub time: SystemTime,
+    pub error: Error,
+    /// Whether its request had passed the gateway's checks.
+    pub was_admitted: bool,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Statistics {
@@ -34,6 +68,10 @@ pub struct Statistics {
     /// For each step of an ensemble: how often it has answered, and what that took.
     pub steps: Vec<(u64, u64)>,
     pub last_request: Option<SystemTime>,
+    /// A client's mistake does not take the place of a recent fault.
+    pub last_error: Option<LastError>,
+    /// The count of each outcome, for each of the latest seconds that had a request.
+    pub recent: VecDeque<(Instant, [u64; 3])>,
 }
 
 impl Statistics {
@@ -54,13 +92,38 @@ impl Statistics {
         self.compute_ns += times.compute_ns;
         self.input_ns += input.as_nanos() as u64;
         self.output_ns += output.as_nanos() as u64;
-        self.last_request = Some(SystemTime::now());
+        self.count(Outcome::Answered);
     }
 
-    pub fn failed(&mut self, code: Code, total: Duration) {
-        *self.failures.entry(code).or_default() += 1;
+    pub fn failed(&mut self, error: &Error, was_admitted: bool, total: Duration) {
+        *self.failures.entry(error.code).or_default() += 1;
         self.failure_ns += total.as_nanos() as u64;
+        let outcome = Outcome::of(error);
+        let is_recent_fault = |last: &LastError| {
+            Outcome::of(&last.error) == Outcome::Fault
+                && last.time.elapsed().is_ok_and(|age| age.as_secs() < RECENT_SECONDS as u64)
+        };
+        if outcome == Outcome::Fault || !self.last_error.as_ref().is_some_and(is_recent_fault) {
+            let error = Error { cause: None, ..error.clone() };
+            self.last_error = Some(LastError { time: SystemTime::now(), error, was_admitted });
+        }
+        self.count(outcome);
+    }
+
+    /// The requests that were answered within this time, the faults and the clients' mistakes.
+    pub fn lately(&self, window: Duration) -> [u64; 3] {
+        let within = self.recent.iter().filter(|(start, _)| start.elapsed() < window);
+        within.fold([0; 3], |sums, (_, counts)| std::array::from_fn(|each| sums[each] + counts[each]))
+    }
+
+    fn count(&mut self, outcome: Outcome) {
+        let now = Instant::now();
         self.last_request = Some(SystemTime::now());
+        if self.recent.front().is_none_or(|(start, _)| (now - *start).as_secs() > 0) {
+            self.recent.truncate(RECENT_SECONDS - 1);
+            self.recent.push_front((now, [0; 3]));
+        }
+        self.recent[0].1[outcome as usize] += 1;
     }
 
     /// A program's batch is counted once, with its first request.

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::arrays::{Passing, to_values};
+use super::counters::PyCounters;
 use super::execution::{PyExecutor, PyPlan, names, spans_list};
 use super::program::to_dict;
 use crate::execution::sequences::Limits;
@@ -130,38 +131,9 @@ pub struct PyModel(Arc<Model>);
 
 #[pymethods]
 impl PyModel {
-    fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (own, fields) = (self.0.statistics.lock().clone(), PyDict::new(py));
-        let counts = [
-            ("successes", own.successes),
-            ("rows", own.rows),
-            ("success_ns", own.success_ns),
-            ("queue_ns", own.queue_ns),
-            ("compute_ns", own.compute_ns),
-            ("input_ns", own.input_ns),
-            ("output_ns", own.output_ns),
-            ("failure_ns", own.failure_ns),
-        ];
-        counts.into_iter().try_for_each(|(name, count)| fields.set_item(name, count))?;
-        fields.set_item("latencies", own.latencies)?;
-        let mut steps = own.steps;
-        steps.resize(self.0.ensemble.as_ref().map_or(0, |ensemble| ensemble.steps.len()), (0, 0));
-        fields.set_item("steps", steps)?;
-        fields.set_item(
-            "failures",
-            own.failures.iter().map(|(code, count)| (code.name(), count)).collect::<HashMap<_, _>>(),
-        )?;
-        fields.set_item(
-            "runs",
-            own.runs.iter().map(|(rows, (count, _))| (rows, count)).collect::<HashMap<_, _>>(),
-        )?;
-        fields.set_item(
-            "run_ns",
-            own.runs.iter().map(|(rows, (_, ns))| (rows, ns)).collect::<HashMap<_, _>>(),
-        )?;
-        let last = own.last_request.and_then(|last| last.duration_since(UNIX_EPOCH).ok());
-        fields.set_item("last_request", last.unwrap_or_default().as_secs_f64())?;
-        Ok(fields)
+    #[getter]
+    fn counters(&self) -> PyCounters {
+        PyCounters(self.0.statistics.clone())
     }
 }
 
@@ -235,10 +207,11 @@ impl PyGateway {
         sides: [Vec<PortTable>; 2],
         stateful: bool,
         queues: bool,
-        replaced: Option<&PyModel>,
+        earlier: Option<&PyCounters>,
     ) -> PyResult<PyModel> {
         let (own, [inputs, outputs]) = (offer.policy, sides);
-        let statistics = replaced.map(|model| model.0.statistics.clone()).unwrap_or_default();
+        let statistics = earlier.map(|counters| counters.0.clone()).unwrap_or_default();
+        statistics.lock().recent.clear(); // it is judged by its own requests
         let group = |axes: Vec<(String, usize)>| {
             axes.into_iter().map(|(name, axis)| (Name::from(name), axis)).collect()
         };

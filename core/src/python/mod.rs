@@ -4,6 +4,7 @@
 
 mod arrays;
 mod callbacks;
+mod counters;
 mod errors;
 mod execution;
 mod gateway;
@@ -51,5 +52,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<handlers::PyCall>()?;
     module.add_class::<handlers::PyHttpCall>()?;
     module.add_class::<gateway::PyGateway>()?;
+    module.add_class::<counters::PyCounters>()?;
     module.add_class::<gateway::PyModel>()
 }

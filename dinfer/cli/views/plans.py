@@ -1,7 +1,7 @@
-"""Plans and statuses as people read them, from the same data as `--json` prints."""
+"""Plans as people read them, from the same data as `--json` prints."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from dinfer.cli.console import print_line, print_table
@@ -98,106 +98,3 @@ def _print_refusals(layers: list[Mapping[str, Any]]) -> None:
     if rows:
         print_line()
         print_table(("Refused by", "Layers", "Such as", "Reason"), rows)
-
-
-def print_status(status: Mapping[str, Any]) -> None:
-    models = sorted(status["models"], key=lambda model: model["name"])
-    print_table(
-        ("Model", "Version", "State", "Stages (replicas)", "Batching", "Answered", "Failed", "Sequences"),
-        map(_model_row, models),
-    )
-    print_line()
-    if steps := [row for model in models for row in _step_rows(model)]:
-        print_table(("Ensemble", "Step", "Model", "Reads", "Writes", "Runs", "Mean time"), steps)
-        print_line()
-    if streams := [_streams_row(model) for model in models if model["generation"]]:
-        print_table(
-            ("Language model", "Context", "Streams", "Waiting", "Cache", "Tokens", "First token", "Tokens/s"),
-            streams,
-        )
-        print_line()
-    print_table(
-        ("Worker", "Backend", "Host", "PID", "State", "Partitions", "Queued", "Live handles"),
-        (
-            (
-                worker["address"],
-                worker["backend"],
-                worker["host"],
-                worker["pid"],
-                _worker_state(worker),
-                _partitions(worker),
-                worker["queued"],
-                worker["live_handles"],
-            )
-            for worker in status["workers"]
-        ),
-    )
-    troubles = [
-        f"{model['name']} {model['version']}".rstrip() + f": {model['problem']}"
-        for model in status["models"]
-        if model["problem"] and model["state"] != "unloaded"
-    ]
-    troubles += [
-        f"Degraded: partition {partition['index']} of {partition['model']} on {worker['address']} "
-        f"runs on {degraded['backend']}, since {degraded['reason']}"
-        for worker in status["workers"]
-        for partition in worker["partitions"]
-        if (degraded := partition["degraded"])
-    ]
-    notes = {f"{model['name']}: {note}": None for model in status["models"] for note in model["notes"]}
-    for line in ["", *troubles, *notes] if troubles or notes else ():
-        print_line(line)
-
-
-def _model_row(model: Mapping[str, Any]) -> tuple[object, ...]:
-    row = model["name"], model["version"], model["state"]
-    if model["state"] in ("failed", "unloaded"):
-        return row
-    stages = ", ".join(f"{stage['backend']} ({len(stage['workers'])})" for stage in model["stages"])
-    batching = f"up to {model['max_batch']}" if model["max_batch"] else "off"
-    if model["steps"]:
-        stages, batching = f"ensemble of {counted(len(model['steps']), 'step')}", "by its steps"
-    if model["generation"]:
-        batching = "by token"
-    return *row, stages, batching, model["succeeded"], model["failed"], model["sequences"]
-
-
-def _streams_row(model: Mapping[str, Any]) -> tuple[object, ...]:
-    streams = model["generation"]
-    first, pace = streams["mean_first_token_seconds"], streams["mean_tokens_per_second"]
-    return (
-        f"{model['name']} {model['version']}",
-        streams["max_context"],
-        f"{streams['running']} of {streams['max_streams']}",
-        streams["waiting"],
-        format_bytes(streams["cached_bytes"]),
-        f"{streams['prompt_tokens']:,} in, {streams['generated_tokens']:,} out",
-        f"{1000 * first:,.0f} ms" if first else "",
-        f"{pace:,.1f}" if pace else "",
-    )
-
-
-def _step_rows(model: Mapping[str, Any]) -> Iterator[tuple[object, ...]]:
-    for place, step in enumerate(model["steps"], 1):
-        yield (
-            f"{model['name']} {model['version']}" if place == 1 else "",
-            place,
-            f"{step['model']} {step['version']}".rstrip(),
-            ", ".join(step["inputs"]),
-            ", ".join(step["outputs"]),
-            step["runs"],
-            "" if step["mean_ms"] is None else f"{step['mean_ms']:,.2f} ms",
-        )
-
-
-def _worker_state(worker: Mapping[str, Any]) -> str:
-    if not worker["reachable"]:
-        return "unreachable"
-    return "degraded" if any(partition["degraded"] for partition in worker["partitions"]) else "up"
-
-
-def _partitions(worker: Mapping[str, Any]) -> str:
-    by_model: dict[str, list[str]] = {}
-    for partition in worker["partitions"]:
-        by_model.setdefault(partition["model"], []).append(str(partition["index"]))
-    return "; ".join(f"{model}: {', '.join(indices)}" for model, indices in by_model.items())

@@ -16,6 +16,7 @@ from dinfer.runtime.decoding.steps import as_steps
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring, wire
 from dinfer.serving.coordinator.control.desired import Desired, PlanSpec, StageSpec
+from dinfer.serving.coordinator.control.history import differences, with_first_loads
 from dinfer.serving.coordinator.control.loop import ControlLoop
 from dinfer.serving.coordinator.control.observed import Health, Observed, Phase, Worker
 from dinfer.serving.coordinator.control.plan_rules import is_away
@@ -250,9 +251,14 @@ class Deployment:
         """Every other plan drains, and is then unloaded."""
         offered, version = {offer.plan_id for offer in catalogue.offers}, list[int]()
 
-        def want(desired: Desired, _: Observed) -> None:
+        def want(desired: Desired, observed: Observed) -> None:
+            old = desired.catalogue or Catalogue()
+            wirings = {key: spec.wiring for key, spec in desired.plans.items() if spec.wiring}
+            for text, warning in differences(old, catalogue, wirings):
+                observed.record(text, warning)
             desired.plans = {key: spec for key, spec in desired.plans.items() if key in offered}
-            desired.catalogue, desired.gateways, desired.is_planning = catalogue, self._gateways, False
+            desired.catalogue = with_first_loads(old, catalogue)
+            desired.gateways, desired.is_planning = self._gateways, False
 
         def is_offered(_: Desired, observed: Observed) -> bool | None:
             self._check_gateways(observed)

@@ -72,6 +72,13 @@ class Policy(SchedulingOptions):
         return bool(self.default_timeout) or self.timeout_limits == "queue"
 
 
+class Origin(NamedTuple):
+    sha256: str = ""
+    """Of a version's files, if it has any."""
+    loaded_at: float = 0
+    load_seconds: float = 0
+
+
 @dataclass(frozen=True)
 class Offer:
     """One version of one model."""
@@ -91,6 +98,7 @@ class Offer:
     """Without one, clients see the model's own tensors."""
     generation: "Generation | None" = None
     """Of a language model, whose plan then takes steps, and not its clients' requests."""
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def batching(self) -> bool:

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
-from dinfer import _core
+from dinfer import _core, timers
 from dinfer.errors import Error, ForbiddenError, NotFoundError, UnavailableError
 from dinfer.runtime.peers import ask
 from dinfer.runtime.wire.generated import control_pb2 as pb
 from dinfer.runtime.wire.generated.faults_pb2 import FaultsReply, FaultsRequest
 from dinfer.runtime.wire.generated.workload_pb2 import WorkerInfo
 from dinfer.serving.gateway.catalogue import Step
-from dinfer.serving.gateway.models import Models, Served
+from dinfer.serving.gateway.models import Models, Served, Version
+from dinfer.serving.gateway.monitoring.failures import LastError, Recent, masked
 from dinfer.serving.gateway.monitoring.readings import ModelReading, Reading
 from dinfer.serving.gateway.routing import Routing
 
@@ -27,9 +30,11 @@ class ControlService:
         core: _core.Gateway,
         mesh: _core.Mesh,
         allow_fault_injection: bool,
+        unpolled_seconds: Callable[[], float],
     ) -> None:
+        """`unpolled_seconds` gives the time since the coordinator last called."""
         self._models, self._routing, self._core, self._mesh = models, routing, core, mesh
-        self._allow_fault_injection = allow_fault_injection
+        self._allow_fault_injection, self._unpolled_seconds = allow_fault_injection, unpolled_seconds
         self._last_heard: dict[str, WorkerInfo] = {}
         self._standing_faults: list[FaultsRequest] = []
 
@@ -52,6 +57,11 @@ class ControlService:
         reply.models.extend(map(self._model, self._models))
         for name, version, reason in self._models.absences:
             reply.models.add(name=name, version=version, problem=reason)
+        for removed, when in self._models.removed:
+            reply.removed.append(_history(removed))
+            reply.removed[-1].removed_at = when
+        reply.events.extend(pb.StatusReply.Event(**event._asdict()) for event in table.events)
+        reply.problem = self._problem()
         gateway = reply.gateway
         gateway.pid, gateway.live_handles = os.getpid(), self._mesh.live_handles
         gateway.requests_in_flight, gateway.refused = self._core.admission()
@@ -72,7 +82,9 @@ class ControlService:
             for entry, each in zip(status.models, self._models, strict=False)  # the absent come last
         ]
         failed_loads = [absence for absence in self._models.absences if absence.failed]
-        return Reading(status, models, failed_loads, self._core.unserved())
+        totals = {(each.status.name, each.status.version): each.statistics for each in models}
+        totals |= {version.key: version.statistics for version, _ in self._models.removed}
+        return Reading(status, models, failed_loads, self._core.unserved(), totals)
 
     async def faults(self, request: FaultsRequest, _context: Any) -> FaultsReply:
         if not self._allow_fault_injection:
@@ -98,13 +110,20 @@ class ControlService:
             self._standing_faults.append(request)
         return reply
 
+    def _problem(self) -> str:
+        if not self._models.loaded:
+            return "It is still loading its models."
+        if (seconds := self._unpolled_seconds()) > timers.NO_COORDINATOR.seconds:
+            return f"Its coordinator has been away for {seconds:.0f} s, so nothing is loaded or repaired."
+        return ""
+
     def _model(self, served: Served) -> pb.StatusReply.Model:
         model, offer, statistics = served.wiring, served.offer, served.statistics
         is_ready, problem = self._models.readiness(served)
         stages = zip(model.stage_backends, self._routing.table.plans[model.plan_id].replicas, strict=True)
-        return pb.StatusReply.Model(
-            name=model.name,
-            version=model.version,
+        window = timers.FAILING.seconds
+        recent = Recent(*served.core.counters.lately(window))
+        described = pb.StatusReply.Model(
             loaded=True,
             ready=is_ready,
             problem=problem,
@@ -112,18 +131,43 @@ class ControlService:
             max_batch=offer.batch_rows or 0,
             notes=offer.notes,
             sequences=0 if served.front else served.routed.sequences,
-            succeeded=statistics.successes,
-            failed=statistics.failure_count,
-            steps=map(_step, offer.policy.steps, statistics.steps),
+            steps=map(_step, offer.policy.steps, itertools.chain(statistics.steps, itertools.repeat((0, 0)))),
             generation=_generation(served),
+            plan_notes=offer.outline.get("notes", ()),
+            recent=pb.StatusReply.Recent(seconds=window, **recent._asdict()),
+            error_rate=recent.error_rate,
+            failing=recent.is_failing,
         )
+        described.MergeFrom(_history(served.version))
+        return described
 
     async def _worker(self, worker_id: str, address: str) -> pb.StatusReply.Worker:
         info, reachable = self._last_heard.get(worker_id, WorkerInfo(id=worker_id)), False
         if worker_id in self._mesh.links:
             with contextlib.suppress(Error):
                 info, reachable = await ask(self._mesh, address, "Describe", seconds=_ANSWER_SECONDS), True
-        return pb.StatusReply.Worker(address=address, reachable=reachable, info=info)
+        problem = self._routing.table.unreplaced.get(worker_id, "")
+        described = pb.StatusReply.Worker(address=address, reachable=reachable, info=info, problem=problem)
+        for partition in (each for each in described.info.partitions if each.reason):
+            plan_id = partition.key.plan_id
+            privacy = (each.version.privacy for each in self._models if each.offer.plan_id == plan_id)
+            partition.reason = masked(partition.reason, next(privacy, "text"))
+        return described
+
+
+def _history(version: Version) -> pb.StatusReply.Model:
+    totals = version.statistics
+    described = pb.StatusReply.Model(
+        name=version.name,
+        version=version.number,
+        succeeded=totals.successes,
+        failed=totals.failure_count,
+        **version.origin._asdict(),
+    )
+    if found := version.counters.last_error():
+        last, shown = LastError(*found), described.last_error
+        shown.time, shown.status, shown.text = last.time, last.status, last.shown(version.privacy)
+    return described
 
 
 def _generation(served: Served) -> pb.StatusReply.Generation | None:

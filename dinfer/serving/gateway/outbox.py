@@ -5,6 +5,7 @@ import itertools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -43,6 +44,10 @@ class Outbox(logging.Handler):
         self._dropped = 0
         self._caught_up = threading.Event()
         self._caught_up.set()
+        self._polled = time.monotonic()
+
+    def unpolled_seconds(self) -> float:
+        return time.monotonic() - self._polled
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._items.qsize() >= _MOST_ITEMS:
@@ -82,6 +87,7 @@ class Outbox(logging.Handler):
 
     def take(self, seconds: float) -> list[Command | logging.LogRecord]:
         """From one thread, which is not the event loop's."""
+        self._polled = time.monotonic()
         with self.lock:  # type: ignore[union-attr]
             if self._items.empty():  # and what the last call took has arrived, or there would not be this one
                 self._caught_up.set()

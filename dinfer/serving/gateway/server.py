@@ -165,11 +165,13 @@ class _Server:
         mesh = self._mesh = _core.Mesh(worker_token, settings.worker_tls)
         self.routing = Routing(_core.Executor(mesh.id, mesh.links, served=True), mesh)
         core = self._core = _core.Gateway(self.routing.executor, settings)
-        models = self._models = Models(core, self.routing)
+        models = self._models = Models(core, self.routing, settings.strict_readiness)
         self._log = RequestLog(settings.log_requests, self._tracer(settings))
         coordinator = self._outbox if settings.allow_model_control else None
         self._service = InferenceService(models, core, settings.allow_client_shm, coordinator)
-        self._control = ControlService(models, self.routing, core, mesh, settings.allow_fault_injection)
+        self._control = ControlService(
+            models, self.routing, core, mesh, settings.allow_fault_injection, self._outbox.unpolled_seconds
+        )
         mesh.start()
 
         access, limit = settings.access, settings.max_request_bytes + ENVELOPE_BYTES

@@ -47,11 +47,9 @@ class InferenceService:
 
     @property
     def ready(self) -> bool:
-        """One model in trouble does not take the others out of service. With none, it is ready for some."""
         if self.is_leaving:
             return False
-        models = self._models
-        return models.loaded and (any(models.readiness(each)[0] for each in models) or not list(models))
+        return self._models.are_ready
 
     async def server_live(self, _request: pb.ServerLiveRequest, _context: Any) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)

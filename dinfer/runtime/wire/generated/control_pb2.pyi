@@ -147,6 +147,84 @@ class StatusReply(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Recent(_message.Message):
+        """The outcomes of a model's latest requests, at this gateway."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SECONDS_FIELD_NUMBER: _builtins.int
+        ANSWERED_FIELD_NUMBER: _builtins.int
+        FAULTS_FIELD_NUMBER: _builtins.int
+        MISTAKES_FIELD_NUMBER: _builtins.int
+        seconds: _builtins.float
+        answered: _builtins.int
+        faults: _builtins.int
+        """The failures that were the server's or the model's, and those that were the client's."""
+        mistakes: _builtins.int
+        def __init__(
+            self,
+            *,
+            seconds: _builtins.float = ...,
+            answered: _builtins.int = ...,
+            faults: _builtins.int = ...,
+            mistakes: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "faults", b"faults", "mistakes", b"mistakes", "seconds", b"seconds"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LastError(_message.Message):
+        """Times here are seconds since 1970."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TIME_FIELD_NUMBER: _builtins.int
+        STATUS_FIELD_NUMBER: _builtins.int
+        TEXT_FIELD_NUMBER: _builtins.int
+        time: _builtins.float
+        status: _builtins.str
+        text: _builtins.str
+        """It has no tensor's values."""
+        def __init__(
+            self,
+            *,
+            time: _builtins.float = ...,
+            status: _builtins.str = ...,
+            text: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "text", b"text", "time", b"time"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Event(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TIME_FIELD_NUMBER: _builtins.int
+        TEXT_FIELD_NUMBER: _builtins.int
+        WARNING_FIELD_NUMBER: _builtins.int
+        time: _builtins.float
+        text: _builtins.str
+        warning: _builtins.bool
+        def __init__(
+            self,
+            *,
+            time: _builtins.float = ...,
+            text: _builtins.str = ...,
+            warning: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "time", b"time", "warning", b"warning"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Model(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -163,6 +241,15 @@ class StatusReply(_message.Message):
         LOADED_FIELD_NUMBER: _builtins.int
         STEPS_FIELD_NUMBER: _builtins.int
         GENERATION_FIELD_NUMBER: _builtins.int
+        PLAN_NOTES_FIELD_NUMBER: _builtins.int
+        SHA256_FIELD_NUMBER: _builtins.int
+        LOADED_AT_FIELD_NUMBER: _builtins.int
+        LOAD_SECONDS_FIELD_NUMBER: _builtins.int
+        REMOVED_AT_FIELD_NUMBER: _builtins.int
+        RECENT_FIELD_NUMBER: _builtins.int
+        ERROR_RATE_FIELD_NUMBER: _builtins.int
+        FAILING_FIELD_NUMBER: _builtins.int
+        LAST_ERROR_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         version: _builtins.str
         ready: _builtins.bool
@@ -176,6 +263,14 @@ class StatusReply(_message.Message):
         failed: _builtins.int
         loaded: _builtins.bool
         """Not for an entry of the repository that failed to load, or is unloaded. Its version may be empty."""
+        sha256: _builtins.str
+        """Of its files. Empty if it has none."""
+        loaded_at: _builtins.float
+        load_seconds: _builtins.float
+        removed_at: _builtins.float
+        error_rate: _builtins.float
+        """Both follow from `recent`."""
+        failing: _builtins.bool
         @_builtins.property
         def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Stage]: ...
         @_builtins.property
@@ -188,6 +283,14 @@ class StatusReply(_message.Message):
 
         @_builtins.property
         def generation(self) -> Global___StatusReply.Generation: ...
+        @_builtins.property
+        def plan_notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """What the planner did otherwise than it was asked, and why."""
+
+        @_builtins.property
+        def recent(self) -> Global___StatusReply.Recent: ...
+        @_builtins.property
+        def last_error(self) -> Global___StatusReply.LastError: ...
         def __init__(
             self,
             *,
@@ -204,10 +307,19 @@ class StatusReply(_message.Message):
             loaded: _builtins.bool = ...,
             steps: _abc.Iterable[Global___StatusReply.Step] | None = ...,
             generation: Global___StatusReply.Generation | None = ...,
+            plan_notes: _abc.Iterable[_builtins.str] | None = ...,
+            sha256: _builtins.str = ...,
+            loaded_at: _builtins.float = ...,
+            load_seconds: _builtins.float = ...,
+            removed_at: _builtins.float = ...,
+            recent: Global___StatusReply.Recent | None = ...,
+            error_rate: _builtins.float = ...,
+            failing: _builtins.bool = ...,
+            last_error: Global___StatusReply.LastError | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "last_error", b"last_error", "recent", b"recent"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "generation", b"generation", "loaded", b"loaded", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "problem", b"problem", "ready", b"ready", "sequences", b"sequences", "stages", b"stages", "steps", b"steps", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["error_rate", b"error_rate", "failed", b"failed", "failing", b"failing", "generation", b"generation", "last_error", b"last_error", "load_seconds", b"load_seconds", "loaded", b"loaded", "loaded_at", b"loaded_at", "max_batch", b"max_batch", "name", b"name", "notes", b"notes", "plan_notes", b"plan_notes", "problem", b"problem", "ready", b"ready", "recent", b"recent", "removed_at", b"removed_at", "sequences", b"sequences", "sha256", b"sha256", "stages", b"stages", "steps", b"steps", "succeeded", b"succeeded", "version", b"version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -218,9 +330,12 @@ class StatusReply(_message.Message):
         ADDRESS_FIELD_NUMBER: _builtins.int
         REACHABLE_FIELD_NUMBER: _builtins.int
         INFO_FIELD_NUMBER: _builtins.int
+        PROBLEM_FIELD_NUMBER: _builtins.int
         address: _builtins.str
         reachable: _builtins.bool
         """If the worker does not answer, `info` is what it last said."""
+        problem: _builtins.str
+        """Why a lost one has no successor yet."""
         @_builtins.property
         def info(self) -> _workload_pb2.WorkerInfo: ...
         def __init__(
@@ -229,10 +344,11 @@ class StatusReply(_message.Message):
             address: _builtins.str = ...,
             reachable: _builtins.bool = ...,
             info: _workload_pb2.WorkerInfo | None = ...,
+            problem: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "info", b"info", "reachable", b"reachable"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "info", b"info", "problem", b"problem", "reachable", b"reachable"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -271,15 +387,28 @@ class StatusReply(_message.Message):
     GATEWAY_FIELD_NUMBER: _builtins.int
     ROUTING_VERSION_FIELD_NUMBER: _builtins.int
     REPLACEMENTS_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     routing_version: _builtins.int
     """Rises each time that the coordinator publishes routes."""
     replacements: _builtins.int
+    problem: _builtins.str
+    """Of the server as a whole."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Model]: ...
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Worker]: ...
     @_builtins.property
     def gateway(self) -> Global___StatusReply.Gateway: ...
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Model]:
+        """The versions that were served until lately, with their counts."""
+
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___StatusReply.Event]:
+        """The latest, in order."""
+
     def __init__(
         self,
         *,
@@ -288,10 +417,13 @@ class StatusReply(_message.Message):
         gateway: Global___StatusReply.Gateway | None = ...,
         routing_version: _builtins.int = ...,
         replacements: _builtins.int = ...,
+        removed: _abc.Iterable[Global___StatusReply.Model] | None = ...,
+        events: _abc.Iterable[Global___StatusReply.Event] | None = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "models", b"models", "replacements", b"replacements", "routing_version", b"routing_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "gateway", b"gateway", "models", b"models", "problem", b"problem", "removed", b"removed", "replacements", b"replacements", "routing_version", b"routing_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

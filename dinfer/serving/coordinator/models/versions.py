@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,9 +22,10 @@ from dinfer.runtime.signature import Signature, lacks_batch_dimension
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models import decoders
+from dinfer.serving.coordinator.models.hashes import hashing, program_sha256
 from dinfer.serving.coordinator.models.install import install
 from dinfer.serving.coordinator.models.programs import load_ensemble, load_program
-from dinfer.serving.gateway.catalogue import LabelFile, Offer, Policy
+from dinfer.serving.gateway.catalogue import LabelFile, Offer, Origin, Policy
 from dinfer.serving.gateway.contract import Contract
 from dinfer.serving.gateway.metadata import check_servable
 from dinfer.serving.gateway.monitoring.outline import outline_of
@@ -82,8 +84,11 @@ class VersionLoader:
     def load(self, entry: Entry, version: Version, steps: Found, others: Sequence[Offer]) -> LoadedVersion:
         """A failure leaves nothing of it, but for what was in service already. It may use the `others`."""
         basis, usual = Basis(version.stamp, entry.configuration, steps), self._defaults
+        began = time.monotonic()
         if entry.configuration.kind == "file":
-            return self._load_file(entry, version, basis)
+            graphs = self._repository.read(version)
+            digest = hashing(graphs.values())
+            return _with_origin(self._load_file(entry, version, graphs, basis), digest(), began)
         trials = read_trials(entry.configuration, version)
         plan, wiring, offer, most = (
             load_ensemble(self._deployment, entry, version, steps, usual.policy)
@@ -97,11 +102,13 @@ class VersionLoader:
             self._deployment.remove(wiring.plan_id)
             raise
         _log_notes(entry.name, offer)
-        return LoadedVersion(
-            basis, {entry.name: plan}, {entry.name: _interface(wiring, offer, most, steps)}, [offer]
-        )
+        interface = _interface(wiring, offer, most, steps)
+        loaded = LoadedVersion(basis, {entry.name: plan}, {entry.name: interface}, [offer])
+        return _with_origin(loaded, program_sha256(plan.graph), began)
 
-    def _load_file(self, entry: Entry, version: Version, basis: Basis) -> LoadedVersion:
+    def _load_file(
+        self, entry: Entry, version: Version, graphs: Mapping[str, Graph], basis: Basis
+    ) -> LoadedVersion:
         own = dict(entry.configuration.load)
         usual = self._defaults.load
         if "plan" in own:  # it overrides the server's planning flags, as the model's other keys do
@@ -109,7 +116,6 @@ class VersionLoader:
             usual = LoadSettings().overridden(kept | {"gateways": usual.constraints.gateways})
         signature = own.pop("signature", self._defaults.signature)
         plan_file = own.pop("plan", self._defaults.plan)
-        graphs = self._repository.read(version)
         settings = self._settings(next(iter(graphs.values())), usual, own)
         first, settings = pick_graph(version.source, graphs, signature, settings, plan_file)
         cores = available_cores() if self._defaults.fill_cores else None
@@ -229,6 +235,11 @@ class VersionLoader:
             if (other := self._deployment.any_gateway()) is gateway:
                 raise
             return other.call(method, *arguments)
+
+
+def _with_origin(loaded: LoadedVersion, sha256: str, began: float) -> LoadedVersion:
+    origin = Origin(sha256, time.time(), time.monotonic() - began)
+    return replace(loaded, offers=[replace(offer, origin=origin) for offer in loaded.offers])
 
 
 def _interface(wiring: Wiring, offer: Offer, max_batch_size: int, steps: Found = ()) -> Interface:

@@ -109,17 +109,20 @@ def _models(reading: Reading) -> Iterator[Metric]:
     batches = HistogramMetricFamily("dinfer_batch_size", "The rows of each run", labels=_MODEL)
     sequences = GaugeMetricFamily("dinfer_sequences", "Those that hold state", labels=_MODEL)
     seconds = {field: CounterMetricFamily(*about, labels=_MODEL) for field, about in _MODEL_SECONDS.items()}
+    failing = GaugeMetricFamily("dinfer_model_failing", "Whether its recent requests fail", labels=_MODEL)
     for model in reading.models:
-        labels, totals = (model.status.name, model.status.version), model.statistics
+        labels = model.status.name, model.status.version
+        sequences.add_metric(labels, model.status.sequences)
+        failing.add_metric(labels, model.status.failing)
+    for labels, totals in reading.totals.items():
         for status, count in {"OK": totals.successes, **totals.failures}.items():
             requests.add_metric([*labels, status], count)
         bounds = [bound / 1e9 for bound in LATENCY_BOUNDS_NS]
         latency.add_metric(labels, _cumulative(bounds, totals.latencies), totals.success_ns / 1e9)
         batches.add_metric(labels, *_batch_sizes(totals.runs))
-        sequences.add_metric(labels, model.status.sequences)
         for field, family in seconds.items():
             family.add_metric(labels, getattr(totals, field) / 1e9)
-    yield from (ready, failed, requests, latency, *seconds.values(), batches, sequences)
+    yield from (ready, failing, failed, requests, latency, *seconds.values(), batches, sequences)
 
 
 def _streams(reading: Reading) -> Iterator[Metric]:
@@ -179,6 +182,8 @@ def _workers(status: StatusReply) -> Iterator[Metric]:
     queued = GaugeMetricFamily("dinfer_worker_queued", "Runs that wait for inputs or a turn", labels=names)
     sent = CounterMetricFamily("dinfer_worker_tensors_sent", "By how they went", labels=[*names, "way"])
     weights = CounterMetricFamily("dinfer_worker_weight_bytes_received", "In loads", labels=names)
+    cpu = CounterMetricFamily("dinfer_worker_cpu_seconds", "With that of its children", labels=names)
+    memory = GaugeMetricFamily("dinfer_worker_memory_bytes", "Resident, with its children's", labels=names)
     counters = GaugeMetricFamily(
         "dinfer_backend_counter", "A backend's own", labels=[*names, "category", "name", "core"]
     )
@@ -187,10 +192,12 @@ def _workers(status: StatusReply) -> Iterator[Metric]:
         up.add_metric(labels, worker.reachable)
         if worker.reachable:  # or its figures are old ones, and counters would run backwards
             queued.add_metric(labels, info.queued)
+            cpu.add_metric(labels, info.usage.cpu_seconds)
+            memory.add_metric(labels, info.usage.memory_bytes)
             weights.add_metric(labels, info.weight_bytes_received)
             for way, count in sorted(info.handles_sent.items()):
                 sent.add_metric([*labels, way], count)
             for counter in info.counters:
                 for core, value in enumerate(counter.values):
                     counters.add_metric([*labels, counter.category, counter.name, str(core)], value)
-    yield from (up, queued, sent, weights, counters)
+    yield from (up, queued, cpu, memory, sent, weights, counters)

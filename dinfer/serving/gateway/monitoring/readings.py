@@ -29,3 +29,5 @@ class Reading(NamedTuple):
     models: Sequence[ModelReading]
     failed_loads: Sequence[Absence]
     unserved: Mapping[str, int]
+    totals: Mapping[tuple[str, str], Statistics]
+    """By name and version, with those that were removed lately."""

@@ -97,7 +97,7 @@ def _fields(ended: Ended) -> dict[str, Any]:
         fields |= {"queue_ms": round(ended.queue_ns / 1e6, 3), "compute_ms": round(ended.compute_ns / 1e6, 3)}
     if ended.attempts > 1:
         fields["retries"] = ended.attempts - 1
-    fields["error"] = _without_values(ended) if ended.error else None
+    fields["error"] = without_values(ended.status, ended.error, ended.attempts > 0) if ended.error else None
     return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -111,10 +111,10 @@ def _sentence(fields: dict[str, Any]) -> str:
     return f"Request {request} to {model}: {outcome}".rstrip()
 
 
-def _without_values(ended: Ended) -> str:
+def without_values(status: str, error: str, has_run: bool) -> str:
     """The client is told which of its values is wrong, as an engine's own words may say. The log is not."""
-    if ended.status != InputError.code:
-        return brief(ended.error, 600)
-    if ended.attempts:
+    if status != InputError.code:
+        return brief(error, 600) if error else ""
+    if has_run:
         return "The model refused the request's values."
-    return brief(ended.error, 600).partition(": ")[0]
+    return brief(error, 600).partition(": ")[0]

@@ -25,7 +25,7 @@ class Statistics:
     run_ns: Mapping[int, int]
     last_request: float
     steps: Sequence[tuple[int, int]] = ()
-    """Of an ensemble: the runs of each step, and their nanoseconds."""
+    """Of an ensemble: the runs of each step, and their nanoseconds. It ends at the last that has run."""
 
     @property
     def run_count(self) -> int:

@@ -34,15 +34,16 @@ def triton_families(reading: Reading) -> Iterator[Metric]:
     }
     failures = CounterMetricFamily("nv_inference_request_failure", "Failures", labels=[*_LABELS, "reason"])
     pending = GaugeMetricFamily("nv_inference_pending_request_count", "Requests that wait", labels=_LABELS)
-    for model in reading.models:
-        labels = [model.status.name, model.status.version]
+    for labels, totals in reading.totals.items():
         for key, (_, read) in _COUNTERS.items():
-            counters[key].add_metric(labels, read(model.statistics))
+            counters[key].add_metric(labels, read(totals))
         reasons = dict.fromkeys([*_REASONS.values(), "OTHER"], 0)
-        for status, count in model.statistics.failures.items():
+        for status, count in totals.failures.items():
             reasons[_REASONS.get(status, "OTHER")] += count
         for reason, count in reasons.items():
             failures.add_metric([*labels, reason], count)
+    for model in reading.models:
+        labels = model.status.name, model.status.version
         workers = sum(len(stage.workers) for stage in model.status.stages)
         pending.add_metric(labels, max(model.in_flight - workers * (model.status.max_batch or 1), 0))
     yield from (*counters.values(), failures, pending)

@@ -11,7 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 from dinfer._core import LATENCY_BOUNDS_NS
-from dinfer.client.messages import status_dict
+from dinfer.client.status import status_dict
 from dinfer.runtime.signature import Signature
 from dinfer.runtime.wire.datatypes import DATATYPES
 from dinfer.serving.gateway.control import ControlService
@@ -63,7 +63,12 @@ def _figures(reading: Reading, now: float) -> str:
     for described, worker in zip(status["workers"], reading.status.workers, strict=True):
         described["compute_ns"] = sum(partition.compute_ns for partition in worker.info.partitions)
         del described["counters"]  # a backend's may be NaN, which JSON lacks
-    extras = {"now": now, "latency_bounds_ns": LATENCY_BOUNDS_NS, "unserved": sum(reading.unserved.values())}
+    extras = {
+        "now": now,
+        "time": time.time(),
+        "latency_bounds_ns": LATENCY_BOUNDS_NS,
+        "unserved": sum(reading.unserved.values()),
+    }
     return json.dumps(status | extras)
 
 

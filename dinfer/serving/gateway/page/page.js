@@ -7,8 +7,10 @@ const PATIENCE_MS = 10000;
 const STEPS_KEPT = 60;
 const STEPS_AVERAGED = 5;
 const MOST_PLANS_OPEN = 3;
+const COLUMNS = 13;
+const HASH_DIGITS = 8;
 const NONE = "–";
-const TONES = { ready: "good", up: "good", unloaded: "quiet", degraded: "warn" };
+const TONES = { ready: "good", up: "good", unloaded: "quiet", removed: "quiet", degraded: "warn" };
 const TOTALS = ["succeeded", "failed", "rows", "runs", "success_ns", "queue_ns"];
 
 let latest = null;
@@ -45,6 +47,18 @@ function bytes(size) {
   return power ? `${figure(size / 1024 ** power)} ${["KiB", "MiB", "GiB"][power - 1]}` : `${size} B`;
 }
 
+// By the server's clock, which the reader's may differ from.
+function ago(moment) {
+  const age = Math.max(latest.time - Date.parse(moment) / 1000, 0);
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([each]) => age >= each) ?? [1, "s"];
+  return `${Math.floor(age / size)} ${unit} ago`;
+}
+
+function spanning(columns, cell) {
+  cell.colSpan = columns;
+  return cell;
+}
+
 // A total that falls has started again, as it does when a model is unloaded and loaded.
 const gain = (now, before = 0) => (now >= before ? now - before : now);
 
@@ -52,9 +66,9 @@ function stepBetween(before, now) {
   const earlier = new Map(before.models.filter(isServed).map((model) => [keyOf(model), model]));
   const busy = new Map(before.workers.filter((w) => w.reachable).map((w) => [w.id, w.compute_ns]));
   const models = now.models.filter(isServed).map((model) => {
-    const old = earlier.get(keyOf(model));
-    const gains = Object.fromEntries(TOTALS.map((key) => [key, gain(model[key], old?.[key])]));
-    gains.latencies = model.latencies.map((total, index) => gain(total, old?.latencies[index]));
+    const old = earlier.get(keyOf(model)) ?? model; // one that comes back has its old totals
+    const gains = Object.fromEntries(TOTALS.map((key) => [key, gain(model[key], old[key])]));
+    gains.latencies = model.latencies.map((total, index) => gain(total, old.latencies[index]));
     return [keyOf(model), gains];
   });
   return {
@@ -129,26 +143,12 @@ function tiles() {
     tile(
       "Workers up",
       `${workers.filter((worker) => worker.reachable).length} of ${workers.length}`,
-      make("span.quiet", `${count(replacements)} replaced, ${count(gateway.retries)} retries`),
+      make("span.quiet", `${count(replacements)} replaced, ${count(gateway.retries)} retried`),
     ),
   ];
 }
 
-function problems() {
-  const titled = (name, version) => (version ? `${name} ${version}` : name);
-  const found = latest.models
-    .filter((model) => model.state !== "unloaded" && model.state !== "ready")
-    .map((model) => [titled(model.name, model.version), model.problem || "A worker is being replaced."]);
-  for (const worker of latest.workers) {
-    if (!worker.reachable) found.push([worker.address, "This worker does not answer."]);
-    for (const { model, version, index, degraded } of worker.partitions) {
-      if (!degraded) continue;
-      const text = `Partition ${index} on ${worker.address} runs on ${degraded.backend}, since ${degraded.reason}`;
-      found.push([titled(model, version), text]);
-    }
-  }
-  return found.map(([subject, text]) => make("p", make("b", subject), " ", text));
-}
+const problems = () => latest.problems.map(({ subject, text }) => make("p", make("b", subject), " ", text));
 
 function tensorBox(tensors) {
   const shapeOf = (shape) => (shape ? `[${shape.map((dim) => (Number.isInteger(dim) ? dim : "?")).join(", ")}]` : "");
@@ -206,6 +206,15 @@ function streamsLine({ generation: streams }) {
   return make("p", figures.join(" \u00b7 "));
 }
 
+function historyLines({ sha256, loaded_at: loaded, load_seconds: took, last_error: last, state }) {
+  const digest = sha256 ? [" Its SHA-256 is ", make("code", sha256), "."] : [];
+  const error = last && `The last error, ${ago(last.time)}, was ${last.status}. ${last.text}`;
+  return [
+    make("p.quiet", `It was loaded at ${loaded}, in ${duration(took * 1e9)}.`, ...digest),
+    error && make(state === "failing" ? "p.bad" : "p.quiet", error),
+  ];
+}
+
 function planRow(model) {
   const stages = (model.plan.stages ?? []).flatMap((stage, index) => [
     make("div.arrow", stage.boundary_bytes ? bytes(stage.boundary_bytes) : null),
@@ -217,21 +226,33 @@ function planRow(model) {
     make("div.flow", tensorBox(model.inputs), ...parts, make("div.arrow"), tensorBox(model.outputs)),
     streamsLine(model),
     ...model.notes.map((note) => make("p.warn", note)),
-    ...(model.plan.notes ?? []).map((note) => make("p.quiet", note)),
+    ...model.plan_notes.map((note) => make("p", note)),
     model.sequences ? make("p.quiet", `${plural(model.sequences, "sequence")} open`) : null,
+    ...historyLines(model),
   );
-  cell.colSpan = 11;
-  return make("tr.detail", cell);
+  return make("tr.detail", spanning(COLUMNS, cell));
+}
+
+const versionCell = ({ version, sha256 }) =>
+  make("td.version", version || NONE, sha256 && make("code", sha256.slice(0, HASH_DIGITS)));
+const totalCells = (model) => [model.succeeded, model.failed].map((total) => make("td.number", count(total)));
+
+function removedRow(model) {
+  const cells = [make("td.name", model.name), versionCell(model), make("td", pill("removed"))];
+  const last = model.last_error ? ` Its last error was ${model.last_error.status}. ${model.last_error.text}` : "";
+  const text = spanning(COLUMNS - 6, make("td.name", `It was removed ${ago(model.removed_at)}.${last}`));
+  return make("tr.quiet", ...cells, make("td.state", ago(model.loaded_at)), text, ...totalCells(model));
 }
 
 function modelRows(model, openAtFirst) {
-  const version = make("td", model.version || NONE);
+  if (model.removed_at) return [removedRow(model)];
+  const version = versionCell(model);
   if (!isServed(model)) {
-    const rest = make("td");
-    rest.colSpan = 8;
+    const rest = spanning(COLUMNS - 3, make("td"));
     return [make("tr", make("td.name.quiet", model.name), version, make("td", pill(model.state)), rest)];
   }
   const open = chosen.get(keyOf(model)) ?? openAtFirst;
+  const notes = model.notes.length + model.plan_notes.length;
   const button = make("button", model.name);
   button.ariaExpanded = String(open);
   button.dataset.key = keyOf(model);
@@ -239,20 +260,21 @@ function modelRows(model, openAtFirst) {
   const isEnsemble = model.steps.length > 0;
   const numbers = [
     figure(ratio(total("succeeded"), seconds)),
-    figure(ratio(total("failed"), seconds)),
+    make(model.state === "failing" ? "b.bad" : "span", `${figure(100 * model.error_rate)}%`),
     duration(ratio(total("success_ns"), total("succeeded"))),
     duration(ratio(total("queue_ns"), total("succeeded"))),
     model.max_batch ? `${figure(ratio(total("rows"), total("runs")))} of ${model.max_batch}` : isEnsemble ? NONE : "off",
-    count(model.succeeded),
   ];
   const row = make(
     "tr",
     make("td.name", button),
     version,
-    make("td.state", pill(model.state), model.notes.length ? pill(plural(model.notes.length, "note"), "warn") : null),
+    make("td.state", pill(model.state), notes ? pill(plural(notes, "note"), model.notes.length ? "warn" : "quiet") : null),
+    make("td.state", ago(model.loaded_at)),
     make("td", isEnsemble ? "ensemble" : [...new Set(model.stages.map((stage) => stage.backend))].join(", ")),
     make("td", sparkline(series(total("succeeded"), seconds))),
     ...numbers.map((text) => make("td.number", text)),
+    ...totalCells(model),
   );
   return open ? [row, planRow(model)] : [row];
 }
@@ -267,9 +289,16 @@ function workerRow(worker) {
     make("td", pill(worker.reachable ? (degraded ? "degraded" : "up") : "unreachable")),
     make("td.name", names.length > 4 ? plural(names.length, "model") : names.join(", ") || NONE),
     make("td.busy", ...meter(ratio((step) => (step.busy.get(worker.id) ?? 0) / 1e9, seconds))),
+    make("td.number", worker.reachable ? `${Math.round(worker.cpu_percent)}%` : NONE),
+    make("td.number", worker.reachable ? bytes(worker.memory_bytes) : NONE),
     make("td.number", count(worker.queued)),
     make("td.number", bytes(worker.weight_bytes_received)),
   );
+}
+
+function eventRow({ time, level, text }) {
+  const when = [time, ago(time)].map((each) => make("td.state.quiet", each));
+  return make("tr", ...when, make(level === "warning" ? "td.warn" : "td", text));
 }
 
 function show(selector, children) {
@@ -280,13 +309,14 @@ function render() {
   const focused = document.activeElement.dataset.key;
   const served = latest.models.filter(isServed).length;
   const found = problems();
-  const summary = found.length ? pill(plural(found.length, "problem"), "warn") : pill("healthy", "good");
+  const summary = found.length ? pill(plural(found.length, "problem"), "bad") : pill("healthy", "good");
   show("#health", [served || found.length ? summary : pill("no model is loaded", "quiet")]);
   show("#tiles", tiles());
   show("#problems", found);
-  const models = latest.models.toSorted((one, other) => one.name.localeCompare(other.name));
+  const models = [...latest.models, ...latest.removed].toSorted((one, other) => one.name.localeCompare(other.name));
   show("#models tbody", models.flatMap((model) => modelRows(model, served <= MOST_PLANS_OPEN)));
   show("#workers tbody", latest.workers.map(workerRow));
+  show("#events tbody", latest.events.toReversed().map(eventRow));
   const buttons = [...document.querySelectorAll("button")];
   buttons.find((button) => button.dataset.key === focused)?.focus({ preventScroll: true });
 }
