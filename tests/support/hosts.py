@@ -36,6 +36,11 @@ _BOOT = """
 _CLONE_NEWNET = 0x40000000
 
 
+def redis_server():
+    refuse = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    return shutil.which("redis-server") or refuse("no redis-server: install the package of that name")
+
+
 def ray_environment(folder):
     """For `ray start`: it asks no cloud metadata address, reports no usage, and demands a token."""
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
@@ -56,7 +61,7 @@ class Host:
         self.folder = folder
         """Every host has another under this path. Commands start there."""
         self.env = {"TMPDIR": str(folder)}
-        holder = subprocess.Popen(
+        holder = self._holder = subprocess.Popen(
             ["unshare", *_NEW_NAMESPACES, "sh", "-ec", _BOOT, "sh", folder, name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -83,6 +88,11 @@ class Host:
     def kill(self, pid):
         """By the id that the process has on this host."""
         self.run("sh", "-c", 'kill -KILL "$1"', "sh", pid)
+
+    def end(self):
+        """The kernel kills every process that it has."""
+        self._holder.stdin.close()
+        self._holder.wait(60)
 
     @contextlib.contextmanager
     def running(self, *arguments, env=None):
@@ -135,9 +145,22 @@ class Hosts(list):
             "link set br0 up",
         )
         for host in self:
-            _ip(host, f"link add eth0 type veth peer name {host.name} netns {self.switch.pid}")
-            _ip(host, f"address add {host.address}/24 dev eth0", "link set eth0 up")
-            _ip(self.switch, f"link set {host.name} master br0 up")
+            self._plug_in(host)
+
+    def _plug_in(self, host):
+        _ip(host, f"link add eth0 type veth peer name {host.name} netns {self.switch.pid}")
+        _ip(host, f"address add {host.address}/24 dev eth0", "link set eth0 up")
+        _ip(self.switch, f"link set {host.name} master br0 up")
+
+    @contextlib.contextmanager
+    def losing(self, host):
+        """As by a power cut, which closes no connection. An empty host then takes its place and address."""
+        _ip(self.switch, f"link delete {host.name}")
+        host.end()
+        yield
+        new = self[self.index(host)] = Host(host.name, host.address, host.folder, self._cleanup)
+        new.env = host.env
+        self._plug_in(new)
 
     def form_ray(self, members, *head_options):
         """A real `ray start` on each, with the first as the head. Gives the cluster's address."""

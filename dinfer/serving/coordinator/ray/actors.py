@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import pkgutil
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dinfer.errors import Error, UnavailableError, UsageError, brief
 from dinfer.machine import full_disk
-from dinfer.runtime.wire.address import join_address
+from dinfer.runtime.wire.address import join_address, split_address
 from dinfer.serving.coordinator.placement.resources import (
     CPU,
     GPU,
@@ -28,10 +29,14 @@ from dinfer.serving.coordinator.placement.resources import (
 )
 from dinfer.serving.coordinator.ray import portable
 
+logger = logging.getLogger(__name__)
+
 WORKER, GATEWAY, COORDINATOR = "worker", "gateway", "coordinator"
 
 START_SECONDS = 180.0
 STOP_SECONDS = 3.0
+_TERMINATE_SECONDS = 0.5
+_HEAD_SECONDS = 2.5  # time for a lost packet to be sent again
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.1
 # Ray's cluster launcher and KubeRay give it to their nodes. One that was started by hand has none.
 _NODE_GROUP_LABEL = "ray.io/node-group"
@@ -42,6 +47,8 @@ _ROLES: Mapping[str, tuple[str, Mapping[str, int]]] = {
     COORDINATOR: ("dinfer.serving.detached:Coordinator", {"max_restarts": -1}),
 }
 
+_head_is_away = threading.Lock()  # held while it is, so that one thread logs each change
+
 ray.cloudpickle.register_pickle_by_value(portable)
 # Ray prints a traceback for each actor whose class is another dinfer's, though its handle works.
 logging.getLogger("ray._private.function_manager").addFilter(
@@ -51,6 +58,10 @@ logging.getLogger("ray._private.function_manager").addFilter(
 
 class ActorLost(UnavailableError):
     """It has died, or Ray cannot reach it."""
+
+
+class HeadAway(UnavailableError):
+    """Running actors can still be called, but none can be started or looked up."""
 
 
 @contextlib.contextmanager
@@ -66,7 +77,30 @@ def connected() -> Iterator[None]:
         yield
 
 
-@connected()
+@contextlib.contextmanager
+def through_head() -> Iterator[None]:
+    """Around a use of Ray that needs its head, and would otherwise hold up all others until that is back."""
+    check_head()
+    with connected():
+        yield
+
+
+def check_head() -> None:
+    """A connection tells a lost head from a busy one, as a call would not."""
+    with connected():
+        address = str(ray.get_runtime_context().gcs_address)
+    try:
+        socket.create_connection(split_address(address), _HEAD_SECONDS).close()
+    except OSError:
+        if _head_is_away.acquire(blocking=False):
+            logger.warning("Ray's head at %s does not answer. Nothing can start until it is back.", address)
+        raise HeadAway(f"Ray's head at {address} does not answer.") from None
+    with contextlib.suppress(RuntimeError):  # it has not been away
+        _head_is_away.release()
+        logger.warning("Ray's head at %s answers again.", address)
+
+
+@through_head()
 def launch(
     role: str, resources: Resources | None, node: str, arguments: Sequence[Any], **options: Any
 ) -> Any:
@@ -103,7 +137,7 @@ def launch(
         raise UsageError(f"Ray refuses a {role} with {in_words(resources)}: {brief(error, 400)}") from error
 
 
-@connected()
+@through_head()
 def launch_portable(actor_class: type, **options: Any) -> Any:
     """On this node."""
     remote: Any = ray.remote(actor_class)
@@ -121,7 +155,7 @@ def run_on(
 ) -> Any:
     """In a process that then ends, and so keeps no engine or device."""
     task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(function)
-    with connected():
+    with through_head():
         call = task.options(scheduling_strategy=_on(node), runtime_env=dict(environment or {})).remote(
             argument
         )
@@ -144,12 +178,12 @@ def own_environment() -> Mapping[str, Any]:
     return dict(ray.get_runtime_context().runtime_env)
 
 
-@connected()
+@through_head()
 def named() -> list[Any]:
     return list(ray.util.list_named_actors(all_namespaces=True))
 
 
-@connected()
+@through_head()
 def find(name: str, namespace: str) -> Any:
     """None if it has just ended."""
     try:
@@ -158,7 +192,7 @@ def find(name: str, namespace: str) -> Any:
         return None
 
 
-@connected()
+@through_head()
 def cluster() -> Cluster:
     nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
     draining = state.get_draining_nodes()
@@ -263,8 +297,12 @@ def _cause(error: BaseException | None) -> Any:
 
 
 def kill(actor: Any) -> None:
-    with contextlib.suppress(UnavailableError), connected():
-        ray.kill(actor)
+    """Ray's kill waits for the head, and is forgotten if this process ends first. So it asks the actor too."""
+    with contextlib.suppress(UnavailableError):
+        with connected():
+            ray.kill(actor)
+        if _head_is_away.locked():
+            result(submit(actor, "__ray_terminate__"), "an actor", _TERMINATE_SECONDS)
 
 
 def stop(actors: Sequence[Any], seconds: float = STOP_SECONDS) -> None:

@@ -92,7 +92,7 @@ class NodeProbe:
     def reach(self, address: str, node: str) -> Verdict:
         """Whether a port takes a connection. Ray needs half a minute to give up a node that is cut off."""
         if (verdict := _connect(address)) is Verdict.SILENT:
-            cluster = actors.cluster()  # which does not return while the head is out of reach
+            cluster = actors.cluster()  # which raises while the head is out of reach
             others = [each.address for key, each in cluster.nodes.items() if key not in (node, cluster.own)]
             is_in_touch = node == cluster.own or any(
                 map(_answers, random.sample(others, min(len(others), _WITNESSES)))

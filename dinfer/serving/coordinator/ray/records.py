@@ -44,6 +44,7 @@ def read_records(members: Sequence[Any]) -> Iterator[Found]:
         try:
             answer = actors.result(call, "an actor", _ANSWER_SECONDS)
         except Error:
+            actors.check_head()  # without which a healthy one cannot be found
             answer = None
         if answer is None:
             useless.append(actor)

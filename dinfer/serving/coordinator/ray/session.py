@@ -13,10 +13,13 @@ from dinfer._core import remove_abandoned_memory
 from dinfer.errors import UnavailableError, UsageError, brief
 from dinfer.runtime.wire.address import split_address
 from dinfer.serving.coordinator.ray.embedded import EmbeddedRay, import_ray
+from dinfer.serving.coordinator.threads import in_background
 
 logger = logging.getLogger(__name__)
 
 EMBEDDED = "local"
+_GOODBYE_SECONDS = 1.0
+_RECONNECT_VARIABLE, _RECONNECT_SECONDS = "RAY_gcs_rpc_server_reconnect_timeout_s", 30 * 24 * 3600
 
 
 class _Session:
@@ -103,7 +106,7 @@ def _connect(address: str | None) -> None:
         if "RAY_DEDUP_LOGS" not in os.environ:  # it drops a line if another worker's differs only in numbers
             ray_logging.RAY_DEDUP_LOGS = False  # type: ignore[attr-defined]
         try:
-            with _keeping_sigterm_handler():
+            with _keeping_sigterm_handler(), _waiting_for_head(address != EMBEDDED):
                 ray.init(target, logging_level=logging.ERROR)
         except Exception as error:
             if target == "auto" and "Could not find any running Ray" in str(error):  # it names Ray's own flag
@@ -111,8 +114,19 @@ def _connect(address: str | None) -> None:
                     "No Ray is running on this machine. Run this on one of the cluster's nodes."
                 ) from error
             raise UnavailableError(f"Cannot join the Ray at {target}: {brief(error, 400)}") from error
-        cleanup.callback(ray.shutdown)
+        cleanup.callback(ray.shutdown if address == EMBEDDED else _leave)
         _session.address, _session.cleanup = address, cleanup.pop_all()
+
+
+def _leave() -> None:
+    """`ray.shutdown` would wait with no limit for the head to take note, unless these are closed already."""
+    import ray
+    from ray._private.worker import global_worker
+
+    for name in ("gcs_error_subscriber", "gcs_log_subscriber"):
+        if ray.is_initialized() and (subscriber := getattr(global_worker, name, None)):
+            in_background("goodbye", subscriber.close).join(_GOODBYE_SECONDS)
+    ray.shutdown()
 
 
 def _checked(address: str) -> str:
@@ -123,6 +137,20 @@ def _checked(address: str) -> str:
         except OSError as error:
             raise UnavailableError(f"Cannot reach a Ray at {address}: {error.strerror or error}.") from None
     return address
+
+
+@contextlib.contextmanager
+def _waiting_for_head(is_wanted: bool) -> Iterator[None]:
+    """Ray would end this process after 60 s without a head, though its node may have been told to wait."""
+    if not is_wanted or _RECONNECT_VARIABLE in os.environ:
+        yield
+        return
+    os.environ[_RECONNECT_VARIABLE] = str(_RECONNECT_SECONDS)
+    try:
+        sys.modules["ray"]._config.initialize("")  # it has read the environment when it was imported
+        yield
+    finally:
+        del os.environ[_RECONNECT_VARIABLE]
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def upload(environment: RuntimeEnv) -> None:
     if not environment:
         return
     uri = _package_uri()
-    with actors.connected():
+    with actors.through_head():
         packaging.pin_runtime_env_uri(uri, expiration_s=2 * INSTALL_SECONDS)
         if not packaging.package_exists(uri):
             packaging.upload_package_to_gcs(uri, _package())
