@@ -1,15 +1,5 @@
 # A RayCluster cannot be scaled as a Deployment can, so only a whole number in minAvailable works for its pods.
-# The head's budget stops a drain of its node, since Ray's state and every worker go with that pod.
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: dinfer-head
-spec:
-  minAvailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {ray.io/cluster: dinfer, ray.io/group: headgroup}
----
+# The head and Redis have none, since requests go on without them.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

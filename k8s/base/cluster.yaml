@@ -7,6 +7,11 @@ metadata:
 spec:
   rayVersion: 2.61.0
   authOptions: {mode: token}
+  gcsFaultToleranceOptions:
+    redisAddress: dinfer-redis:6379
+    redisPassword:
+      valueFrom:
+        secretKeyRef: {name: dinfer-tokens, key: redis-password}
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
@@ -45,9 +50,7 @@ spec:
               # Ray would keep an idle process for each core.
               - &no-spares {name: RAY_enable_worker_prestart, value: "0"}
               - &none-for-jobs {name: RAY_prestart_worker_first_driver, value: "0"}
-              # A job that is stopped gets 3 s by default, and dinfer drains for up to 25.
-              - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "45"}
-              # The coordinator runs here, and hands the tokens to its gateways.
+              # The coordinator of serve.yaml runs here, and hands the tokens to its gateways.
               - name: DINFER_TOKEN
                 valueFrom:
                   secretKeyRef: {name: dinfer-tokens, key: token}
@@ -64,18 +67,18 @@ spec:
               - *tmp-mount
               - &shm-mount {name: shm, mountPath: /dev/shm}
               - &tls-mount {name: tls, mountPath: /etc/dinfer/tls, readOnly: true}
-              - &scripts-mount {name: scripts, mountPath: /etc/dinfer/scripts, readOnly: true}
+              - {name: scripts, mountPath: /etc/dinfer/scripts, readOnly: true}
               - {name: models, mountPath: /models}
         volumes:
           - &tmp {name: tmp, emptyDir: {}}
           - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
           - &tls {name: tls, secret: {secretName: dinfer-tls, optional: true}}
-          - &scripts {name: scripts, configMap: {name: dinfer-scripts}}
+          - {name: scripts, configMap: {name: dinfer-scripts}}
           - {name: models, persistentVolumeClaim: {claimName: dinfer-models}}
 
   workerGroupSpecs:
     - groupName: gateway
-      # As many as the RayJob's --gateways.
+      # As many as --gateways in serve.yaml.
       replicas: 2
       minReplicas: 2
       maxReplicas: 2
@@ -92,20 +95,25 @@ spec:
               maxSkew: 1
               whenUnsatisfiable: ScheduleAnyway
               labelSelector:
-                matchLabels: {ray.io/cluster: dinfer}
-              matchLabelKeys: [ray.io/group]
+                matchLabels: {ray.io/node-type: worker}
+              matchLabelKeys: [ray.io/cluster, ray.io/group]
           containers:
             - name: ray
               image: dinfer
               securityContext: *confined
-              env: [*no-reports, *not-nice, *no-spares, *none-for-jobs]
+              env: &node
+                - *no-reports
+                - *not-nice
+                - *no-spares
+                - *none-for-jobs
+                # The pod ends after this long with no head. KubeRay's 10 minutes may not replace a lost node.
+                - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "86400"}
               ports:
                 - {name: rest, containerPort: 8000}
                 - {name: grpc, containerPort: 8001}
                 - {name: dinfer-metrics, containerPort: 8002} # `metrics` is Ray's
               readinessProbe:
-                exec:
-                  command: [python, /etc/dinfer/scripts/gateway_ready.py, "http://dinfer-gateways:8000"]
+                httpGet: {path: /v2/health/ready, port: rest, scheme: HTTP}
                 periodSeconds: 3
                 timeoutSeconds: 5
                 failureThreshold: 2
@@ -115,12 +123,11 @@ spec:
               resources:
                 requests: {cpu: "2", memory: 6Gi} # waiting requests may hold 2 GiB
                 limits: {memory: 6Gi}
-              volumeMounts: [*tmp-mount, *shm-mount, *tls-mount, *scripts-mount]
+              volumeMounts: [*tmp-mount, *shm-mount, *tls-mount]
           volumes:
             - *tmp
             - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
             - *tls
-            - *scripts
 
     # A backend's resource counts the workers that fit in a pod: one for each core.
     # `reference` takes only the layers that an engine refuses, so it lodges with the engines.
@@ -140,7 +147,7 @@ spec:
             - name: ray
               image: dinfer
               securityContext: *confined
-              env: [*no-reports, *not-nice, *no-spares, *none-for-jobs]
+              env: *node
               resources:
                 requests: {cpu: "4", memory: 8Gi}
                 limits: {memory: 8Gi}

@@ -4,10 +4,13 @@ resources:
   - namespace.yaml
   - models.yaml
   - cluster.yaml
-  - serve.yaml
+  - redis.yaml
   - services.yaml
   - network.yaml
   - budgets.yaml
+patches:
+  - path: serve.yaml
+    target: {kind: RayCluster}
 components:
   - ../settings
 secretGenerator:
@@ -15,6 +18,6 @@ secretGenerator:
     envs: [tokens.env] # not in the repository, so that there is no default token: see docs/deploy.md
 configMapGenerator:
   - name: dinfer-scripts
-    files: [supervise.sh, gateway_ready.py]
+    files: [supervise.sh]
 generatorOptions:
   disableNameSuffixHash: true # kustomize would not rename them inside a RayCluster, or in the Jobs

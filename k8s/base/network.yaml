@@ -13,34 +13,31 @@ metadata:
   name: dinfer-ray
 spec:
   podSelector:
-    matchLabels: {ray.io/cluster: dinfer}
+    matchLabels: {ray.io/is-ray-node: "yes"}
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
-            matchLabels: {ray.io/cluster: dinfer}
+            matchLabels: {ray.io/is-ray-node: "yes"}
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}
       ports: [{port: 8002}, {port: 8080}] # dinfer's metrics, and Ray's
 ---
-# Whoever reaches the dashboard with Ray's token can run any command.
+# The head's group also has the Job with which KubeRay clears a deleted cluster's state.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: dinfer-dashboard
+  name: dinfer-redis
 spec:
   podSelector:
-    matchLabels: {ray.io/cluster: dinfer, ray.io/node-type: head}
+    matchLabels: {app.kubernetes.io/name: dinfer-redis}
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
-            matchLabels: {app.kubernetes.io/component: submitter}
-        - namespaceSelector: {} # narrow this to the operator's own
-          podSelector:
-            matchLabels: {app.kubernetes.io/component: kuberay-operator}
-      ports: [{port: 8265}]
+            matchLabels: {ray.io/group: headgroup}
+      ports: [{port: 6379}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -48,7 +45,7 @@ metadata:
   name: dinfer-clients
 spec:
   podSelector:
-    matchLabels: {ray.io/cluster: dinfer, ray.io/group: gateway}
+    matchLabels: {ray.io/group: gateway}
   policyTypes: [Ingress]
   ingress:
     - from:

@@ -1,6 +1,7 @@
 #!/bin/sh
-# Runs a command again when it fails, which KubeRay does not do for a job on an existing cluster.
+# Runs a command once this pod's Ray has started, and again whenever it fails.
 # Status 2 is wrong usage, and would only come again.
+until [ -e "${TMPDIR:-/tmp}/ray/ray_current_cluster" ]; do sleep 1; done
 while true; do
     "$@"
     status=$?

@@ -17,7 +17,7 @@ from tests.support.processes import run, wait_until
 @contextlib.contextmanager
 def api_server(folder):
     """Gives `kubectl(*arguments, objects=...)`."""
-    crds = sorted(Path(os.environ.get("DINFER_KUBERAY", "/nonexistent")).glob("ray.io_*.yaml"))
+    crds = sorted(Path(os.environ.get("DINFER_KUBERAY", "/nonexistent")).glob("ray.io_rayclusters.yaml"))
     if not crds:
         missing("no CRDs: set DINFER_KUBERAY to KubeRay's ray-operator/config/crd/bases")
     etcd, server, client = map(program, ("etcd", "kube-apiserver", "kubectl"))
@@ -74,7 +74,7 @@ def api_server(folder):
         wait_until(is_ready, seconds=90)
         result = kubectl("create", "--validate=false", *(f"--filename={file}" for file in crds))
         assert result.returncode == 0, result.stderr
-        wait_until(lambda: not kubectl("get", "rayclusters,rayjobs").returncode)
+        wait_until(lambda: not kubectl("get", "rayclusters").returncode)
         yield kubectl
 
 

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 
+import psutil
+
 from tests.kubernetes.manifests import one
 from tests.support.processes import DINFER, wait_until
 
@@ -25,6 +27,12 @@ class Container(subprocess.Popen):
         assert self.poll() is None, self.log
         return re.search(pattern, self.log)[0]
 
+    def terminate_command(self):
+        """As a kubelet does, it signals only the container's first process."""
+        (first,) = psutil.Process(self.pid).children()
+        first.terminate()
+        self.wait(60)
+
     def finish(self, status=0):
         assert self.wait(150) == status, self.log
         return self.log
@@ -34,7 +42,8 @@ class Kubelet:
     def __init__(self, objects, folder, environment):
         """`environment` is what every container has from its image."""
         self._objects, self._folder, self._containers = objects, folder, []
-        self._environment = {"PATH": f"{DINFER.parent}:{os.environ['PATH']}", **environment}
+        paths = {"PATH": f"{DINFER.parent}:{os.environ['PATH']}", "PYTHONPATH": os.getenv("PYTHONPATH", "")}
+        self._environment = paths | environment
 
     def publish(self, names):
         """Makes each name resolve to its hosts."""

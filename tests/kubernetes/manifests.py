@@ -17,6 +17,7 @@ FOLDERS = sorted(
     if yaml.safe_load(file.read_text())["kind"] == "Kustomization"
 )
 JOBS = [folder for folder in FOLDERS if folder.startswith("jobs/")]
+CLUSTERS = [folder for folder in FOLDERS if folder not in JOBS]
 MANUAL = (ROOT / "docs" / "deploy.md").read_text()
 
 
@@ -77,8 +78,8 @@ def pods(objects):
     found = []
     for cluster in each(objects, "RayCluster"):
         found += [_ray_pod(cluster, name, group) for name, group in groups(cluster).items()]
-    for kind, key in (("RayJob", "submitterPodTemplate"), ("Job", "template")):
-        found += [_pod(item["metadata"]["name"], item["spec"][key]) for item in each(objects, kind)]
+    for item in each(objects, "Deployment") + each(objects, "Job"):
+        found.append(_pod(item["metadata"]["name"], item["spec"]["template"]))
     return {pod.name: pod for pod in found}
 
 
@@ -92,6 +93,7 @@ def _ray_pod(cluster, name, group):
     pod, is_head = _pod(name, group["template"]), name == "headgroup"
     pod.labels["ray.io/cluster"], pod.labels["ray.io/group"] = cluster["metadata"]["name"], name
     pod.labels["ray.io/node-type"] = "head" if is_head else "worker"
+    pod.labels["ray.io/is-ray-node"] = "yes"
     if is_head and cluster["spec"].get("enableInTreeAutoscaling"):
         options = cluster["spec"].get("autoscalerOptions", {})
         given = {key: options[key] for key in ("securityContext", "volumeMounts", "env") if key in options}

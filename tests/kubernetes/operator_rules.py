@@ -1,21 +1,18 @@
-"""Why KubeRay 1.7's operator would refuse a RayCluster or a RayJob that the API server has accepted.
+"""Why KubeRay 1.7's operator would refuse a RayCluster that the API server has accepted.
 
 These are the rules of its `controllers/ray/utils/validation.go`, and its webhook's rule on group names. The
 feature gates are at their defaults, so a field behind a closed gate is refused whatever it holds.
 """
 
-import itertools
 import re
 
-import yaml
 from packaging.version import Version
 
-_LONGEST_NAME = {"RayCluster": 53, "RayJob": 47}
+_LONGEST_NAME = 53
 _GATED = ("historyServerOptions", "networkPolicy", "tlsOptions")
 _LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _DOMAIN = r"(?=[^/]{1,253}/)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
 _V2_VARIABLE = "RAY_enable_autoscaler_v2"
-_DELETION_ORDER = ("DeleteWorkers", "DeleteCluster", "DeleteSelf")
 
 
 def refusals(item):
@@ -23,13 +20,10 @@ def refusals(item):
     metadata, spec = item["metadata"], item["spec"]
     name, annotations = metadata["name"], metadata.get("annotations", {})
     rules = {
-        "the name is too long": len(name) > _LONGEST_NAME[item["kind"]],
+        "the name is too long": len(name) > _LONGEST_NAME,
         "the name is no DNS-1035 label": not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name),
     }
-    if item["kind"] == "RayJob":
-        rules |= _job(spec, annotations)
-    else:
-        rules |= _upgrade(spec, metadata.get("labels", {})) | _cluster(spec, annotations)
+    rules |= _upgrade(spec, metadata.get("labels", {})) | _cluster(spec, annotations)
     return [rule for rule, is_broken in rules.items() if is_broken]
 
 
@@ -128,63 +122,6 @@ def _authentication(spec):
     }
 
 
-def _job(spec, annotations):
-    selector, cluster = spec.get("clusterSelector"), spec.get("rayClusterSpec")
-    mode, retries = spec.get("submissionMode"), spec.get("backoffLimit", 0)
-    shuts_down, ttl = spec.get("shutdownAfterJobFinishes"), spec.get("ttlSecondsAfterFinished", 0)
-    is_sidecar, deadlines = mode == "SidecarMode", ("activeDeadlineSeconds", "preRunningDeadlineSeconds")
-    rules = {
-        "it has no cluster": not selector and cluster is None,
-        "the selector names no cluster": selector and not selector.get("ray.io/cluster"),
-        "it is suspended, but does not shut down": spec.get("suspend") and not shuts_down,
-        "it is suspended on a selected cluster": spec.get("suspend") and selector,
-        "it is a sidecar on a selected cluster": is_sidecar and selector,
-        "it retries on a selected cluster": retries > 0 and selector,
-        "it retries, but is interactive": retries > 0 and mode == "InteractiveMode",
-        "backoffLimit is negative": retries < 0,
-        "the TTL is negative": ttl < 0,
-        "it has a TTL, but does not shut down": ttl > 0 and not shuts_down,
-        "a sidecar has no submitter": is_sidecar
-        and spec.keys() & {"submitterPodTemplate", "submitterConfig"},
-        "runtimeEnvYAML is no mapping": not _is_mapping(spec.get("runtimeEnvYAML", "")),
-        "a deadline is not positive": any(spec.get(field, 1) <= 0 for field in deadlines),
-    }
-    if cluster is not None:
-        rules |= _cluster(cluster, annotations) | {
-            "a sidecar's head restarts": is_sidecar and _restarts(cluster["headGroupSpec"]),
-            "a job takes no Kubernetes token": cluster.get("authOptions", {}).get("enableK8sTokenAuth"),
-        }
-    return rules | (_deletion(spec) if "deletionStrategy" in spec else {})
-
-
-def _deletion(spec):
-    strategy, shuts_down = spec["deletionStrategy"], spec.get("shutdownAfterJobFinishes")
-    listed = strategy.get("deletionRules", [])
-    legacy = [strategy[end].get("policy") for end in ("onSuccess", "onFailure") if end in strategy]
-    policies = {*legacy, *(rule["policy"] for rule in listed)}
-    delays = {}  # by status, then by policy
-    for rule in listed:
-        status = tuple(map(rule["condition"].get, ("jobStatus", "jobDeploymentStatus")))
-        delays.setdefault(status, {})[rule["policy"]] = rule["condition"].get("ttlSeconds", 0)
-    ordered = [[each[policy] for policy in _DELETION_ORDER if policy in each] for each in delays.values()]
-    is_selected, scales = (
-        spec.get("clusterSelector"),
-        spec.get("rayClusterSpec", {}).get("enableInTreeAutoscaling"),
-    )
-    return {
-        "deletion needs either rules or policies": bool(listed) == bool(legacy),
-        "deletion needs a policy for each outcome": legacy and len(list(filter(None, legacy))) < 2,
-        "it has deletion rules, and shuts down too": listed and shuts_down,
-        "it deletes nothing, but shuts down": "DeleteNone" in legacy and shuts_down,
-        "it deletes from a selected cluster": is_selected and policies & {"DeleteCluster", "DeleteWorkers"},
-        "it deletes the autoscaler's workers": scales and "DeleteWorkers" in policies,
-        "a deletion rule needs just one status": any(status.count(None) != 1 for status in delays),
-        "a deletion rule is repeated": sum(map(len, delays.values())) < len(listed),
-        "a deletion's TTL is negative": any(ttl < 0 for each in delays.values() for ttl in each.values()),
-        "deletions are out of order": any(a > b for each in ordered for a, b in itertools.pairwise(each)),
-    }
-
-
 def _pod(group):
     return group["template"]["spec"]
 
@@ -208,10 +145,3 @@ def _v2_by_variable(spec):
 def _has_ray(spec, least):
     stated = re.match(r"v?\d+(\.\d+)+", spec.get("rayVersion", ""))
     return bool(stated) and Version(stated[0]) >= Version(least)
-
-
-def _is_mapping(text):
-    try:
-        return isinstance(yaml.safe_load(text), dict | None)
-    except yaml.YAMLError:
-        return False

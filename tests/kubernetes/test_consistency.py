@@ -12,6 +12,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 
 from dinfer.backend.registry import installed
 from tests.kubernetes.manifests import (
+    CLUSTERS,
     FOLDERS,
     JOBS,
     MANUAL,
@@ -24,7 +25,6 @@ from tests.kubernetes.manifests import (
 )
 from tests.support.processes import ROOT
 
-CLUSTERS = [folder for folder in FOLDERS if folder not in JOBS]
 DOCKERFILE = (ROOT / "workers" / "Dockerfile").read_text()
 
 
@@ -33,13 +33,17 @@ def values(words, flag):
 
 
 def with_cluster(built, folder):
-    return built[folder] + (built["base"] if folder in JOBS else [])
+    return built[folder] + [item for item in built["base"] if item not in built[folder] and folder != "gpu"]
+
+
+def serve_command(objects):
+    (line,) = pods(objects)["headgroup"].container["args"]
+    return line
 
 
 @pytest.mark.parametrize("folder", CLUSTERS)
-def test_rays_autoscaler_can_supply_all_that_the_job_asks_for(built, folder):
-    cluster, job = one(built[folder], "RayCluster"), one(built[folder], "RayJob")["spec"]
-    assert job["clusterSelector"] == {"ray.io/cluster": cluster["metadata"]["name"]}
+def test_rays_autoscaler_can_supply_all_that_the_server_asks_for(built, folder):
+    cluster = one(built[folder], "RayCluster")
     for group in cluster["spec"]["workerGroupSpecs"]:
         assert group["minReplicas"] <= group["replicas"] <= group["maxReplicas"]
 
@@ -48,7 +52,7 @@ def test_rays_autoscaler_can_supply_all_that_the_job_asks_for(built, folder):
     def room(resource, size):
         return sum(kind["resources"].get(resource, 0) * kind[size] for kind in kinds)
 
-    words = shlex.split(job["entrypoint"])
+    words = shlex.split(serve_command(built[folder]))
     asked = dict(re.fullmatch(r"(\w+)\.(\w+)=1", text).groups() for text in values(words, "--resource"))
     assert room(asked.pop("gateway"), "min_workers") == int(*values(words, "--gateways"))
     assert set(asked) == set(values(words, "--compute")[0].split(",")) <= set(installed())
@@ -59,33 +63,50 @@ def test_rays_autoscaler_can_supply_all_that_the_job_asks_for(built, folder):
 
 
 def test_the_gpu_overlay_adds_only_cuda_to_the_command_that_is_run_for_real(built):
-    base, gpu = (one(built[folder], "RayJob")["spec"]["entrypoint"] for folder in ("base", "gpu"))
+    base, gpu = (serve_command(built[folder]) for folder in ("base", "gpu"))
     assert gpu.replace("--compute cuda,", "--compute ").replace(" --resource cuda.cuda=1", "") == base
 
 
 @pytest.mark.parametrize("folder", CLUSTERS)
-def test_each_group_has_a_budget_that_only_the_head_cannot_spare(built, folder):
+def test_every_actor_runs_at_full_priority_and_its_node_waits_long_for_a_head(built, folder):
+    for name, pod in pods(each(built[folder], "RayCluster")).items():
+        variables = {variable["name"]: variable.get("value") for variable in pod.container["env"]}
+        assert variables["RAY_worker_niceness"] == "0"
+        assert name == "headgroup" or int(variables["RAY_gcs_rpc_server_reconnect_timeout_s"]) >= 3600
+
+
+def test_two_releases_have_no_object_in_common_and_the_green_one_uses_its_own(built):
+    blue, green = ({(item["kind"], item["metadata"]["name"]) for item in built[f]} for f in ("blue", "green"))
+    assert all(item in built["base"] for item in built["blue"])
+    assert green == {(kind, f"{name}-green") for kind, name in blue}
+    volumes = str([pod.spec["volumes"] for pod in pods(built["green"]).values()])
+    assert [name for _, name in blue if repr(name) in volumes] == []
+
+
+@pytest.mark.parametrize("folder", CLUSTERS)
+def test_each_group_but_the_head_has_a_budget_that_it_can_spare_a_pod_under(built, folder):
     among, all_groups = pods(built[folder]), groups(one(built[folder], "RayCluster"))
     spare = {}
     for budget in each(built[folder], "PodDisruptionBudget"):
         (pod,) = selected(budget["spec"]["selector"]["matchLabels"], among)
-        spare[pod.name] = all_groups[pod.name].get("minReplicas", 1) > budget["spec"]["minAvailable"]
-    assert spare == {name: name != "headgroup" for name in all_groups}
+        spare[pod.name] = all_groups[pod.name]["minReplicas"] > budget["spec"]["minAvailable"]
+    assert spare == {name: True for name in all_groups if name != "headgroup"}
 
 
-@pytest.mark.parametrize("folder", CLUSTERS)
-def test_services_lead_to_the_gateways_ports(built, folder):
+@pytest.mark.parametrize("folder", ["base", "gpu"])
+def test_services_lead_to_their_pods_ports(built, folder):
     for service in each(built[folder], "Service"):
         (pod,) = selected(service["spec"]["selector"], pods(built[folder]))
-        assert pod.name == "gateway"
+        assert pod.name == ("dinfer-redis" if service["metadata"]["name"] == "dinfer-redis" else "gateway")
         ports = {port["name"]: port["containerPort"] for port in pod.container["ports"]}
         # A headless Service translates no port.
         assert all(ports[port["targetPort"]] == port["port"] for port in service["spec"]["ports"])
 
 
-def test_the_policies_let_in_only_who_must_come(built):
+@pytest.mark.parametrize("folder", ["gpu", "green"])
+def test_the_policies_let_in_only_who_must_come(built, folder):
     policies = [policy["spec"] for policy in each(built["gpu"], "NetworkPolicy")]
-    among = pods(built["gpu"] + [item for folder in JOBS for item in built[folder]])
+    among = pods([item for name in ("base", folder, *JOBS) for item in built[name]])
 
     def chosen(selector):
         return [pod.name for pod in selected(selector.get("matchLabels", {}), among)]
@@ -101,12 +122,12 @@ def test_the_policies_let_in_only_who_must_come(built):
         for source in chosen(peer["podSelector"])
         for port in rule.get("ports", [{}])
     }
-    ray = groups(one(built["gpu"], "RayCluster"))
-    jobs = {job["metadata"]["name"] for folder in JOBS for job in each(built[folder], "Job")}
+    ray = groups(one(built[folder], "RayCluster"))
+    jobs = {job["metadata"]["name"] for name in JOBS for job in each(built[name], "Job")}
     assert opened == {
         *((source, target, None) for source in ray for target in ray),
         *((job, "gateway", port) for job in jobs for port in (8000, 8001)),
-        ("dinfer-serve", "headgroup", 8265),
+        ("headgroup", "dinfer-redis", 6379),
     }
 
 
@@ -141,7 +162,7 @@ def test_only_the_head_is_given_the_control_token(built):
     among = pods([item for folder in FOLDERS for item in built[folder]])
     assert [name for name, pod in among.items() if "control-token" in str(pod.spec)] == ["headgroup"]
     secret = one(built["base"], "Secret", "dinfer-tokens")["data"]
-    assert secret["token"] != secret["control-token"]
+    assert len({secret["token"], secret["control-token"], secret["redis-password"]}) == 3
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -154,7 +175,9 @@ def test_pods_fit_the_image(built, folder):
         assert "memory" in pod.container["resources"]["limits"]
         for container in pod.spec["containers"]:
             assert ":" in container["image"], "k8s/settings did not give it a tag"
-            assert home in [mount["mountPath"] for mount in container["volumeMounts"]]
+            assert pod.name == "dinfer-redis" or home in [
+                mount["mountPath"] for mount in container["volumeMounts"]
+            ]
 
 
 def test_the_cluster_names_the_ray_that_the_image_has(built):

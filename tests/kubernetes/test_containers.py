@@ -2,19 +2,23 @@
 
 import contextlib
 import json
+import os
 import re
-import shlex
 from dataclasses import dataclass
+from http.client import HTTPConnection
 
+import numpy as np
 import pytest
 import yaml
 
+import dinfer
 from tests.kubernetes.kubelet import Container, Kubelet
-from tests.kubernetes.kuberay import ray_start
-from tests.kubernetes.manifests import JOBS, MANUAL, SOURCE, each, groups, one, pods
-from tests.support.hosts import NO_PRESTART, isolated_hosts, ray_environment
-from tests.support.models import onnx_file
-from tests.support.processes import run
+from tests.kubernetes.kuberay import HEAD_SERVICE, ray_pod
+from tests.kubernetes.manifests import JOBS, MANUAL, SOURCE, one, pods
+from tests.support.hosts import NO_PRESTART, Hosts, isolated_hosts, ray_environment, redis_server
+from tests.support.load import steady_load
+from tests.support.models import floats, onnx_file
+from tests.support.processes import run, wait_until
 
 NODES = ["headgroup", "gateway", "gateway", "litert", "onnxruntime"]
 BRIEF = {"WARMUP": "0", "DURATION": "1", "MAX_P99_MS": "30000"}
@@ -23,11 +27,11 @@ BRIEF = {"WARMUP": "0", "DURATION": "1", "MAX_P99_MS": "30000"}
 @dataclass
 class Cluster:
     kubelet: Kubelet
-    pods: dict
+    objects: list
+    network: Hosts
     hosts: dict
-    """Those of each group, and the `client` one for Jobs."""
-    probed_early: Container | None = None
-    coordinator: Container | None = None
+    """Those of each group, a `spare` one, and the `client` one for Jobs and Redis."""
+    head: Container | None = None
     smoke: Container | None = None
 
     def job(self, pod, command=None, **given):
@@ -35,43 +39,43 @@ class Cluster:
         brief = {name: value for name, value in BRIEF.items() if name in own}
         return self.kubelet.start(pod, self.hosts["client"][0], command, **brief | given)
 
-    def probe(self, host):
-        pod = self.pods["gateway"]
-        return self.kubelet.start(pod, host, pod.container["readinessProbe"]["exec"]["command"])
+    def start(self, group, host):
+        return self.kubelet.start(ray_pod(one(self.objects, "RayCluster"), group), host)
+
+    def start_head(self, host):
+        """With no route out, Ray finds its address by its host's name."""
+        names = {name: self.hosts["gateway"] for name in ("dinfer", "dinfer-gateways")}
+        names |= {"dinfer-redis": self.hosts["client"], HEAD_SERVICE: [host]}
+        self.kubelet.publish(names | {each.name: [each] for each in self.network})
+        self.head = self.start("headgroup", host)
+        self.head.wait_for("will now block")  # as the init container that KubeRay adds waits for the head
+
+    def client(self):
+        address = self.network.forward(f"{self.hosts['gateway'][0].address}:8001")
+        return dinfer.Client(address, token=self.kubelet.secret("dinfer-tokens", "token"))
 
 
 @pytest.fixture(scope="module")
 def cluster(built, tmp_path_factory):
-    """In a cluster's order: the pods, their probes, and then the RayJob and the smoke test together."""
+    """In a cluster's order: Redis, the head with the coordinator, the other pods and the smoke test."""
+    redis_server()
     objects = built["base"] + [item for folder in JOBS for item in built[folder]]
-    with contextlib.ExitStack() as stack, isolated_hosts(len(NODES) + 1) as all_hosts:
+    with contextlib.ExitStack() as stack, isolated_hosts(len(NODES) + 2) as network:
         folder, hosts = tmp_path_factory.mktemp("pods"), {}
-        for group, host in zip([*NODES, "client"], all_hosts, strict=True):
+        for group, host in zip([*NODES, "spare", "client"], network, strict=True):
             hosts.setdefault(group, []).append(host)
         kubelet = Kubelet(objects, folder, ray_environment(folder) | NO_PRESTART)
         stack.callback(kubelet.close)
-        cluster, (head,) = Cluster(kubelet, pods(built["base"]), hosts), hosts["headgroup"]
-        services = {service["metadata"]["name"]: hosts["gateway"] for service in each(objects, "Service")}
-        # With no route out, Ray finds its address by its host's name.
-        kubelet.publish(services | {host.name: [host] for host in all_hosts})
+        cluster = Cluster(kubelet, objects, network, hosts)
         onnx_file(kubelet.claim("dinfer-models"), "(float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }")
 
-        nodes = []
-        for group, host in zip(NODES, all_hosts, strict=False):
-            line = ray_start(groups(one(objects, "RayCluster"))[group], None if host is head else head.name)
-            own = {"RAY_NODE_TYPE_NAME": group}
-            nodes.append(kubelet.start(cluster.pods[group], host, ["bash", "-c", line], **own))
-            nodes[0].wait_for("will now block")  # as the init container that KubeRay adds waits for the head
-        for node in nodes:
-            node.wait_for("will now block")
-        cluster.probed_early = cluster.probe(hosts["gateway"][0])
-        cluster.probed_early.wait(30)
-
-        entrypoint = shlex.split(one(objects, "RayJob")["spec"]["entrypoint"])
-        own = {"RAY_ADDRESS": f"{head.address}:6379"}
-        cluster.coordinator = kubelet.start(cluster.pods["headgroup"], head, entrypoint, **own)
-        cluster.smoke = cluster.job(pods(built["jobs/smoke"])["dinfer-smoke"])
-        assert cluster.coordinator.wait_for('"models"|starts again') == '"models"', cluster.coordinator.log
+        kubelet.publish({})
+        kubelet.start(pods(objects)["dinfer-redis"], hosts["client"][0]).wait_for("Ready to accept")
+        cluster.start_head(network[0])
+        for group, host in zip(NODES[1:], network[1:], strict=False):
+            cluster.start(group, host)
+        cluster.smoke = cluster.job(pods(objects)["dinfer-smoke"])
+        cluster.head.wait_for('"models"')
         yield cluster
 
 
@@ -80,11 +84,23 @@ def test_the_smoke_test_waits_for_the_model_and_finds_it_on_its_backends_group(c
     assert workers == [(cluster.hosts["onnxruntime"][0].address, "onnxruntime")] * 2
 
 
-def test_a_gateways_pod_is_ready_if_it_serves_or_none_does(cluster):
-    cluster.probed_early.finish()
+def test_a_gateways_pod_is_ready_if_it_serves(cluster):
+    container = pods(cluster.objects)["gateway"].container
+    probe, ports = container["readinessProbe"]["httpGet"], {p["name"]: p for p in container["ports"]}
     for host in cluster.hosts["gateway"]:
-        cluster.probe(host).finish()
-    assert "no ready gateway" in cluster.probe(cluster.hosts["litert"][0]).finish(1)
+        address = cluster.network.forward(f"{host.address}:{ports[probe['port']]['containerPort']}")
+        with contextlib.closing(HTTPConnection(address, timeout=30)) as connection:
+            wait_until(lambda: _status(connection, probe["path"]) == 200, 90)  # noqa: B023
+
+
+def _status(connection, path):
+    try:
+        connection.request("GET", path)
+        return connection.getresponse().status
+    except OSError:  # its pod joined after the server had started
+        return None
+    finally:
+        connection.close()
 
 
 def test_every_gateway_takes_a_share_of_the_load_and_gives_metrics_for_the_token(cluster, built):
@@ -137,10 +153,40 @@ def test_the_soak_passes_within_its_limits_and_fails_beyond_them(cluster, built)
     assert "over the limit of 0.001 ms" in beyond.finish(1)
 
 
+def test_the_heads_pod_is_deleted_and_a_new_one_at_another_address_adopts_everything(cluster):
+    (engine,) = cluster.hosts["onnxruntime"]
+
+    def ask(number):
+        x = floats(1, 4, seed=number)
+        np.testing.assert_array_equal(client.infer("model", {"x": x}, timeout=30)["y"], np.maximum(x, 0))
+
+    def serving():
+        workers = client.status()["workers"]
+        return {each["pid"] for each in workers if each["reachable"] and each["host"] == engine.name}
+
+    with cluster.client() as client, steady_load(ask, threads=2):
+        before = serving()
+        cluster.head.terminate_command()
+        cluster.hosts["headgroup"][0].end()
+        cluster.start_head(*cluster.hosts["spare"])
+        cluster.head.wait_for('"models"')
+        assert "2 gateways of the deployment 'dinfer'" in cluster.head.log
+        assert serving() == before
+
+        engine.kill(lost := min(before))
+        wait_until(lambda: len(now := serving()) == 2 and lost not in now, 90)
+        for pid in serving():
+            nice = engine.run("cat", f"/proc/{pid}/stat").stdout.rpartition(")")[2].split()[16]
+            assert int(nice) == os.nice(0)
+
+
 @pytest.mark.parametrize(("statuses", "last"), [("1 137 0 9", 0), ("1 2 9", 2)])
 def test_the_supervisor_starts_a_command_again_unless_it_is_done_or_misused(tmp_path, statuses, last):
     (tmp_path / "left").write_text("\n".join(statuses.split()))
     command = "status=$(head -1 left); sed -i 1d left; exit $status"
     script = SOURCE / "base" / "supervise.sh"
-    result = run(script, "sh", "-c", command, command="sh", cwd=tmp_path, env={"RESTART_SECONDS": "0"})
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray" / "ray_current_cluster").touch()
+    variables = {"RESTART_SECONDS": "0", "TMPDIR": str(tmp_path)}
+    result = run(script, "sh", "-c", command, command="sh", cwd=tmp_path, env=variables)
     assert (result.returncode, (tmp_path / "left").read_text()) == (last, "9")

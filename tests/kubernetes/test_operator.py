@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.kubernetes.manifests import FOLDERS, each, groups, one
+from tests.kubernetes.manifests import CLUSTERS, groups, one
 from tests.kubernetes.operator_rules import refusals
 
 MISTAKES = yaml.safe_load(Path(__file__).with_name("mistakes.yaml").read_text())
@@ -14,7 +14,7 @@ MISTAKES = yaml.safe_load(Path(__file__).with_name("mistakes.yaml").read_text())
 
 def changed(item, changes):
     item = copy.deepcopy(item)
-    roots = {"metadata": item["metadata"]} | (groups(item) if item["kind"] == "RayCluster" else {})
+    roots = {"metadata": item["metadata"]} | groups(item)
     for path, value in changes.items():
         *parents, field = path.split(".")
         place = roots[parents.pop(0)] if parents and parents[0] in roots else item["spec"]
@@ -29,18 +29,12 @@ def changed(item, changes):
     return item
 
 
-def test_the_operator_accepts_every_cluster_and_job(built):
-    found = {
-        (folder, kind): refusals(item)
-        for folder in FOLDERS
-        for kind in ("RayCluster", "RayJob")
-        for item in each(built[folder], kind)
-    }
-    assert found == {(folder, kind): [] for folder in ("base", "gpu") for kind in ("RayCluster", "RayJob")}
+@pytest.mark.parametrize("folder", CLUSTERS)
+def test_the_operator_accepts_every_cluster(built, folder):
+    assert refusals(one(built[folder], "RayCluster")) == []
 
 
-@pytest.mark.parametrize("kind", MISTAKES)
-def test_each_mistake_breaks_its_rule_and_no_other(built, kind):
-    item = one(built["base"], kind)
-    found = {rule: refusals(changed(item, changes)) for rule, changes in MISTAKES[kind].items()}
+def test_each_mistake_breaks_its_rule_and_no_other(built):
+    item = one(built["base"], "RayCluster")
+    found = {rule: refusals(changed(item, changes)) for rule, changes in MISTAKES.items()}
     assert found == {rule: [rule] for rule in found}

@@ -1,11 +1,14 @@
 """What a real API server says of the manifests."""
 
 import copy
+import re
+import shlex
 
 import pytest
+import yaml
 
 from tests.kubernetes.api_server import api_server
-from tests.kubernetes.manifests import FOLDERS, groups, one, pods
+from tests.kubernetes.manifests import FOLDERS, MANUAL, each, groups, one, pods, selected
 
 DRY_RUN = ("create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=name")
 
@@ -35,24 +38,51 @@ def test_every_object_and_pod_is_accepted(built, kubectl, namespace, folder):
 
 def test_mistakes_are_refused(built, kubectl, namespace):
     objects = copy.deepcopy(built["base"] + built["jobs/load"])
-    cluster, ray_job, job = (one(objects, kind) for kind in ("RayCluster", "RayJob", "Job"))
+    cluster, job = one(objects, "RayCluster"), one(objects, "Job")
     head, gateway, litert = (pods(objects)[name] for name in ("headgroup", "gateway", "litert"))
     groups(cluster)["litert"]["maxReplica"] = 3
-    ray_job["spec"]["submitterConfig"]["backoffLimit"] = "many"
     job["spec"]["completionMode"] = "Sharded"
     del head.spec["containers"][1]["securityContext"]
     gateway.spec["volumes"].pop()
     litert.spec["securityContext"]["runAsUser"] = 0
-    wrong = [cluster, ray_job, job, *(pod.manifest(namespace) for pod in (head, gateway, litert))]
+    wrong = [cluster, job, *(pod.manifest(namespace) for pod in (head, gateway, litert))]
 
     result = kubectl(*DRY_RUN, objects=wrong)
     assert (result.returncode, result.stdout) == (1, "")
     for complaint in (
         'unknown field "spec.workerGroupSpecs[1].maxReplica"',
-        "backoffLimit in body must be of type integer",
         'Unsupported value: "Sharded"',
         'container "autoscaler" must set securityContext.allowPrivilegeEscalation=false',
-        'Not found: "scripts"',
+        'Not found: "tls"',
         "runAsUser=0",
     ):
         assert complaint in result.stderr
+
+
+def test_the_manuals_rollout_gives_clients_to_one_release_at_a_time(built, tmp_path):
+    """It has an API server of its own, since it leaves objects there."""
+    lines = re.findall(
+        r"^kubectl (.*?(?:apply|patch|delete) [^#\n]*)", MANUAL.partition("## Rolling out")[2], re.M
+    )
+    lines = [line for line in lines if "jobs/" not in line]
+    with api_server(tmp_path) as kubectl:
+
+        def receiving():
+            listing = kubectl("get", "--namespace=dinfer", "rayclusters,services", "--output=yaml").stdout
+            live = yaml.safe_load(listing)["items"]
+            return {
+                pod.labels["ray.io/cluster"]
+                for name in ("dinfer", "dinfer-gateways")
+                for cluster in each(live, "RayCluster")
+                for pod in selected(one(live, "Service", name)["spec"]["selector"], pods([cluster]))
+            }, len(each(live, "RayCluster"))
+
+        seen = []
+        for line in ("apply -k k8s/base", *lines, "apply -k k8s/base"):
+            verb, _, folder = line.strip().partition(" -k k8s/")
+            words = [*shlex.split(verb), *(["--wait=false"] if verb == "delete" else [])]
+            result = kubectl(*words, objects=built[folder] if folder else None)
+            assert result.returncode == 0, result.stderr
+            seen.append(receiving())
+    blue, green = {"dinfer"}, {"dinfer-green"}
+    assert seen == [(blue, 1), (blue, 1), (blue, 2), (green, 2), (green, 1), (green, 2)]

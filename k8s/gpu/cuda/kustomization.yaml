@@ -6,4 +6,4 @@ patches:
   - path: group.yaml
     target: {kind: RayCluster}
   - path: serve.yaml
-    target: {kind: RayJob}
+    target: {kind: RayCluster}
