@@ -5,6 +5,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection
 
 import numpy as np
@@ -40,11 +41,12 @@ class Cluster:
         return self.kubelet.start(pod, self.hosts["client"][0], command, **brief | given)
 
     def start(self, group, host):
-        return self.kubelet.start(ray_pod(one(self.objects, "RayCluster"), group), host)
+        pod = ray_pod(one(self.objects, "RayCluster"), group)
+        return self.kubelet.start(pod, host, RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S="1")
 
     def start_head(self, host):
         """With no route out, Ray finds its address by its host's name."""
-        names = {name: self.hosts["gateway"] for name in ("dinfer", "dinfer-gateways")}
+        names = dict.fromkeys(("dinfer", "dinfer-gateways"), self.hosts["gateway"])
         names |= {"dinfer-redis": self.hosts["client"], HEAD_SERVICE: [host]}
         self.kubelet.publish(names | {each.name: [each] for each in self.network})
         self.head = self.start("headgroup", host)
@@ -72,8 +74,9 @@ def cluster(built, tmp_path_factory):
         kubelet.publish({})
         kubelet.start(pods(objects)["dinfer-redis"], hosts["client"][0]).wait_for("Ready to accept")
         cluster.start_head(network[0])
-        for group, host in zip(NODES[1:], network[1:], strict=False):
-            cluster.start(group, host)
+        for pair in (1, 2), (3, 4):  # a raylet ends if its agent is slow to start
+            for node in [cluster.start(NODES[place], network[place]) for place in pair]:
+                node.wait_for("will now block")
         cluster.smoke = cluster.job(pods(objects)["dinfer-smoke"])
         cluster.head.wait_for('"models"')
         yield cluster
@@ -87,20 +90,18 @@ def test_the_smoke_test_waits_for_the_model_and_finds_it_on_its_backends_group(c
 def test_a_gateways_pod_is_ready_if_it_serves(cluster):
     container = pods(cluster.objects)["gateway"].container
     probe, ports = container["readinessProbe"]["httpGet"], {p["name"]: p for p in container["ports"]}
+    port = ports[probe["port"]]["containerPort"]
     for host in cluster.hosts["gateway"]:
-        address = cluster.network.forward(f"{host.address}:{ports[probe['port']]['containerPort']}")
-        with contextlib.closing(HTTPConnection(address, timeout=30)) as connection:
-            wait_until(lambda: _status(connection, probe["path"]) == 200, 90)  # noqa: B023
+        address = cluster.network.forward(f"{host.address}:{port}")
+        wait_until(partial(_succeeds, address, probe["path"]), 90)
 
 
-def _status(connection, path):
-    try:
+def _succeeds(address, path):
+    """A gateway starts late if its pod joined after the server had started."""
+    with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(address, timeout=30)) as connection:
         connection.request("GET", path)
-        return connection.getresponse().status
-    except OSError:  # its pod joined after the server had started
-        return None
-    finally:
-        connection.close()
+        return connection.getresponse().status == 200
+    return False
 
 
 def test_every_gateway_takes_a_share_of_the_load_and_gives_metrics_for_the_token(cluster, built):
@@ -165,8 +166,10 @@ def test_the_heads_pod_is_deleted_and_a_new_one_at_another_address_adopts_everyt
         return {each["pid"] for each in workers if each["reachable"] and each["host"] == engine.name}
 
     with cluster.client() as client, steady_load(ask, threads=2):
-        before = serving()
+        before, restarts = serving(), cluster.head.log.count("starts again")
         cluster.head.terminate_command()
+        # The coordinator outlives its Ray for a moment, and must not take that for `dinfer stop`.
+        wait_until(lambda: cluster.head.log.count("starts again") > restarts, 60)
         cluster.hosts["headgroup"][0].end()
         cluster.start_head(*cluster.hosts["spare"])
         cluster.head.wait_for('"models"')

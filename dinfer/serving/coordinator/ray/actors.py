@@ -297,12 +297,17 @@ def _cause(error: BaseException | None) -> Any:
 
 
 def kill(actor: Any) -> None:
-    """Ray's kill waits for the head, and is forgotten if this process ends first. So it asks the actor too."""
+    """With the head away, Ray forgets the kill if this process ends first. So the actor is asked too."""
     with contextlib.suppress(UnavailableError):
         with connected():
             ray.kill(actor)
         if _head_is_away.locked():
             result(submit(actor, "__ray_terminate__"), "an actor", _TERMINATE_SECONDS)
+
+
+def was_killed(lost: ActorLost) -> bool:
+    """On purpose, and not by a crash or with its node. Ray says so only in words."""
+    return "`ray.kill`" in str(lost.__cause__)
 
 
 def stop(actors: Sequence[Any], seconds: float = STOP_SECONDS) -> None:

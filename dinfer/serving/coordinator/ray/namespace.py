@@ -73,8 +73,9 @@ class Namespace:
             with contextlib.suppress(Error):
                 try:
                     self.is_stopped = actors.answer(actors.submit(lock, "is_revoked"), "The name's lock")
-                except actors.ActorLost:  # it is being restarted, or `remove` has lost patience
-                    self.is_stopped = not self.members(NAME_LOCK) and not released.is_set()
+                except actors.ActorLost as lost:
+                    # `remove` kills it when it loses patience. If it went with this node, nothing is to stop.
+                    self.is_stopped = actors.was_killed(lost) and not released.is_set()
         if self.is_stopped:
             self.nodes.abandoned.set()
             self.on_stop()
