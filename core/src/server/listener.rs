@@ -11,7 +11,7 @@ use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{RwLock, Semaphore, watch};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -31,6 +31,8 @@ const SPARE_DESCRIPTORS: u64 = 1024;
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
 /// How long the errors of overdue calls have to reach their clients.
 const FLUSH: Duration = Duration::from_millis(500);
+/// How long large calls are held before GOAWAY as clients leave, and again after it.
+pub(super) const HOLD: Duration = Duration::from_millis(200);
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -53,6 +55,8 @@ pub struct Server {
     /// Calls end with an error.
     pub overdue: CancellationToken,
     stopped: CancellationToken,
+    /// While it is locked for writing, large calls do not end.
+    pub(super) hold: RwLock<()>,
     places: Arc<Semaphore>,
     connections: TaskTracker,
 }
@@ -71,6 +75,7 @@ impl Server {
             leaving: stopping.child_token(),
             stopping,
             overdue: CancellationToken::new(),
+            hold: RwLock::new(()),
             stopped: CancellationToken::new(),
             places: Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)),
             connections: TaskTracker::new(),
@@ -128,8 +133,15 @@ impl Server {
     }
 
     /// It may come before `stop`, where clients have another server to go to. They have this long to do so.
+    ///
+    /// A large call fails if it begins as GOAWAY arrives. Most begin when another ends, so none ends around then.
     pub async fn leave(&self, grace: Duration) {
-        self.take_step(&self.leaving, grace).await;
+        let hold = self.hold.write().await;
+        tasks::sleep(HOLD).await;
+        self.leaving.cancel();
+        tasks::sleep(HOLD).await;
+        drop(hold);
+        self.take_step(&self.leaving, grace.saturating_sub(2 * HOLD)).await;
     }
 
     /// Calls that are under way have this long to end.

@@ -14,7 +14,7 @@ use dinfer_core::proto::inference::ModelStreamInferResponse;
 use dinfer_core::server::access::Access;
 use dinfer_core::server::compression::Coding;
 use dinfer_core::server::listener::Server;
-use dinfer_core::server::{grpc, http as web};
+use dinfer_core::server::{events, grpc, http as web};
 use dinfer_core::tensor::DType;
 use h2::SendStream;
 use h2::client::{ResponseFuture, SendRequest};
@@ -47,6 +47,13 @@ impl web::Service for Calls {
     }
 
     async fn call(&self, request: web::Request) -> Result<web::Response> {
+        if request.route == 2 {
+            let endless = |events: tokio::sync::mpsc::Sender<_>| async move {
+                events.send(Some("first".into())).await.unwrap();
+                std::future::pending().await
+            };
+            return events::respond(request, endless, web::error_json).await;
+        }
         assert_eq!(request.route, 0, "on purpose");
         rest::infer(&self.0, request, LIMIT).await
     }
@@ -64,7 +71,7 @@ impl Ports {
         let (served, server) = (Served::plain(DType::Int8), Server::new(Access::default(), LIMIT, patience));
         let route =
             |path: &str| web::Route { method: "POST".into(), path: path.into(), call: "ModelInfer".into() };
-        let routes = vec![route("/{name}/infer"), route("/panic")];
+        let routes = vec![route("/{name}/infer"), route("/panic"), route("/events")];
         let calls = Arc::new(Calls(served.gateway.clone(), server.clone(), routes));
         let (address, same) = (|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)), calls.clone());
         let grpc =
@@ -263,6 +270,25 @@ fn a_stream_runs_few_requests_at_once_if_their_answers_may_be_of_any_size() {
     drop(closed);
     let (status, answers) = outcome(response);
     assert!(status == 0 && answers.len() == 400 && answers.iter().all(|answer| *answer == answers[0]));
+}
+
+#[test]
+fn a_stream_is_served_while_clients_leave_and_what_outlasts_the_stop_gets_a_last_error() {
+    let ports = Ports::new(PATIENCE);
+    let (channel, one, mut events) = (ports.channel(), framed(0, &of_size(1)), ports.connection());
+    let (response, mut stream) = channel.open(STREAM_INFER, &[], one.clone(), false);
+    wait_until(|| ports.served.echo.runs.lock().len() == 1);
+    events.0.get_mut().write_all(b"POST /events HTTP/1.1\r\nContent-Length: 0\r\n\r\n").unwrap();
+    events.0.fill_buf().unwrap();
+
+    block_on(ports.server.leave(Duration::from_millis(50)));
+    stream.send_data(one.into(), false).unwrap();
+    wait_until(|| ports.served.echo.runs.lock().len() == 2);
+    block_on(ports.server.stop(Duration::from_millis(300)));
+    let (status, answers) = outcome(response);
+    assert_eq!((status, answers.len()), (14, 2));
+    let text = std::io::read_to_string(events.0).unwrap();
+    assert!(text.contains("The server has stopped before") && text.ends_with("\r\n0\r\n\r\n"), "{text}");
 }
 
 #[test]

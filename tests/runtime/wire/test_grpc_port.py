@@ -212,6 +212,18 @@ def test_a_connection_with_requests_that_its_client_could_not_repeat_is_aged_onl
         wait_until(lambda: ask(channel, "echo") == b"" and connections_to(listener.address) != first)
 
 
+def test_large_calls_go_on_at_another_server_when_one_leaves(listener):
+    options = ("grpc.lb_policy_name", "round_robin"), ("grpc.default_authority", "test")
+    with (
+        Listener() as other,
+        grpc.insecure_channel(f"ipv4:{listener.address},{other.address}", options) as channel,
+        steady_load(
+            lambda _: channel.unary_unary("/t/echo")(NOISE[:300_000], timeout=TIMEOUT), 8, flat_out=True
+        ),
+    ):
+        other.leave(600).result(TIMEOUT)
+
+
 @pytest.mark.parametrize("max_age", [0.01, None], ids=["aged", "leaving"])
 def test_an_http_connection_is_closed_only_by_an_answer_that_says_so(max_age):
     with (

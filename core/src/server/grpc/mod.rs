@@ -20,7 +20,7 @@ pub use self::frames::FrameFilter;
 pub use self::streams::{Incoming, Outgoing, Received};
 use super::access::is_health_check;
 use super::budget::{Budget, Charge};
-use super::listener::{Server, Socket, once_overdue};
+use super::listener::{HOLD, Server, Socket, once_overdue};
 use crate::error::{Code, Error, Result};
 use crate::tasks;
 
@@ -177,6 +177,9 @@ async fn answer<S: Service>(
         }
         Err(error) => Err(error),
     };
+    if call.incoming.was_large && call.deadline.is_none_or(|deadline| deadline > Instant::now() + 3 * HOLD) {
+        drop(server.hold.read().await);
+    }
     call.outgoing.finish(outcome);
     drop(call.head);
     call.incoming.linger(CALL_BYTES).await;

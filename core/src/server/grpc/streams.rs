@@ -40,6 +40,8 @@ pub struct Incoming {
     ahead: Vec<u8>,
     ahead_charge: Option<Charge>,
     pub(super) limit: usize,
+    /// Whether its only message was more than its client could send again.
+    pub(super) was_large: bool,
     patience: Duration,
     encoding: Option<HeaderValue>,
     budget: Option<Arc<Budget>>,
@@ -54,6 +56,7 @@ impl Incoming {
             ahead: Vec::new(),
             ahead_charge: None,
             limit: u32::MAX as usize,
+            was_large: false,
             patience: Duration::MAX,
             encoding: None,
             budget: None,
@@ -107,7 +110,8 @@ impl Incoming {
         {
             message.data = Bytes::copy_from_slice(&message.data); // it would keep the connection's buffer meanwhile
         }
-        if let Some(budget) = self.budget.as_ref().filter(|_| message.data.len() > REPEATED_BYTES) {
+        self.was_large = message.data.len() > REPEATED_BYTES;
+        if let Some(budget) = self.budget.as_ref().filter(|_| self.was_large) {
             budget.note_large_request();
         }
         if self.fill_soon().await? { Err(not_one()) } else { Ok(message) }
