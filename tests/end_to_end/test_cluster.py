@@ -199,9 +199,7 @@ def test_each_kind_of_bad_version_is_held_back_and_no_request_fails(hosts, monke
         "Workers crashed each time": wrong,
         "Its output 'y' is nothing but NaN": only_nan,
     }
-    for name in ("model", "checked"):
-        add_model(folder := hosts.shared / "releases", name, CHAIN)
-    put(folder / "checked", check)
+    add_model(folder := hosts.shared / "releases", "model", CHAIN)
     line = "serve", folder, "--ray", hosts.ray, "--host", "0.0.0.0", "--replicas", 2
     line += "--allow-model-control", "--allow-fault-injection"
     for variable in ("DINFER_TOKEN", "DINFER_CONTROL_TOKEN"):
@@ -221,7 +219,7 @@ def test_each_kind_of_bad_version_is_held_back_and_no_request_fails(hosts, monke
         ]
 
     with (
-        hosts[0].running(*line) as first,
+        hosts[0].running(*line) as server,
         dinfer.Client(address) as client,
         steady_load(asking(client)) as load,
     ):
@@ -233,19 +231,10 @@ def test_each_kind_of_bad_version_is_held_back_and_no_request_fails(hosts, monke
                     faults.add("execute", crash=True, input_holds=first_made_up)
                 with pytest.raises(dinfer.Error, match=re.escape(reason)):
                     client.load("model")
-            assert_it_is_shown(reason, first)
+            assert_it_is_shown(reason, server)
             load.goes_on(8)
             for name in files:
                 (folder / "model" / name).unlink()
-
-        first.inner.kill()
-        first.wait()
-        put(folder / "model", only_nan)
-        put(folder / "checked", {"y.npy": npy(np.float32([0, 0]))})  # as for a version that is yet to come
-        with hosts[0].running(*line) as second:
-            assert_it_is_shown("nothing but NaN", second)
-            assert client.infer("checked", {"x": np.float32([1])})["y"] == [-2]
-            load.end()
 
 
 def test_a_node_that_cannot_run_a_backend_is_named_and_left_out(hosts, tmp_path):

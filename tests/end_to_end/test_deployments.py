@@ -72,7 +72,13 @@ def test_traffic_outlives_the_coordinator_and_the_next_one_adopts_the_workers(tm
             ):
                 dinfer.serve(tmp_path / "models", deployment="models", max_queue=7)
             add_model(tmp_path / "models", "model", CHAIN.replace("Neg", "Identity"), version=2)
+            add_model(tmp_path / "models", "model", CHAIN.replace("Add(a, a)", "Sqrt(a)"), version=3)
+            # What serves is not tried again, since its checks may be for a version that is yet to come.
+            (tmp_path / "models" / "sum.dinfer.yaml").write_text("checks: [{inputs: one, outputs: one}]")
+            (tmp_path / "models" / "one").write_text("1")
             with running(*line, stderr=subprocess.PIPE) as second:
+                (problem,) = (each["problem"] for each in client.status()["models"] if each["problem"])
+                assert "nothing but NaN on made-up inputs, which version 1 answers" in problem
                 assert (second.address, processes(client)) == (first.address, family)
                 asking(client, (2,))(0)
                 assert client.infer("sum", one, sequence="s")["y"].item() == 64
