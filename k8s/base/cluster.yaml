@@ -90,6 +90,7 @@ spec:
           automountServiceAccountToken: false
           enableServiceLinks: false
           securityContext: *user
+          terminationGracePeriodSeconds: &grace 140 # the hook, and then Ray's drain
           topologySpreadConstraints: &spread
             - topologyKey: kubernetes.io/hostname
               maxSkew: 1
@@ -108,6 +109,8 @@ spec:
                 - *none-for-jobs
                 # The pod ends after this long with no head. KubeRay's 10 minutes may not replace a lost node.
                 - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "86400"}
+                # On SIGTERM `ray start` drains its node for up to this long, while dinfer replaces what is there.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120"}
               ports:
                 - {name: rest, containerPort: 8000}
                 - {name: grpc, containerPort: 8001}
@@ -142,6 +145,7 @@ spec:
           automountServiceAccountToken: false
           enableServiceLinks: false
           securityContext: *user
+          terminationGracePeriodSeconds: *grace
           topologySpreadConstraints: *spread
           containers:
             - name: ray

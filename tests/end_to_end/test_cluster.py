@@ -6,12 +6,14 @@ no OpenVINO.
 
 import json
 import re
+import sys
 import sysconfig
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton
 import trustme
 
 import dinfer
@@ -21,7 +23,7 @@ from tests.support.certificates import issue
 from tests.support.command import command
 from tests.support.decoders import export
 from tests.support.engines import assert_close, own_engine
-from tests.support.hosts import isolated_hosts
+from tests.support.hosts import RAY, isolated_hosts
 from tests.support.load import steady_load
 from tests.support.models import floats, minilm, minilm_inputs, onnx_file, onnx_model
 from tests.support.pipelines import add_ensemble, add_python_model, ensemble, step
@@ -235,6 +237,58 @@ def test_each_kind_of_bad_version_is_held_back_and_no_request_fails(hosts, monke
             load.goes_on(8)
             for name in files:
                 (folder / "model" / name).unlink()
+
+
+def test_no_request_fails_when_a_gateway_and_a_worker_get_sigterm_or_their_node_drains(hosts, tmp_path):
+    with serving(hosts, onnx_file(tmp_path, CHAIN), "--replicas", 3, "--gateways", 2) as server:
+        first, second = server.ready["gateways"]
+        (host,) = (host for host in hosts[1:] if second.startswith(f"{host.address}:"))
+        both = "ipv4:" + ",".join(map(hosts.forward, (first, second)))
+        options = [("grpc.lb_policy_name", "round_robin"), ("grpc.max_reconnect_backoff_ms", 500)]
+        options.append(("grpc.default_authority", "dinfer"))  # a list of addresses is not a valid one
+
+        def ask(number):
+            x = floats(1000, seed=number)
+            inputs = [triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
+            answer = stock.infer(
+                "model", inputs, headers={"authorization": f"Bearer {TOKEN}"}, client_timeout=60
+            )
+            np.testing.assert_array_equal(answer.as_numpy("y"), -2 * x)
+
+        def pids():
+            with connect(hosts, second) as other:
+                status = other.status()
+            return [
+                status["gateway"]["pid"],
+                *(w["pid"] for w in status["workers"] if w["host"] == host.name),
+            ]
+
+        def has_replaced(count):
+            return server.log().count("has taken over") == server.log().count("Moved a worker") == count
+
+        with (
+            triton.InferenceServerClient(both, channel_args=options) as stock,
+            steady_load(ask) as load,
+        ):
+            host.run("sh", "-c", 'kill -TERM "$@"', "sh", *(old := pids()))
+            wait_until(lambda: has_replaced(1), 60)
+            wait_until(lambda: len(new := pids()) == 2 and not set(new) & set(old))
+            with connect(hosts, second) as other:
+                wait_until(lambda: other.status()["models"][0]["succeeded"] > 10)
+
+            script = f"import ray; ray.init('{hosts.ray}'); print(ray.get_runtime_context().get_node_id())"
+            node = host.run(sys.executable, "-c", script).stdout.split()[-1]
+            reason = "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=maintenance"
+            hosts[0].run(RAY, "drain-node", f"--address={hosts.ray}", f"--node-id={node}", *reason)
+            try:
+                wait_until(lambda: has_replaced(2), 60)
+                wait_until(
+                    lambda: "raylet" not in host.run("sh", "-c", "cat /proc/*/comm", check=False).stdout, 30
+                )
+            finally:
+                host.start_ray(f"--address={hosts.ray}")
+            load.goes_on()
+        assert "Lost" not in server.log()
 
 
 def test_a_node_that_cannot_run_a_backend_is_named_and_left_out(hosts, tmp_path):
