@@ -121,7 +121,7 @@ def as_error(problem: Exception) -> Error:
     """For a caller that takes only dinfer's own errors."""
     if isinstance(problem, Error):
         return problem
-    error = Error(f"{type(problem).__name__}: {brief(problem)}")
+    error = Error(f"{type(problem).__name__}: {brief(problem)}" if str(problem) else repr(problem))
     if is_out_of_room(problem):
         where = f"The disk on {socket.gethostname()} is full"
         error = UnavailableError(f"{where}. TMPDIR must name a folder with room for copies of the weights.")
