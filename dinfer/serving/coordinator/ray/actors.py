@@ -172,6 +172,17 @@ def own_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
+def has_lost_node() -> bool:
+    """Whether this node's raylet has ended, which Ray lets a program outlive."""
+    try:
+        with connected():
+            address = global_worker.node.node_ip_address, global_worker.node.node_manager_port
+        socket.create_connection(address, _HEAD_SECONDS).close()
+    except (UnavailableError, OSError) as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
 @connected()
 def own_environment() -> Mapping[str, Any]:
     """Actors inherit each key of it that they do not set."""
@@ -305,7 +316,7 @@ def kill(actor: Any) -> None:
             result(submit(actor, "__ray_terminate__"), "an actor", _TERMINATE_SECONDS)
 
 
-def was_killed(lost: ActorLost) -> bool:
+def was_killed(lost: Error) -> bool:
     """On purpose, and not by a crash or with its node. Ray says so only in words."""
     return "`ray.kill`" in str(lost.__cause__)
 

@@ -1,6 +1,8 @@
 """A deployment's place on a Ray. Named, its actors outlive their coordinator and can be found again."""
 
 import contextlib
+import logging
+import os
 import secrets
 import threading
 import time
@@ -15,7 +17,10 @@ from dinfer.serving.coordinator.ray import actors, directory, portable
 from dinfer.serving.coordinator.ray.actors import COORDINATOR, WORKER
 from dinfer.serving.coordinator.ray.directory import NAME_LOCK, NAMESPACE
 from dinfer.serving.coordinator.ray.node_probe import NodeProbe
+from dinfer.serving.coordinator.recovery.snapshot import left_running
 from dinfer.serving.coordinator.threads import in_background
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _CRASH_SECONDS = 3.0  # for Ray to see that a lock's coordinator has died
@@ -70,12 +75,17 @@ class Namespace:
 
     def _watch(self, lock: Any, released: threading.Event) -> None:
         while not self.is_stopped and not released.wait(_POLL_SECONDS):
-            with contextlib.suppress(Error):
-                try:
-                    self.is_stopped = actors.answer(actors.submit(lock, "is_revoked"), "The name's lock")
-                except actors.ActorLost as lost:
-                    # `remove` kills it when it loses patience. If it went with this node, nothing is to stop.
-                    self.is_stopped = actors.was_killed(lost) and not released.is_set()
+            try:
+                call = actors.submit(lock, "is_revoked")
+                self.is_stopped = actors.result(call, "the name's lock", _CRASH_SECONDS)
+            except Error as error:
+                if released.is_set():
+                    return
+                self.is_stopped = actors.was_killed(error)  # `remove` has lost patience
+                if not self.is_stopped and actors.has_lost_node():
+                    # Another coordinator may now take the name. An orderly end would remove the deployment.
+                    logger.error("This node has left its Ray. %s", left_running(self.name))
+                    os._exit(1)
         if self.is_stopped:
             self.nodes.abandoned.set()
             self.on_stop()
