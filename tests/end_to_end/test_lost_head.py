@@ -7,6 +7,8 @@ has no dinfer, so that its code comes through Redis.
 import contextlib
 import os
 import secrets
+import subprocess
+import sys
 import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,7 @@ from tests.support.processes import DINFER, wait_until
 
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
 TOKEN = "open-sesame"
+PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"
 IS_THOROUGH = int(os.environ.get("DINFER_EFFORT", "1")) > 1
 
 
@@ -44,10 +47,23 @@ def hosts():
         hosts.start_head = lambda: hosts[0].start_ray(*head, env={"RAY_REDIS_ADDRESS": f"{store}:6379"})
         hosts.start_head()
         hosts.ray = f"{hosts[0].address}:6379"
-        patient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "86400"}
+        patient = {PATIENCE: "86400"}
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda host: host.start_ray(f"--address={hosts.ray}", env=patient), hosts[1:]))
         yield hosts
+
+
+@contextlib.contextmanager
+def impatient_program(host, ray):
+    """It shows what becomes of a process whose wait is shorter than the head's absence."""
+    script = f"import ray, time; ray.init({ray!r}); print(flush=True)\nwhile ray.nodes(): time.sleep(0.5)"
+    line, variables = [*host.prefix, sys.executable, "-c", script], os.environ | host.env | {PATIENCE: "5"}
+    with subprocess.Popen(line, env=variables, stdout=subprocess.PIPE) as program:
+        try:
+            assert program.stdout.readline()
+            yield program
+        finally:
+            program.kill()
 
 
 def workers(client):
@@ -70,10 +86,10 @@ def test_no_request_fails_and_the_coordinators_take_everything_up_again(hosts, m
     model, door = onnx_file(hosts.shared, CHAIN), hosts[1].address
     monkeypatch.setattr("tests.support.load._LONGEST_SECONDS", 900)
 
-    def serving(host, name, port, replicas=2):
+    def serving(host, name, port, replicas=2, *more):
         places = "--ray", hosts.ray, "--host", "0.0.0.0", "--resource", f"gateway.node:{door}=0.01"
         own = "--deployment", name, "--grpc-port", port, "--replicas", replicas
-        return stack.enter_context(host.running("serve", model, *places, *own))
+        return stack.enter_context(host.running("serve", model, *places, *own, *more))
 
     def connect(port):
         return stack.enter_context(dinfer.Client(hosts.forward(f"{door}:{port}"), token=TOKEN))
@@ -83,24 +99,26 @@ def test_no_request_fails_and_the_coordinators_take_everything_up_again(hosts, m
         np.testing.assert_array_equal(clients[number % 2].infer("model", {"x": x}, timeout=30)["y"], -2 * x)
 
     with contextlib.ExitStack() as stack:
-        starts = (hosts[0], "first", 7001), (hosts[1], "second", 7002), (hosts[1], "third", 7003, 1)
+        on_head = hosts[0], "first", 7001, 2, "--detach"
+        starts = on_head, (hosts[1], "second", 7002), (hosts[1], "third", 7003, 1)
         with ThreadPoolExecutor() as pool:
             _, elsewhere, stopped = pool.map(lambda start: serving(*start), starts)
         clients = first, second = connect(7001), connect(7002)
         load = stack.enter_context(steady_load(ask, threads=2))
         gateways = [client.status()["gateway"]["pid"] for client in clients]
         before = workers(first) | workers(second)
-        with hosts.losing(hosts[0]):
+        with impatient_program(hosts[1], hosts.ray) as impatient, hosts.losing(hosts[0]):
             due = time.monotonic() + 90 * IS_THOROUGH
             wait_until(lambda: "head at 198.18.0.1:6379 does not answer" in elsewhere.log())
             lost = [kill_one(hosts, client, "h2") for client in clients]
             stopped.inner.terminate()
             assert stopped.wait(60) == 0
             wait_until(lambda: "Lost the" in elsewhere.log())
+            assert impatient.wait(60) != 0
             while time.monotonic() < due:
                 load.goes_on()
         hosts.start_head()
-        assert "Adopting 1 worker and 1 gateway" in serving(hosts[0], "first", 7001).log()
+        assert "Adopting 1 worker and 1 gateway" in serving(*on_head).log()
         for client, worker in zip(clients, lost, strict=True):
             wait_for_replacement(client, worker)
         assert before - workers(first) - workers(second) == set(lost)

@@ -154,9 +154,10 @@ class Hosts(list):
 
     @contextlib.contextmanager
     def losing(self, host):
-        """As by a power cut, which closes no connection. An empty host then takes its place and address."""
-        _ip(self.switch, f"link delete {host.name}")
-        host.end()
+        """Its processes are killed and its address goes silent. An empty host then takes its place."""
+        with open(f"/proc/{host.pid}/ns/net"):  # so that its peers are told of each closed connection
+            host.end()
+            _ip(self.switch, f"link delete {host.name}")
         yield
         new = self[self.index(host)] = Host(host.name, host.address, host.folder, self._cleanup)
         new.env = host.env
