@@ -12,6 +12,7 @@ from dinfer.testing import RemoteFaults
 from tests.support.engines import own_engine
 from tests.support.models import onnx_model
 from tests.support.pipelines import add_ensemble, add_python_model, ensemble, step
+from tests.support.processes import wait_until
 from tests.support.repositories import counter, npy, put
 from tests.support.sequence_models import control, sequences, state
 from tests.support.triton import listed, refusal
@@ -117,6 +118,8 @@ def test_made_up_inputs_count_against_a_version_only_if_the_serving_one_answers_
         "Its output 'z' is nothing but NaN on made-up inputs, which version 5 answers with numbers."
     )
     assert "version 5 answers" in held_back(served, "up", version(6, nan))
+    more = "(float[n, 4] x) => (float[n, 4] y, float[n, 4] added)"
+    assert load(served, "up", version(6, "y = Neg(x) added = Sqrt(y)", more)) == ["6"]
     assert served.triton.get_inference_statistics("up").model_stats[0].inference_count == 0
     assert load(served, "up", version(6, nan, "(float[n, 5] x) => (float[n, 5] y)")) == ["6"]
     assert load(served, "up", version(7, "y = Neg(x)")) == ["7"]
@@ -201,6 +204,14 @@ def test_each_instance_of_a_decoupled_python_model_with_sequences_is_tried(serve
     warm, check = ({"x": [x], "s": [["1"]], "e": [[e]]} for x, e in ((["hi", ""], "0"), (["a", "bcd"], "1")))
     by_instance = [[seen for own, seen in lines if own == pid] for pid in {pid for pid, _ in lines}]
     assert by_instance == [[warm] * 6 + [check]] * 2
+
+
+def test_a_script_s_error_about_a_check_is_quoted_only_in_the_log(served, caplog):
+    add_python_model(served.folder, "telling", VECTORS, "y = {}[f'word{x[0]}']")
+    files = {"dinfer.yaml": CHECK, "x.npy": npy(np.float32([4321])), "y.npy": npy(X[0])}
+    assert held_back(served, "telling", files).endswith("failed in execute: KeyError. The log may say more.")
+    assert "word4321" not in str(served.client.status())
+    wait_until(lambda: "word4321" in caplog.text)
 
 
 def test_an_ensemble_is_checked_and_is_compared_with_its_serving_version(served):

@@ -90,4 +90,4 @@ def _values(given: ModelWarmup.Input, folder: Path) -> Array:
 
 
 def _warm_up_file(given: ModelWarmup.Input) -> str:
-    return within(str(Path("warmup", given.input_data_file)))
+    return str(Path("warmup", within(given.input_data_file)))

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from dinfer.errors import ForbiddenError, ModelError
+from dinfer.ir.graph import TensorInfo
+from dinfer.serving.gateway.trials.made_up import guesses
 from dinfer.serving.repository import Folder
 from dinfer.serving.repository.trial_files import read_trials
 from tests.support.repositories import npy, put
@@ -33,11 +35,11 @@ def warm_up(given):
     [
         ("data_type: TYPE_INT8 dims: [1, 2] zero_data: true", np.int8([[0, 0]])),
         ("data_type: TYPE_STRING dims: 2 random_data: true", np.array([b"", b""], object)),
-        ('data_type: TYPE_UINT16 dims: 2 input_data_file: "raw"', np.uint16([1, 2])),
+        ('data_type: TYPE_UINT16 dims: 2 input_data_file: "set/raw"', np.uint16([1, 2])),
     ],
 )
 def test_the_values_of_a_warm_up(tmp_path, given, expected):
-    (sample,) = trials(tmp_path, warm_up(given) | {"warmup/raw": b"\1\0\2\0\3\0"}).samples
+    (sample,) = trials(tmp_path, warm_up(given) | {"warmup/set/raw": b"\1\0\2\0\3\0"}).samples
     np.testing.assert_array_equal(sample.inputs["x"], expected, strict=True)
     assert (sample.batch_size, sample.runs) == (2, 1)
 
@@ -52,6 +54,7 @@ def test_the_values_of_a_warm_up(tmp_path, given, expected):
         (warm_up('data_type: TYPE_FP32 dims: 1 input_data_file: "absent"'), "is missing"),
         (warm_up('input_data_file: "../../other"'), "outside the model's folder"),
         (warm_up('input_data_file: "/etc/hosts"'), "outside the model's folder"),
+        (warm_up('input_data_file: "a/b/c"'), "too deep"),
         *(
             ({"dinfer.yaml": CHECK.replace("x.npy", name)}, "beside it or one folder down")
             for name in ("../x.npy", "/etc/hosts", ".env", "a/b/x.npy", "''")
@@ -105,3 +108,9 @@ def test_a_client_s_config_cannot_name_a_warm_up_file_of_its_own(tmp_path):
     assert entry(tmp_path, files, naming("own"))[1].configuration.stated.model_warmup
     with pytest.raises(ForbiddenError, match="'other'"):
         entry(tmp_path, files, naming("other"))
+
+
+def test_made_up_inputs_are_of_no_size_that_would_exhaust_a_gateway_s_memory(monkeypatch):
+    monkeypatch.setattr("dinfer.serving.gateway.trials.made_up.random_values", lambda _, shape: shape)
+    volume = TensorInfo("x", np.dtype(np.float32), (None,) * 5)
+    assert [each["x"] for each in guesses([volume], {})] == [(1, 16, 16, 16, 16), (1, 1, 1, 1, 1)]

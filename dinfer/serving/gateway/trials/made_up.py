@@ -1,5 +1,6 @@
 """Inputs for a model that has been given none to try."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,13 +16,14 @@ REFUSALS = (InputError, BackendError, LimitError)
 """An engine may report inputs that do not suit it as any of these."""
 
 _FREE_SIZES = (16, 128, 224, 1)  # for a free dimension with no typical size
+_MOST_VALUES = 1 << 27  # each is drawn as a double, in a gateway that is serving
 
 
 def guesses(inputs: Sequence[TensorInfo], typical: Mapping[str, Shape]) -> Iterator[Tensors]:
     """In several sizes, of which the first that the model takes is to be used."""
     needed = [info for info in inputs if not info.optional]
     sizes = (tuple(typical.get(info.name, _guess(info, size)) for info in needed) for size in _FREE_SIZES)
-    for shapes in dict.fromkeys(sizes):
+    for shapes in (each for each in dict.fromkeys(sizes) if sum(map(math.prod, each)) <= _MOST_VALUES):
         yield {
             info.name: random_values(info.dtype, shape) for info, shape in zip(needed, shapes, strict=True)
         }

@@ -1,6 +1,7 @@
 """Decides whether a version that has loaded may take requests, and warms each of its replicas."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +12,28 @@ import ml_dtypes
 import numpy as np
 
 from dinfer import _core, timers
-from dinfer.errors import DeadlineError, Error, InputError, ModelError, UnavailableError
+from dinfer.errors import (
+    DeadlineError,
+    Error,
+    InputError,
+    ModelError,
+    TooLargeError,
+    UnavailableError,
+    brief,
+    from_code,
+)
 from dinfer.ir.graph import Shape
 from dinfer.serving.gateway.catalogue import Offer
 from dinfer.serving.gateway.models import Models, Served
+from dinfer.serving.gateway.monitoring.failures import LastError
 from dinfer.serving.gateway.routing import Routing
 from dinfer.serving.gateway.trials.made_up import REFUSALS, Tensors, guesses
-from dinfer.serving.gateway.trials.runner import MOST_AT_ONCE, Runner
+from dinfer.serving.gateway.trials.runner import MOST_AT_ONCE, AbsentCallee, Runner
 
 if TYPE_CHECKING:
     from dinfer.serving.gateway.trials.checks import Check
+
+logger = logging.getLogger(__name__)
 
 _MADE_UP = "made-up inputs"
 
@@ -78,7 +91,11 @@ class VersionTrial:
         )
         for replica in range(runner.replicas):
             deadline = _deadline()
-            with _failing(what), _unquoted(sample.has_files), ThreadPoolExecutor(requests) as pool:
+            with (
+                _failing(what),
+                _unquoted(runner.served, sample.has_files),
+                ThreadPoolExecutor(requests) as pool,
+            ):
                 for _ in range(sample.runs):
                     calls = [pool.submit(runner.run, inputs, replica, deadline) for _ in range(requests)]
                     answer, *_ = [call.result() for call in calls]
@@ -91,7 +108,7 @@ class VersionTrial:
             signature = runner.served.signature
             inputs = check.request(signature)
             for replica in range(runner.replicas):
-                with _unquoted(True):
+                with _unquoted(runner.served):
                     answer = runner.run(inputs, replica, _deadline())
                 check.verify(answer, signature)
 
@@ -122,8 +139,9 @@ class VersionTrial:
             return
         theirs = self._ask_the_serving(inputs, is_asked_for)
         numbers = theirs.keys() - _only_nan(theirs)
-        is_all_good = bool(theirs) and numbers == theirs.keys()  # which settles it for a renamed output
-        if named := [name for name in spoilt if name in numbers or is_all_good]:
+        dropped = theirs.keys() - answer.keys()  # a new output may be one of these, renamed
+        renamed = answer.keys() - theirs.keys() if dropped and dropped <= numbers else set()
+        if named := [name for name in spoilt if name in numbers | renamed]:
             raise ModelError(
                 f"Its output {named[0]!r} is nothing but NaN on {what}, "
                 f"which {self._serving_name} answers with numbers."
@@ -168,14 +186,25 @@ def _failing(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unquoted(is_from_files: bool) -> Iterator[None]:
-    """An engine may say which value it refuses. The gateway's own refusals are of names and shapes."""
+def _unquoted(served: Served, is_from_files: bool = True) -> Iterator[None]:
+    """An engine or a script may quote a value, and every client can read why a load has failed."""
     try:
         yield
-    except InputError as error:
-        if is_from_files and not str(error).startswith(("The input ", "The request ", "The model has no ")):
-            raise InputError("The model refused the request's values.") from None
-        raise
+    except Error as error:
+        is_own = isinstance(error, ModelError | DeadlineError | TooLargeError | AbsentCallee)
+        if is_own or not is_from_files or _is_of_names_or_shapes(error):
+            raise
+        shown = LastError(0, error.code, str(error), True, True).shown(served.version.privacy)
+        if shown != str(error) and not isinstance(error, InputError):
+            logger.warning("A trial of %s has failed: %s", served.wiring.name, brief(error))
+            shown = f"{shown.rstrip('.')}. The log may say more."
+        raise from_code(error.code, shown) from None
+
+
+def _is_of_names_or_shapes(error: Error) -> bool:
+    """As the gateway's own refusals are."""
+    starts = "The input ", "The request ", "The model has no "
+    return isinstance(error, InputError) and str(error).startswith(starts)
 
 
 def _only_nan(answer: Tensors) -> list[str]:
