@@ -40,8 +40,9 @@ def inaccuracy(
             if _rmse(ours) and not worst.mismatch
             else ""
         )
-        own_error = f"is off by {usual}" if usual.differing else "is exact"
-        return f"{shortened(name)!r} is off by {worst}, where the format's own engine {own_error}{ratio}"
+        own_error = f"is off by {usual.unquoted}" if usual.differing else "is exact"
+        off = f"{shortened(name)!r} is off by {worst.unquoted}"
+        return f"{off}, where the format's own engine {own_error}{ratio}"
     return ""
 
 

@@ -44,6 +44,11 @@ class Difference:
         del fields["epsilon"]
         return {key: None if value == math.inf else value for key, value in fields.items()}
 
+    @property
+    def unquoted(self) -> str:
+        """Without a mismatch's example, for what a server's clients can read."""
+        return str(self).partition(": ")[0]
+
     def __str__(self) -> str:
         if self.mismatch:
             return self.mismatch

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from dinfer.errors import BackendError, InputError, TransientError, UnavailableError
+from dinfer.ir.dialects.files import read_model
+from dinfer.measure.tuning.accuracy import inaccuracy
 from dinfer.serving.gateway.monitoring.outline import outline_of
 from tests.measure.tuning.scripted import Script, ScriptedBench, chain_file, layout, verdicts
 
@@ -222,3 +224,10 @@ def test_progress_is_shown_as_a_bar_that_grows(chain, caplog):
     filled = [len(re.fullmatch(r"Tuning \[(#*)-*\] \w.*", line)[1]) for line in caplog.messages]
     assert 3 < len(filled) < 12
     assert filled == sorted(set(filled))
+
+
+def test_a_verdict_quotes_no_value_since_the_status_shows_it(chain):
+    right, wrong = ([{"t5": np.float32([value])}] for value in (4321, np.nan))
+    flaw = inaccuracy(read_model(chain), ["t5"], wrong, right, right, None)
+    assert "in 1 of 1 places" in flaw
+    assert "4321" not in flaw

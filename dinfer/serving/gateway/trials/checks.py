@@ -70,7 +70,7 @@ def _read(file: TensorFile, entry: str | None, info: TensorInfo) -> Array:
 
 def _in_words(found: Difference, allowed: Tolerance) -> str:
     if found.mismatch:
-        return found.mismatch.partition(": ")[0]  # an example follows
+        return found.unquoted
     count = f"{found.differing:,} of {found.elements:,} values are off"
     if found.steps is not None and allowed.steps is not None:
         return f"{count}, by up to {found}, where {allowed.steps} is allowed"
