@@ -4,6 +4,8 @@ import itertools
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,8 @@ import tritonclient.http
 from playwright.sync_api import expect
 
 import dinfer
+from dinfer import timers
+from dinfer.machine import available_cores
 from tests.end_to_end.test_repository import index, kill_worker, serving, until_index, workers
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.command import command
@@ -157,6 +161,48 @@ def test_instances_that_cannot_be_had_change_nothing(watched, tmp_path):
                 watched.client.load("m", replicas=replicas)
     (model,) = watched.client.status()["models"]
     assert (pids(watched, "m"), model["notes"]) == (before, [])
+
+
+def test_a_rollback_does_not_wait_behind_replicas_that_wait_for_a_node(watched, monkeypatch, shorten):
+    import ray
+
+    from dinfer.serving.coordinator.ray import actors
+
+    def notes():
+        return " ".join(watched.client.status()["models"][0]["notes"])
+
+    monkeypatch.setattr(actors, "cluster", lambda real=actors.cluster: replace(real(), may_grow=True))
+    own = f"resources: {{onnxruntime.CPU: {ray.cluster_resources()['CPU']}}}"
+    put(watched.folder, {"m/dinfer.yaml": own} | network("m", 1) | network("m", 2, version=2))
+    until_index(watched, "m", "2")
+    with ThreadPoolExecutor() as pool:
+        scaling = pool.submit(watched.client.load, "m", replicas=2, timeout=60)
+        wait_until(lambda: "--replicas 2" in notes())
+        watched.client.load("m", version=1, timeout=30)
+        assert (factor_of(watched, "m"), scaling.done()) == (1, False)
+        shorten(timers.NEW_NODE, 0.5)
+        with pytest.raises(dinfer.Error, match=r"not start"):
+            watched.client.load("m", replicas=3)
+        assert "scaled again" in str(scaling.exception())
+    assert ("--version 1" in notes(), "--replicas" in notes()) == (True, False)
+
+
+def test_replicas_that_are_added_share_the_cores_and_must_fit_in_memory(watched, monkeypatch):
+    from dinfer.serving.coordinator.ray import actors
+
+    put(watched.folder, network("m", 2))
+    until_index(watched, "m", "1")
+    watched.client.load("m", replicas=(1, 2))
+    (plan,) = watched.server._deployment._loop.wait(lambda desired, _: list(desired.plans.values()))
+    assert plan.stages[0].threads == max(available_cores() // 2, 1)
+
+    def small_but_growing(real=actors.cluster):
+        nodes = {key: replace(node, total={**node.total, "memory": 1}) for key, node in real().nodes.items()}
+        return replace(real(), nodes=nodes, may_grow=True)
+
+    monkeypatch.setattr(actors, "cluster", small_but_growing)
+    with pytest.raises(dinfer.Error, match="no room for 2 workers"):  # which would bring no node
+        watched.client.load("m", replicas=2)
 
 
 def test_ensembles_follow_their_steps_and_come_back_by_themselves(watched):
@@ -333,6 +379,7 @@ def test_the_next_coordinator_adopts_them_with_what_clients_have_loaded(tmp_path
             first.kill()
             first.wait()
             put(folder, network("net", 4, version=2))
+            shutil.rmtree(folder / "net/1")  # it goes on as it is
             with running(*line):
                 assert (pids(served, "double"), loaded(served)) == before
                 client.load("double", replicas="default")
@@ -340,6 +387,10 @@ def test_the_next_coordinator_adopts_them_with_what_clients_have_loaded(tmp_path
                 load.end()
                 assert (factor_of(served, "first"), factor_of(served, "second")) == (6, 9)
                 assert triton.get_model_config("net").config.max_batch_size == 7
+                with pytest.raises(dinfer.Error, match="its files no longer load"):
+                    client.load("net", replicas=2)
+                client.load("net", version="default")
+                assert factor_of(served, "second") == 16
 
 
 def test_scripts_run_on_a_standalone_worker_and_other_models_beside_it(tmp_path, ray_address):

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dinfer import timers
 from dinfer.backend.registry import BackendChoice
 from dinfer.compiler.planner import Plan
 from dinfer.errors import Error, UnavailableError, UsageError
 from dinfer.ir.graph.decoder import decoder_of
+from dinfer.machine import available_cores
 from dinfer.runtime.decoding.steps import as_steps
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.wiring import PartitionSpec, Wiring, wire
@@ -58,6 +58,7 @@ class Deployment:
         """Those that clients may be using, until the first catalogue is offered."""
         self._planned: dict[str, Planned] = {}
         self._pinned: Replicas | None = None
+        self._cores = None if on_a_cluster else available_cores()
         self._has_started, self._was_in_service = False, bool(snapshot)
         self._loop = ControlLoop(desired, observed, processes.perform, Autoscaler(not on_a_cluster).scale)
 
@@ -155,17 +156,19 @@ class Deployment:
     ) -> Sequence[int]:
         """Gives the replicas that each stage had room for. They are routed. A failure leaves nothing."""
         key = wiring.plan_id
-        planned = Planned(self._specs.stages(plan, wiring.name, specs, settings), self._specs.given)
+        cores = None if settings.threads else self._cores
+        planned = Planned(self._specs.stages(plan, wiring.name, specs, settings), self._specs.given, cores)
         stages, self._planned[key] = planned.pinned(self._pinned, self._processes.launcher), planned
         partitions = [
             [spec for part, spec in zip(plan.partitions, specs, strict=True) if part.stage == index]
             for index in range(len(stages))
         ]
 
-        # A model that serves must not stop because there is no longer room for all that a client once asked.
+        # No version waits for pinned replicas that the last one lacks too. They are added once it serves.
         may_fall_short = self._pinned is not None and key in self._adopted
         if self._pinned and not may_fall_short:
-            planned.check_memory(stages, self._processes.launcher.cluster((), patient=False))
+            planned.check_memory(stages, cluster := self._processes.launcher.cluster((), patient=False))
+            may_fall_short = cluster.may_grow
 
         def want_the_rest(desired: Desired, _: Observed) -> None:
             pairs = zip(desired.plans[key].stages, stages, strict=True)
@@ -175,7 +178,9 @@ class Deployment:
         def want(desired: Desired, observed: Observed) -> None:
             _end_reservations(desired, observed)
             own = _as_many_as_now(stages, wiring, observed)
-            own = [_with_least(stage, 1) for stage in own] if may_fall_short else own
+            if may_fall_short:
+                present = _replicas_serving(wiring.name, observed)
+                own = [_with_least(stage, min(stage.request.least, present)) for stage in own]
             if not decoder_of(plan.graph):  # whose caches can be rebuilt
                 own = _apart_from_sequences(own, wiring, observed)
             desired.plans[key] = PlanSpec(key, own, wiring, partitions, mark, settings.fallback)
@@ -196,25 +201,18 @@ class Deployment:
             self._loop.change(want_the_rest)
         return [stage.request.most for stage in planned.stages] if self._pinned else got
 
-    def scale(self, plan_ids: Sequence[str], replicas: Replicas | None) -> None:
-        """Until they have these replicas, or with None the planned ones. A failure changes nothing."""
-        if replicas and all(stage.standalone for key in plan_ids for stage in self._planned[key].stages):
+    def check_scalable(self, plan_ids: Sequence[str]) -> None:
+        if all(stage.standalone for key in plan_ids for stage in self._planned[key].stages):
             raise UsageError("It runs on standalone workers, so its replicas are those that --remote names.")
-        before = self._loop.wait(lambda desired, _: {key: desired.plans[key] for key in plan_ids})
-        try:
-            for key in plan_ids:  # in turn, so that the later ones can share the workers of the first
-                self._resize(key, self._planned[key].pinned(replicas, self._processes.launcher))
-        except Error:
-            self._loop.change(lambda desired, _: desired.plans.update(before))
-            raise
 
-    def _resize(self, plan_id: str, stages: Sequence[StageSpec]) -> None:
+    def scale(self, plan_id: str, replicas: Replicas | None) -> None:
+        """Begins to give it these replicas, or with None the planned ones. A failure changes nothing."""
+        stages = self._planned[plan_id].pinned(replicas, self._processes.launcher)
         choices = [stage.request.worker.choice for stage in stages if not stage.standalone]
         if not choices:
             return
         cluster = self._processes.launcher.cluster(choices, patient=True)
         self._planned[plan_id].check_memory(stages, cluster)
-        deadline = time.monotonic() + timers.NEW_NODE.seconds
 
         def want(desired: Desired, observed: Observed) -> bool:
             plan = observed.plans[plan_id]
@@ -222,17 +220,22 @@ class Deployment:
             plan.retry.reset()
             return True
 
-        def is_done(_: Desired, observed: Observed) -> bool | None:
-            if has_its_replicas(plan := observed.plans[plan_id]):
-                return True
-            if plan.error is not None:
-                raise plan.error
-            if time.monotonic() > deadline:
-                raise UnavailableError(f"The replicas have not started in {timers.NEW_NODE.seconds:.0f} s.")
-            return None
-
         self._loop.wait(want)  # unlike a change, it can raise
-        self._loop.wait(is_done)
+
+    def is_scaled(self, plan_id: str) -> bool:
+        """Raises an Error if one of the replicas that it lacks could not be added."""
+
+        def look(_: Desired, observed: Observed) -> bool:
+            if not (is_done := has_its_replicas(plan := observed.plans[plan_id])) and plan.error is not None:
+                raise plan.error
+            return is_done
+
+        return self._loop.wait(look)
+
+    @property
+    def adopted(self) -> dict[str, Wiring]:
+        """By plan id, what the last coordinator has left on offer. It is empty after the first offer."""
+        return {key: spec.wiring for key, spec in self._adopted.items() if spec.wiring}
 
     def remove(self, plan_id: str) -> None:
         """For a plan that has not been offered. If it took over from an adopted one, that goes on."""
@@ -349,6 +352,13 @@ def _end_reservations(desired: Desired, _: Observed) -> None:
 
 def _with_least(stage: StageSpec, least: int) -> StageSpec:
     return replace(stage, request=replace(stage.request, least=least, most=max(least, stage.request.most)))
+
+
+def _replicas_serving(name: str, observed: Observed) -> int:
+    """Those of the smallest stage of the model's latest plan on offer, or else one."""
+    offered = (plan for plan in reversed(observed.plans.values()) if plan.was_offered)
+    stages = next((plan.stages for plan in offered if plan.spec.name == name), ())
+    return min((sum(each.is_healthy for each in stage) for stage in stages), default=0) or 1
 
 
 def _apart_from_sequences(

@@ -127,8 +127,8 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         manager = ModelManager(repository, deployment, defaults, named, settings.watch)
         try:
             namespace.check_wanted()
-            earlier = snapshot.catalogue if gateway.allow_model_control else None
-            manager.load_all(isinstance(repository, SingleModel) or not changes, earlier or Catalogue())
+            earlier = snapshot.catalogue or Catalogue()
+            manager.load_all(isinstance(repository, SingleModel) or not changes, earlier)
         except BaseException:
             if deployment.is_left_running and not namespace.is_stopped:
                 logger.warning("%s", left_running(name))

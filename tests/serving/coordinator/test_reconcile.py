@@ -297,13 +297,13 @@ def test_links_grow_only_as_replicas_do_through_repairs_scaling_versions_and_res
     world.settle()
     world.serve(spec := world.plan("model", 2, 16))
     assert links() == [3] * 32
-    for count in range(17, 33):
+    for count in (17, 18, 64):
         world.scale(spec.id, 0, count)
         world.scale(spec.id, 1, count)
         world.run(5)
     world.settle()
     grown = links()
-    assert (len(grown), max(grown) <= 6) == (64, True)
+    assert (len(grown), max(grown) <= 6) == (128, True)
     world.restart_coordinator()
     world.run(10)
     assert links() == grown

@@ -138,8 +138,11 @@ def _overfilled(plan: PlanStatus, stages: Mapping[int, Sequence[Worker | WorkerS
 
 
 def _place_spare(plan: PlanStatus, observed: Observed) -> Action | None:
-    """One for which no node has room waits as a pending actor, which Ray's autoscaler sees."""
-    for index, stage in enumerate(plan.spec.stages):
+    """One for which no node has room waits as a pending actor, which Ray's autoscaler sees.
+
+    Stages grow in turn, or the first would take all the room, and link only to the few that the next has.
+    """
+    for index, stage in sorted(enumerate(plan.spec.stages), key=lambda each: len(plan.staying(each[0]))):
         have, before = len(plan.staying(index)), plan.stages[index - 1]
         if (
             have < stage.request.least

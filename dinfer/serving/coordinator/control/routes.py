@@ -33,11 +33,19 @@ def _partners(plan: PlanStatus, routed: Sequence[Sequence[str]]) -> dict[str, di
     partners: dict[str, dict[int, list[str]]] = {}
     for index, stage in enumerate(plan.stages):
         for later in (other for other in plan.spec.stages[index].neighbours if other > index):
-            for replica in stage:
-                staying = (each for each in replica.partners if later in each.stages and not each.is_leaving)
-                linked = sorted(each.routed.id for each in staying if each.routed)
-                if replica.routed and len(linked) < len(routed[later]):
-                    partners.setdefault(replica.routed.id, {})[later] = linked
+            linked = {
+                replica.routed.id: sorted(
+                    each.routed.id
+                    for each in replica.partners
+                    if each.routed and later in each.stages and not each.is_leaving
+                )
+                for replica in stage
+                if replica.routed
+            }
+            # All or none, since the router would favour a replica whose partners' load it did not add.
+            if any(len(own) < len(routed[later]) for own in linked.values()):
+                for key, own in linked.items():
+                    partners.setdefault(key, {})[later] = own
     return partners
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from queue import Empty
 from typing import Any
 
@@ -13,6 +14,7 @@ from dinfer.errors import (
     ForbiddenError,
     ModelError,
     NotFoundError,
+    UnavailableError,
     UsageError,
     as_error,
     brief,
@@ -23,26 +25,47 @@ from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models.manager import ModelManager, versions_in_words
 from dinfer.serving.coordinator.models.records import Demand, Record
 from dinfer.serving.coordinator.threads import in_background
+from dinfer.serving.gateway.catalogue import Replicas
 from dinfer.serving.gateway.outbox import Command, Commands
 from dinfer.serving.repository import Repository, Stamp
 from dinfer.serving.repository.dependencies import owner_of, with_steps
 
 logger = logging.getLogger(__name__)
 
+_SCALING_POLL_SECONDS = 0.1
+
+_Answer = Callable[[Error | None], None]
+
+
+@dataclass(eq=False)
+class _Scaling:
+    """A load whose client waits for its replicas. Other commands do not, since a node may take minutes."""
+
+    model: str
+    wanted: Replicas | None
+    earlier: Replicas | None
+    """The pin to go back to if they do not come."""
+    deadline: float
+    begun: set[str] = field(default_factory=set)
+    """The ids of the plans that have been told."""
+
 
 class ModelControl:
     def __init__(self, manager: ModelManager, repository: Repository, deployment: Deployment) -> None:
         self._manager, self._repository, self._deployment = manager, repository, deployment
         self._models = manager.models
+        self._scalings: dict[_Scaling, _Answer] = {}
 
     def keep_up(self, commands: Commands) -> None:
         """Obeys clients and follows the repository, until it is given None."""
         reported, due = "", time.monotonic() + timers.WATCH.seconds
         while True:
+            seconds = _SCALING_POLL_SECONDS if self._scalings else max(due - time.monotonic(), 0)
             with contextlib.suppress(Empty):
-                if (asked := commands.get(timeout=max(due - time.monotonic(), 0))) is None:
-                    return
+                if (asked := commands.get(timeout=seconds)) is None:
+                    break
                 self._obey(*asked)
+            self._follow_scalings()
             if time.monotonic() >= due:
                 try:
                     self._manager.scan()
@@ -51,19 +74,32 @@ class ModelControl:
                     if commands.empty() and brief(error) != reported:  # or the server may be stopping
                         logger.warning("%s", reported := brief(error))
                 due = time.monotonic() + timers.WATCH.seconds
+        for answer in self._scalings.values():
+            _tell(answer, UnavailableError("The server is stopping."))
 
-    def _obey(self, command: Command, answer: Callable[[Error | None], None]) -> None:
+    def _obey(self, command: Command, answer: _Answer) -> None:
         failure = None
         try:
-            if command.action == "load":
-                self._load(command.model, command.config, command.pins)
-            else:
+            if command.action == "unload":
                 self._unload(command.model, command.with_steps)
+            elif scaling := self._load(command.model, command.config, command.pins):
+                self._scalings[scaling] = answer
+                return
         except Exception as error:
             failure = as_error(error)
-        in_background("answer", lambda: _tell(answer, failure))  # its gateway may have frozen
+        _tell(answer, failure)
 
-    def _load(self, name: str, config: str, pins: Mapping[str, Any]) -> None:
+    def _follow_scalings(self) -> None:
+        for scaling in list(self._scalings):
+            try:
+                if self._advance(scaling):
+                    _tell(self._scalings.pop(scaling), None)
+            except Exception as error:
+                with contextlib.suppress(Error):  # the server is stopping
+                    self._manager.announce()
+                _tell(self._scalings.pop(scaling), as_error(error))
+
+    def _load(self, name: str, config: str, pins: Mapping[str, Any]) -> _Scaling | None:
         """A name is looked up among the repository's, and never made into a path."""
         is_served = name in self._models and bool(self._models[name].versions)
         # To scale a model must not release whatever has come to be in its folder.
@@ -74,11 +110,10 @@ class ModelControl:
             self._manager.enrol(found)
         with self._announcing(undo=bool(config or pins)):
             model = self._models[name]
-            model.pins = model.pins._replace(**pins)
+            earlier, model.pins = model.pins.replicas, model.pins._replace(**pins)
             if reads_files:
                 self._read(name, config, found, guards_ensembles="version" in pins)
-            if "replicas" in pins:
-                self._scale(name)
+            scaling = self._scale(name, earlier) if "replicas" in pins else None
             model.demand = Demand.REQUESTED
         for what, value in pins.items():
             action = (
@@ -87,6 +122,7 @@ class ModelControl:
                 else f"Pinned the {what} of {name} to {value}"
             )
             logger.info("%s.", action)
+        return scaling
 
     @contextlib.contextmanager
     def _announcing(self, undo: bool) -> Iterator[None]:
@@ -140,12 +176,49 @@ class ModelControl:
             if not (version and model.pins.version):
                 raise from_code(failure.code, failure.text)
 
-    def _scale(self, name: str) -> None:
+    def _scale(self, name: str, earlier: Replicas | None) -> _Scaling | None:
+        """It gives None if the replicas are there at once."""
         model = self._models[name]
-        if model.pins.replicas and (steps := self._models.steps_of(name, as_served=True)):
-            steps = list(dict.fromkeys(steps))
-            raise UsageError(f"{name} is an ensemble, and has no workers. Scale its steps: {listing(steps)}.")
-        self._deployment.scale([offer.plan_id for offer in model.offers], model.pins.replicas)
+        if not all(version.plans for version in model.versions.values()):
+            raise UsageError(f"{name} cannot be scaled, since its files no longer load. Load it first.")
+        if model.pins.replicas:
+            if steps := list(dict.fromkeys(self._models.steps_of(name, as_served=True))):
+                text = f"{name} is an ensemble, and has no workers. Scale its steps: {listing(steps)}."
+                raise UsageError(text)
+            self._deployment.check_scalable([offer.plan_id for offer in model.offers])
+        scaling = _Scaling(name, model.pins.replicas, earlier, time.monotonic() + timers.NEW_NODE.seconds)
+        if self._advance(scaling):
+            return None
+        # A count that was never reached is none to go back to.
+        scaling.earlier = next((each.earlier for each in self._scalings if each.model == name), earlier)
+        return scaling
+
+    def _advance(self, scaling: _Scaling) -> bool:
+        """Whether the versions that are now served have the replicas. A failure puts the earlier pin back."""
+        model = self._models.get(scaling.model)
+        if model is None or not model.versions or model.pins.replicas != scaling.wanted:
+            raise UnavailableError(
+                f"{scaling.model} was scaled again or unloaded before it had the replicas."
+            )
+        plan_ids = [offer.plan_id for offer in model.offers]
+        try:
+            for key in plan_ids:  # in turn, so that the later ones can share the workers of the first
+                if key not in scaling.begun:
+                    self._deployment.scale(key, scaling.wanted)
+                    scaling.begun.add(key)
+                if not self._deployment.is_scaled(key):
+                    if time.monotonic() < scaling.deadline:
+                        return False
+                    raise UnavailableError(
+                        f"The replicas have not started in {timers.NEW_NODE.seconds:.0f} s."
+                    )
+        except Error:
+            model.pins = model.pins._replace(replicas=scaling.earlier)
+            for key in plan_ids:
+                with contextlib.suppress(Error):
+                    self._deployment.scale(key, scaling.earlier)
+            raise
+        return True
 
     def _unload(self, name: str, with_its_steps: bool) -> None:
         models = self._models
@@ -162,6 +235,9 @@ class ModelControl:
         logger.info("Unloaded %s.", name)
 
 
-def _tell(answer: Callable[[Error | None], None], failure: Error | None) -> None:
-    with contextlib.suppress(Error):
-        answer(failure)
+def _tell(answer: _Answer, failure: Error | None) -> None:
+    def tell() -> None:
+        with contextlib.suppress(Error):
+            answer(failure)
+
+    in_background("answer", tell)  # its gateway may have frozen

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from dinfer.client.messages import UNLOADED
@@ -14,7 +14,7 @@ from dinfer.serving.coordinator.models.versions import Basis, Defaults, LoadedVe
 from dinfer.serving.gateway.catalogue import Absence, Catalogue, Offer, Pins
 from dinfer.serving.gateway.trials.runner import AbsentCallee
 from dinfer.serving.repository import Entry, Repository, Stamp, Version
-from dinfer.serving.repository.dependencies import with_steps
+from dinfer.serving.repository.dependencies import owner_of, with_steps
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class ModelManager:
         self.models = Records()
         self._last_scan: Mapping[str, Stamp] = {}
         self._watch, self._started = watch, False
+        self._earlier: Sequence[Offer] = ()  # at the start, those of the last coordinator
         self._is_stale = False  # whether the catalogue lacks a change
         self._held_back: list[Error] | None = None  # failures that may be raised, and so are not yet logged
         self._callers: set[str] | None = set()  # at the start, those whose trials need a later model
@@ -50,7 +51,7 @@ class ModelManager:
         """What clients have had an `earlier` coordinator do still holds."""
         found = self._last_scan = self._repository.scan()
         self.enrol(found)
-        configs = {}
+        configs, self._earlier = {}, earlier.offers
         for name, stamp in found.items():
             model = self.models[name]
             model.vouched = stamp
@@ -66,7 +67,9 @@ class ModelManager:
         self.check_ensembles()
         self._load_callers(found)
         errors, self._held_back = self._held_back or [], None
-        if need_one and not any(x.versions for x in self.models.values() if x.demand is not Demand.STEP):
+        self._earlier = ()
+        named = (model for model in self.models.values() if model.demand is not Demand.STEP)
+        if need_one and not any(version.plans for model in named for version in model.versions.values()):
             raise errors[0] if errors else ModelError("None of the folder's models can be loaded.")
         for error in errors:
             logger.warning("Another version is served: %s", error)
@@ -148,6 +151,8 @@ class ModelManager:
                 model.ensemble = entry
             else:
                 self._choose_versions(model, entry)
+        if model.failures and not model.versions:
+            self._take_over(name)
         may_pass = any(failure.code == UnavailableError.code for failure in model.failures.values())
         if stamp != model.stamp or not may_pass:
             model.retry.reset()
@@ -155,6 +160,16 @@ class ModelManager:
             model.retry.fail(time.monotonic())
         model.stamp, self._is_stale = stamp, True
         return model
+
+    def _take_over(self, name: str) -> None:
+        """The versions that the last coordinator served go on, as they would have under it."""
+        model, wirings, offers = self.models[name], self._deployment.adopted, dict[str, list[Offer]]()
+        for offer in self._earlier:
+            wiring = wirings[offer.plan_id]
+            if owner_of(wiring.name, self.models) == name and not offer.policy.steps:
+                notes = tuple(note for note in offer.notes if note not in _pin_notes(model.pins))
+                offers.setdefault(wiring.version, []).append(replace(offer, notes=notes))
+        model.versions = {number: self._loader.take_over(own) for number, own in offers.items()}
 
     def check_ensembles(self) -> None:
         """Against their steps' models as those now are. A version that no longer fits them is withdrawn."""
@@ -218,7 +233,7 @@ class ModelManager:
 
     def _names_served(self, but_for: str) -> set[str]:
         others = (model for name, model in self.models.items() if name != but_for)
-        return {name for model in others for version in model.versions.values() for name in version.plans}
+        return {name for model in others for each in model.versions.values() for name in each.interfaces}
 
     def _record(self, name: str, version: str, problem: Exception, tried: Basis | None) -> None:
         error = as_error(problem)
@@ -257,10 +272,13 @@ def versions_in_words(entry: Entry) -> str:
     return ", ".join(numbers if len(numbers) <= 20 else ["...", *numbers[-20:]])
 
 
-def _with_notes(offer: Offer, pins: Pins) -> Offer:
-    notes = [
+def _pin_notes(pins: Pins) -> list[str]:
+    return [
         f"Pinned to {flag} {value}, until `dinfer load` is given {flag} default."
         for flag, value in (("--version", pins.version), ("--replicas", pins.replicas))
         if value is not None
     ]
-    return replace(offer, notes=(*notes, *offer.notes)) if notes else offer
+
+
+def _with_notes(offer: Offer, pins: Pins) -> Offer:
+    return replace(offer, notes=(*notes, *offer.notes)) if (notes := _pin_notes(pins)) else offer

@@ -19,6 +19,7 @@ from dinfer.options.declaring import declared
 from dinfer.options.model import GenerationOptions
 from dinfer.runtime.load_settings import LoadSettings
 from dinfer.runtime.signature import Signature, lacks_batch_dimension
+from dinfer.runtime.wire.generated.inference_pb2 import ModelConfig
 from dinfer.runtime.wiring import Wiring
 from dinfer.serving.coordinator.deployment import Deployment
 from dinfer.serving.coordinator.models import decoders
@@ -39,6 +40,7 @@ from dinfer.serving.repository.triton_config import TRITON_CONFIG
 
 logger = logging.getLogger(__name__)
 
+_TAKEN_OVER = "Its files no longer load, so a worker that it loses cannot be replaced."
 _OPEN_IN_A_SAVED_PLAN = (
     "threads",
     "replicas",
@@ -72,7 +74,7 @@ class Basis(NamedTuple):
 class LoadedVersion:
     basis: Basis
     plans: Mapping[str, Plan]
-    """By the name that each signature is served under, as is the next."""
+    """By the name that each signature is served under, as is the next. One from `take_over` has none."""
     interfaces: Mapping[str, Interface]
     offers: Sequence[Offer]
 
@@ -105,6 +107,17 @@ class VersionLoader:
         interface = _interface(wiring, offer, most, steps)
         loaded = LoadedVersion(basis, {entry.name: plan}, {entry.name: interface}, [offer])
         return _with_origin(loaded, program_sha256(plan.graph), began)
+
+    def take_over(self, offers: Sequence[Offer]) -> LoadedVersion:
+        """One that the last coordinator has left serving, as it is. No worker can be given it again."""
+        interfaces, wirings = {}, self._deployment.adopted
+        for offer in offers:
+            wiring = wirings[offer.plan_id]
+            config = ModelConfig.FromString(offer.contract.config if offer.contract else b"")
+            wiring = replace(wiring, stateful=False) if offer.generation else wiring
+            interfaces[wiring.name] = _interface(wiring, offer, config.max_batch_size)
+        noted = [replace(each, notes=tuple(dict.fromkeys((*each.notes, _TAKEN_OVER)))) for each in offers]
+        return LoadedVersion(Basis(frozenset(), Configuration(), ()), {}, interfaces, noted)
 
     def _load_file(
         self, entry: Entry, version: Version, graphs: Mapping[str, Graph], basis: Basis

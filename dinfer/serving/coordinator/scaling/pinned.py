@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from dinfer.compiler.planner.place import size_for_one_machine
 from dinfer.errors import UnavailableError
 from dinfer.formatting import counted, format_bytes
 from dinfer.serving.coordinator.control.decisions import Fail
@@ -24,6 +25,8 @@ class Planned(NamedTuple):
     stages: Sequence[StageSpec]
     resources: Mapping[str, Resources]
     """The user's, by backend."""
+    cores: int | None
+    """Those that its workers share, if they are on one machine and the user has not set their threads."""
 
     def pinned(self, replicas: Replicas | None, launcher: Launcher) -> Sequence[StageSpec]:
         if replicas is None:
@@ -36,6 +39,9 @@ class Planned(NamedTuple):
                     is_open = CPU not in self.resources.get(choice.name, {})
                     scaling = Scaling(*replicas, traits.concurrency, is_open)
                 stage = replace(_with_count(stage, replicas.least), scaling=scaling)
+                if self.cores:
+                    share = size_for_one_machine(len(self.stages), self.cores, replicas.most, None)
+                    stage = replace(stage, threads=min(stage.threads, share.threads))
             stages.append(stage)
         return stages
 
@@ -47,7 +53,8 @@ class Planned(NamedTuple):
         is_more = any(
             new.request.least > old.request.most for new, old in zip(stages, self.stages, strict=True)
         )
-        if is_more and not cluster.may_grow and needed > present:
+        gets_nodes = cluster.may_grow and all(each.worker.resources for each in requests)
+        if is_more and not gets_nodes and needed > present:
             raise UnavailableError(
                 f"There is no room for {counted(sum(each.least for each in requests), 'worker')}: they need "
                 f"about {format_bytes(needed)} of memory, and this Ray has {format_bytes(present)} in all."
