@@ -1,8 +1,10 @@
 """Word that a worker's or a gateway's process is to end soon."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from dinfer import timers
@@ -34,8 +36,23 @@ class Notices:
 
     def __init__(self, leave: Callable[[Notice], None]) -> None:
         self._leave, self._first = leave, threading.Lock()
-        signal.signal(signal.SIGTERM, lambda *_: self.give(notice_of("it got SIGTERM")))
+        _handle_sigterm(lambda *_: self.give(notice_of("it got SIGTERM")))
 
     def give(self, notice: Notice) -> None:
         if self._first.acquire(blocking=False):
             threading.Thread(target=self._leave, args=(notice,), name="dinfer-leave", daemon=True).start()
+
+
+def _handle_sigterm(handler: Callable[..., None]) -> None:
+    """In this process alone: a child that a model forks must end when it is terminated."""
+
+    def restore() -> None:
+        if signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    # Python would forget one that reached the child before `restore`.
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.signal(signal.SIGTERM, handler)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

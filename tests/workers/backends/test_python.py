@@ -83,6 +83,15 @@ class TritonPythonModel:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             return pool.apply_async(own_name).get(30)
 
+    def terminate_children(self, x):
+        forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=(10,))
+        forked.start()
+        forked.terminate()
+        forked.join()
+        with subprocess.Popen(["sleep", "10"]) as command:
+            command.terminate()
+        return forked.exitcode, command.returncode
+
     def start_a_child(self, x):
         return subprocess.Popen(["sleep", "100"]).pid
 
@@ -300,6 +309,9 @@ class Anywhere:
 
     def test_a_process_that_it_spawns_can_import_it(self, served):
         assert served.ask("spawn") == "plain"
+
+    def test_it_can_terminate_its_children(self, served):
+        assert served.ask("terminate_children") == [-signal.SIGTERM] * 2
 
     def test_it_has_no_arguments_and_no_input(self, served):
         assert served.ask("as_a_command") == [[], ""]
