@@ -7,17 +7,18 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node, state
+from ray._private.state import state
 from ray._private.worker import _connect_or_shutdown_lock, global_worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dinfer.errors import Error, UnavailableError, UsageError, brief
 from dinfer.machine import full_disk
-from dinfer.runtime.wire.address import join_address, split_address
+from dinfer.runtime.wire.address import is_loopback, join_address, split_address
 from dinfer.serving.coordinator.placement.resources import (
     CPU,
     GPU,
@@ -28,6 +29,7 @@ from dinfer.serving.coordinator.placement.resources import (
     in_words,
 )
 from dinfer.serving.coordinator.ray import portable
+from dinfer.serving.coordinator.threads import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -203,10 +205,14 @@ def find(name: str, namespace: str) -> Any:
         return None
 
 
-@through_head()
 def cluster() -> Cluster:
-    nodes, free = [node for node in ray.nodes() if node["Alive"]], available_resources_per_node()
-    draining = state.get_draining_nodes()
+    """It is asked all the time, so a head may well be lost between a question and its answer."""
+    check_head()
+    tables: Future[Any] = Future()
+    in_background("nodes", lambda: _read_nodes(tables))
+    while not wait([tables], _HEAD_SECONDS).done:
+        check_head()
+    nodes, free, draining = tables.result()
     return Cluster(
         {
             node["NodeID"]: Node(
@@ -220,6 +226,20 @@ def cluster() -> Cluster:
         any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes),
         own=own_node(),
     )
+
+
+def _read_nodes(tables: Future[Any]) -> None:
+    """Only an embedded Ray is locked meanwhile: its head ends with a shutdown, and never comes back."""
+    try:
+        with connected():
+            is_embedded = is_loopback(ray.util.get_node_ip_address())
+        with connected() if is_embedded else contextlib.nullcontext():
+            nodes = [node for node in state.node_table() if node["Alive"]]
+            tables.set_result((nodes, state.available_resources_per_node(), state.get_draining_nodes()))
+    except ray.exceptions.RaySystemError:
+        tables.set_exception(UnavailableError("Ray has been shut down."))
+    except Exception as error:
+        tables.set_exception(error)
 
 
 @connected()
