@@ -99,8 +99,8 @@ def test_no_request_fails_and_the_coordinators_take_everything_up_again(hosts, m
         np.testing.assert_array_equal(clients[number % 2].infer("model", {"x": x}, timeout=30)["y"], -2 * x)
 
     with contextlib.ExitStack() as stack:
-        on_head = hosts[0], "first", 7001, 2, "--detach"
-        starts = on_head, (hosts[1], "second", 7002), (hosts[1], "third", 7003, 1)
+        on_head = "first", 7001, 2, "--detach"
+        starts = (hosts[0], *on_head), (hosts[1], "second", 7002), (hosts[1], "third", 7003, 1)
         with ThreadPoolExecutor() as pool:
             _, elsewhere, stopped = pool.map(lambda start: serving(*start), starts)
         clients = first, second = connect(7001), connect(7002)
@@ -118,7 +118,7 @@ def test_no_request_fails_and_the_coordinators_take_everything_up_again(hosts, m
             while time.monotonic() < due:
                 load.goes_on()
         hosts.start_head()
-        assert "Adopting 1 worker and 1 gateway" in serving(*on_head).log()
+        assert "Adopting 1 worker and 1 gateway" in serving(hosts[0], *on_head).log()
         for client, worker in zip(clients, lost, strict=True):
             wait_for_replacement(client, worker)
         assert before - workers(first) - workers(second) == set(lost)
