@@ -178,7 +178,8 @@ def has_lost_node() -> bool:
     """Whether this node's raylet has ended, which Ray lets a program outlive."""
     try:
         with connected():
-            address = global_worker.node.node_ip_address, global_worker.node.node_manager_port
+            node: Any = global_worker.node
+            address = node.node_ip_address, node.node_manager_port
         socket.create_connection(address, _HEAD_SECONDS).close()
     except (UnavailableError, OSError) as error:
         return isinstance(error, ConnectionRefusedError)
