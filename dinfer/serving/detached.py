@@ -54,7 +54,6 @@ def serve_detached(model: str, arguments: Mapping[str, Any], most_plans: int) ->
         from dinfer.serving.coordinator.ray.gateways import log_again
         from dinfer.serving.coordinator.ray.node_probe import GATEWAY, NodeProbe
         from dinfer.serving.coordinator.ray.removal import remove
-        from dinfer.serving.coordinator.recovery.snapshot import left_running
 
         name = directory.deployment_name(arguments["deployment"], arguments["name"] or stem_of(model))
         if directory.has_coordinator(name):
@@ -78,7 +77,7 @@ def serve_detached(model: str, arguments: Mapping[str, Any], most_plans: int) ->
         except BaseException:  # Ctrl-C, or it has crashed
             if adopting:
                 actors.kill(actor)
-                logger.warning("%s", left_running(name))
+                logger.warning("%s", directory.left_running(name))
             else:
                 with contextlib.suppress(NotFoundError):
                     remove(name)

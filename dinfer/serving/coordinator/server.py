@@ -23,7 +23,6 @@ from dinfer.serving.coordinator.models.versions import Defaults
 from dinfer.serving.coordinator.processes import Processes
 from dinfer.serving.coordinator.ray.embedded import import_ray
 from dinfer.serving.coordinator.ray.session import EMBEDDED, is_running, ray_address, ray_session
-from dinfer.serving.coordinator.recovery.snapshot import left_running
 from dinfer.serving.coordinator.settings import ServerSettings
 from dinfer.serving.coordinator.standalone import open_remotes
 from dinfer.serving.coordinator.threads import in_background
@@ -98,7 +97,7 @@ def start_server(model: ModelSource, settings: ServerSettings) -> Server:
         # Left until now, Ray is imported after a wrong file is reported, and while an embedded one starts.
         import_ray()
         from dinfer.serving.coordinator.ray.actors import import_classes
-        from dinfer.serving.coordinator.ray.directory import deployment_name
+        from dinfer.serving.coordinator.ray.directory import deployment_name, left_running
         from dinfer.serving.coordinator.ray.gateways import RayGateways
         from dinfer.serving.coordinator.ray.launcher import RayLauncher
         from dinfer.serving.coordinator.ray.namespace import Namespace

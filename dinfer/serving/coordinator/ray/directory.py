@@ -79,3 +79,7 @@ def already_running(name: str) -> Error:
         f"The deployment {name!r} is running already. Remove it with `dinfer stop {name}`, "
         "or give another name to --deployment."
     )
+
+
+def left_running(name: str | None) -> str:
+    return f"The deployment {name!r} goes on with no coordinator. `dinfer stop {name}` removes it."

@@ -17,7 +17,6 @@ from dinfer.serving.coordinator.ray import actors, directory, portable
 from dinfer.serving.coordinator.ray.actors import COORDINATOR, WORKER
 from dinfer.serving.coordinator.ray.directory import NAME_LOCK, NAMESPACE
 from dinfer.serving.coordinator.ray.node_probe import NodeProbe
-from dinfer.serving.coordinator.recovery.snapshot import left_running
 from dinfer.serving.coordinator.threads import in_background
 
 logger = logging.getLogger(__name__)
@@ -84,7 +83,7 @@ class Namespace:
                 self.is_stopped = actors.was_killed(error)  # `remove` has lost patience
                 if not self.is_stopped and actors.has_lost_node():
                     # Another coordinator may now take the name. An orderly end would remove the deployment.
-                    logger.error("This node has left its Ray. %s", left_running(self.name))
+                    logger.error("This node has left its Ray. %s", directory.left_running(self.name))
                     os._exit(1)
         if self.is_stopped:
             self.nodes.abandoned.set()

@@ -21,7 +21,3 @@ class Snapshot:
 
     def __bool__(self) -> bool:
         return bool(self.workers or self.gateways)
-
-
-def left_running(name: str | None) -> str:
-    return f"The deployment {name!r} goes on with no coordinator. `dinfer stop {name}` removes it."
