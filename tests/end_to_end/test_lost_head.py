@@ -71,7 +71,7 @@ def workers(client):
 
 
 def kill_one(hosts, client, name):
-    ((_, pid),) = (worker for worker in workers(client) if worker[0] == name)
+    pid = min(pid for host, pid in workers(client) if host == name)
     next(host for host in hosts if host.name == name).kill(pid)
     return name, pid
 
@@ -108,10 +108,10 @@ def test_no_request_fails_and_the_coordinators_take_everything_up_again(hosts, m
         gateways = [client.status()["gateway"]["pid"] for client in clients]
         before = workers(first) | workers(second)
         with impatient_program(hosts[1], hosts.ray) as impatient, hosts.losing(hosts[0]):
+            stopped.inner.terminate()  # before it has noticed
             due = time.monotonic() + 90 * IS_THOROUGH
             wait_until(lambda: "head at 198.18.0.1:6379 does not answer" in elsewhere.log())
             lost = [kill_one(hosts, client, "h2") for client in clients]
-            stopped.inner.terminate()
             assert stopped.wait(60) == 0
             wait_until(lambda: "Lost the" in elsewhere.log())
             assert impatient.wait(60) != 0

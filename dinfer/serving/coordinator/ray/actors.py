@@ -333,6 +333,9 @@ def kill(actor: Any) -> None:
     with contextlib.suppress(UnavailableError):
         with connected():
             ray.kill(actor)
+        if not _head_is_away.locked():
+            with contextlib.suppress(HeadAway):  # it may have gone since the last look
+                check_head()
         if _head_is_away.locked():
             result(submit(actor, "__ray_terminate__"), "an actor", _TERMINATE_SECONDS)
 
