@@ -127,6 +127,7 @@ def _worker(worker: StatusReply.Worker) -> dict[str, Any]:
         "queued": info.queued,
         "sequences": info.live_sequences,
         "weight_bytes_received": info.weight_bytes_received,
+        "weight_bytes_fetched": info.weight_bytes_fetched,
         "live_handles": info.live_handles,
         "handles_sent": {
             way: info.handles_sent[way] for way in ("inline", "shared_memory", "stream", "kept", "passed_on")

@@ -119,9 +119,9 @@ def test_many_replicas_share_weights_and_few_links_and_answer_with_none(ray_addr
     with dinfer.serve(path, stages=2, replicas=4) as server, dinfer.Client(server.address) as client:
         check(client)
         workers = list(server._deployment._processes.clients.values())
-        infos = [worker.describe() for worker in workers]
-        assert [info.weight_bytes_received >> 20 for info in infos] == [1] * 8
-        assert sum(info.weight_bytes_fetched >> 20 for info in infos) >= 4  # all but two of each stage
+        infos = client.status()["workers"]
+        assert [info["weight_bytes_received"] >> 20 for info in infos] == [1] * 8
+        assert sum(info["weight_bytes_fetched"] >> 20 for info in infos) >= 4  # all but two of each stage
         wait_until(lambda: links_among(client.status()["workers"]) == [3] * 8)
         for worker in workers:
             worker.forget(other.address for other in workers)
