@@ -85,6 +85,9 @@ def test_versions_have_their_hash_their_events_and_their_counts_after_they_go(sh
     assert load("--version 1") == "Rolled m back from version 2 to 1."
     assert (model(client, "m")["succeeded"], model(client, "m", "removed")["version"]) == (1, "2")
     assert command(f"status --check -u {server.address}").status == 0
+    client.unload("m")
+    client.load("m")
+    assert model(client, "m")["succeeded"] == 0
 
 
 def test_a_model_is_failing_by_its_own_faults_or_if_it_answers_nothing_and_no_value_is_shown(

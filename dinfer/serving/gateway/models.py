@@ -96,6 +96,10 @@ class Models:
 
     def update(self, catalogue: Catalogue) -> None:
         by_version = {(served.wiring.name, served.wiring.version): served for served in self}
+        # A model that comes back after an unload counts from zero, as on Triton.
+        arriving = {self._routing.table.plans[offer.plan_id].wiring.name for offer in catalogue.offers}
+        arriving -= {name for name, _ in by_version}
+        self._removed = {key: each for key, each in self._removed.items() if key[0] not in arriving}
         offered = [
             known
             if (known := self._served.get(o.plan_id)) and (known.offer is o or known.offer == o)
