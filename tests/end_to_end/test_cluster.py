@@ -46,6 +46,8 @@ def hosts():
             hosts[2].hide(path)
         hosts[2].env["PYTHONPATH"] = ""
         assert hosts[2].run(DINFER, "--version", check=False).returncode
+        # Or Ray gives up a host that is cut off for half a minute, as on a busy machine it may be.
+        hosts[0].env["RAY_health_check_failure_threshold"] = "100"
         hosts.ray = hosts.form_ray(hosts[:3])
         for host in (hosts[0], hosts[3]):
             host.env |= {"DINFER_TOKEN": TOKEN, "DINFER_CONTROL_TOKEN": "only-for-workers"}

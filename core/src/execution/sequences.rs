@@ -368,7 +368,9 @@ impl<T> Turn<T> {
     /// For each stage, the healthy host that has the fewest sequences, unless the job names a replica.
     fn choose_route(&self, plan: &Plan, placement: &Placement) -> Result<Replicas> {
         let (executor, state) = (&self.sequences.executor, &mut *self.sequences.state.lock());
-        let rank = |host: &&Name| (!executor.is_healthy(host), state.by_host.get(*host).copied());
+        let rank = |host: &&Name| {
+            (!executor.links().contains(host), !executor.is_healthy(host), state.by_host.get(*host).copied())
+        };
         let best = |hosts: &Vec<Name>| {
             let named = if let Placement::Nth(place) = placement { hosts.get(*place) } else { None };
             named.or_else(|| hosts.iter().min_by_key(rank)).into_iter().cloned().collect()

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use dinfer_core::error::{Code, Error, Result};
 use dinfer_core::execution::caller::Caller;
 use dinfer_core::execution::executor::Options;
-use dinfer_core::execution::message::{Execute, Link, Message, Payload, Request, RequestId, SequenceStep};
+use dinfer_core::execution::message::{
+    Event, Execute, Link, Message, Payload, Request, RequestId, SequenceStep,
+};
 use dinfer_core::execution::plan::Plan;
 use dinfer_core::execution::sequences::{Limits, SequenceId, Sequences, Start, Step, Turn};
 use dinfer_core::tasks;
@@ -128,6 +130,15 @@ fn a_sequence_never_goes_on_without_its_state() {
     assert!(model.step(0, Start::No, 2).unwrap_err().text.contains("is lost, since its worker failed"));
     assert!(model.step(1, Start::No, 2).unwrap_err().text.contains("is gone from partition 0"));
     assert_eq!(model.step(2, Start::No, 2).unwrap(), 12);
+}
+
+#[test]
+fn a_new_sequence_goes_to_a_host_in_trouble_before_one_that_is_lost() {
+    let model = Folding::new(2, 9);
+    model.rig.lose(0);
+    let notice = Message::notice(Event::AvoidMe, &model.rig.ids[1], RequestId::default());
+    model.rig.executor.send(notice);
+    assert_eq!(model.step(7, Start::Yes, 1).unwrap(), 1);
 }
 
 #[test]

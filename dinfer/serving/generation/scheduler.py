@@ -6,6 +6,7 @@ There is a group for each of the plan's workers, so different groups are in diff
 import logging
 import random
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 # A stream fails once so many of its own steps have, with no new token between them.
 _MOST_LOSSES = 4
 _MOST_FAILURES = 2
+# A dead worker's neighbours may notice before the gateway does, and a replay at once would lose it again.
+_LOSS_PAUSE_SECONDS = 0.1
 
 
 class Sampling(NamedTuple):
@@ -213,6 +216,8 @@ class _Group:
                 self._end(slot, error)
         if self._streams:
             logger.warning("Replaying %d streams, whose cache is lost: %s", len(self._streams), error)
+            if isinstance(error, UnavailableError):
+                time.sleep(_LOSS_PAUSE_SECONDS)
 
     def _end(self, slot: int, error: Error | None) -> None:
         if slot in self._rows:  # the last takes its row, so that workers move only one cache
