@@ -1,7 +1,7 @@
 """Ray's head is lost with its whole host, and a new one takes its state from Redis.
 
-With DINFER_EFFORT above 1 it stays away for 90 s, which is longer than Ray waits by default, and one node
-has no dinfer, so that its code comes through Redis.
+It stays away for 90 s, which is longer than Ray waits by default. One node has no dinfer, so that its code
+comes through Redis. tests/kubernetes has a shorter form, which always runs.
 """
 
 import contextlib
@@ -26,7 +26,10 @@ from tests.support.processes import DINFER, wait_until
 CHAIN = "(float[n] x) => (float[n] y) { a = Neg(x) y = Add(a, a) }"
 TOKEN = "open-sesame"
 PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"
-IS_THOROUGH = int(os.environ.get("DINFER_EFFORT", "1")) > 1
+
+pytestmark = pytest.mark.skipif(
+    int(os.environ.get("DINFER_EFFORT", "1")) < 2, reason="it takes minutes, so it needs DINFER_EFFORT=2"
+)
 
 
 @pytest.fixture
@@ -34,10 +37,9 @@ def hosts():
     """As docs/cluster.md says to start them."""
     redis, password = redis_server(), secrets.token_hex(16)
     with isolated_hosts(3) as hosts:
-        if IS_THOROUGH:
-            for path in Path(sysconfig.get_path("purelib")).glob("*dinfer*"):
-                hosts[2].hide(path)
-            hosts[2].env["PYTHONPATH"] = ""
+        for path in Path(sysconfig.get_path("purelib")).glob("*dinfer*"):
+            hosts[2].hide(path)
+        hosts[2].env["PYTHONPATH"] = ""
         shared = ray_environment(hosts.shared) | {"DINFER_TOKEN": TOKEN}
         for host in hosts:
             host.env |= shared
@@ -109,7 +111,7 @@ def test_no_request_fails_and_the_coordinators_take_everything_up_again(hosts, m
         before = workers(first) | workers(second)
         with impatient_program(hosts[1], hosts.ray) as impatient, hosts.losing(hosts[0]):
             stopped.inner.terminate()  # before it has noticed
-            due = time.monotonic() + 90 * IS_THOROUGH
+            due = time.monotonic() + 90
             wait_until(lambda: "head at 198.18.0.1:6379 does not answer" in elsewhere.log())
             lost = [kill_one(hosts, client, "h2") for client in clients]
             assert stopped.wait(60) == 0

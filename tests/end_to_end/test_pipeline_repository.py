@@ -164,15 +164,14 @@ def test_instances_that_cannot_be_had_change_nothing(watched, tmp_path):
 
 
 def test_a_rollback_does_not_wait_behind_replicas_that_wait_for_a_node(watched, monkeypatch, shorten):
-    import ray
-
     from dinfer.serving.coordinator.ray import actors
 
     def notes():
         return " ".join(watched.client.status()["models"][0]["notes"])
 
     monkeypatch.setattr(actors, "cluster", lambda real=actors.cluster: replace(real(), may_grow=True))
-    own = f"resources: {{onnxruntime.CPU: {ray.cluster_resources()['CPU']}}}"
+    # Not the CPUs, which its idle worker would keep from this file's other server.
+    own = json.dumps({"resources": {"onnxruntime.node:__internal_head__": 1}})
     put(watched.folder, {"m/dinfer.yaml": own} | network("m", 1) | network("m", 2, version=2))
     until_index(watched, "m", "2")
     with ThreadPoolExecutor() as pool:
