@@ -176,7 +176,8 @@ impl PyExecutor {
             "trial" => Retry::Trial,
             _ => Retry::Never,
         };
-        let placement = Placement::Nth(replica);
+        // Sequences are spread over the replicas, and each then stays on its own.
+        let placement = if sequence.is_empty() { Placement::Nth(replica) } else { Placement::Any };
         let options =
             Options { retry, placement, traced, layers, caller: Some(caller.clone()), ..Options::default() };
         let wanted = outputs
