@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from dinfer.errors import Error
 from dinfer.ir.graph import Array
@@ -14,8 +14,6 @@ from dinfer.runtime.wiring import Wiring
 from dinfer.serving.gateway.catalogue import Offer
 from dinfer.serving.gateway.ports import Port
 from dinfer.serving.gateway.settings import GatewaySettings
-
-_Address: TypeAlias = tuple[str, int]
 
 LATENCY_BOUNDS_NS: list[int]
 
@@ -224,25 +222,25 @@ class HttpCall:
     def fail(self, error: Error) -> None: ...
 
 class Server:
-    """Each `serve_` gives the port that it got. `on_call` must return at once."""
+    """Each `serve_` duplicates the descriptor of a listening socket. `on_call` must return at once."""
 
     def __init__(
         self, token: str | None, control_token: str | None, max_message_bytes: int, patience: float
     ) -> None: ...
     def serve_clients(
-        self, address: _Address, tls: Tls | None, on_call: Callable[[Call], None], gateway: Gateway | None
-    ) -> int: ...
+        self, socket: int, tls: Tls | None, on_call: Callable[[Call], None], gateway: Gateway | None
+    ) -> None: ...
     def serve_peers(
-        self, address: _Address, tls: Tls | None, on_call: Callable[[Call], None], mesh: Mesh
-    ) -> int: ...
+        self, socket: int, tls: Tls | None, on_call: Callable[[Call], None], mesh: Mesh
+    ) -> None: ...
     def serve_http(
         self,
-        address: _Address,
+        socket: int,
         tls: Tls | None,
         on_call: Callable[[HttpCall], None],
         gateway: Gateway,
         routes: Sequence[tuple[str, str, str]],
-    ) -> int: ...
+    ) -> None: ...
     def limit_age(self, seconds: float) -> None: ...
     def set_accepting(self, is_accepting: bool) -> None: ...
     def leave(self, grace: float) -> Future[None]:

@@ -18,6 +18,7 @@ class Notice(NamedTuple):
     """For so long it may go on as before, while another takes over."""
     drain_seconds: float
     """It then has so long to finish its requests."""
+    node_stays: bool = True
 
 
 def notice_of(reason: str, seconds: float | None = None) -> Notice:

@@ -1,9 +1,13 @@
 """What a gateway and a worker that get SIGTERM wait for."""
 
+import json
+from urllib.request import urlopen
+
 import grpc
 import numpy as np
 import psutil
 import pytest
+import tritonclient.grpc as triton
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
@@ -11,6 +15,7 @@ import dinfer
 from dinfer import timers
 from tests.runtime.test_state import accumulator
 from tests.runtime.wire.test_grpc_port import connections_to
+from tests.support.load import steady_load
 from tests.support.models import tflite_file
 from tests.support.processes import is_alive, running, wait_until
 
@@ -49,3 +54,18 @@ def test_an_open_sequence_keeps_its_connection_its_worker_and_its_gateway(tmp_pa
             first = HealthStub(channel).Check(HealthCheckRequest(), timeout=60, wait_for_ready=True)
             assert first.status == HealthCheckResponse.SERVING
         assert "Lost" not in log.read_text()
+
+        # The only gateway: a port that was closed for a moment would fail these, which try only once.
+        def ask_and_check(number):
+            x = triton.InferInput("x", [1], "FP32").set_data_from_numpy(np.float32([1]))
+            once = {"sequence_id": number + 1, "sequence_start": True, "sequence_end": True}
+            with triton.InferenceServerClient(server.address) as new:
+                assert (kept, new)[number % 2].infer("sum", [x], **once).as_numpy("y") == 7**2
+            with urlopen(f"http://{http}/v2/models/sum", timeout=20) as answer:
+                assert json.load(answer)["name"] == "sum"
+
+        http = server.ready["http_address"]
+        second = psutil.Process(client.status()["gateway"]["pid"])
+        with triton.InferenceServerClient(server.address) as kept, steady_load(ask_and_check):
+            second.terminate()
+            wait_until(lambda: not is_alive(second), 60)

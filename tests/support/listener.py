@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import grpc
 
 from dinfer import _core
+from dinfer.runtime.wire.address import listen
 from dinfer.runtime.wire.handlers import Handlers
 from dinfer.runtime.wire.loop import run_on_loop
 from dinfer.serving.gateway.http import Response, Route, Routes
@@ -31,7 +32,7 @@ class Listener:
         self.leave = self._server.leave
         if max_age:
             self._server.limit_age(max_age)
-        self.address, self.http_address = (f"127.0.0.1:{port}" for port in run_on_loop(self._listen(tls)))
+        self.address, self.http_address = run_on_loop(self._listen(tls))
 
     def __enter__(self):
         return self
@@ -69,8 +70,8 @@ class Listener:
         gateway = _core.Gateway(_core.Executor("0", _core.Links()), settings)
         routes = Routes([Route("*", "/echo", "Echo", echo)])
         return (
-            self._server.serve_clients(_LOOPBACK, tls, on_call, None),
-            self._server.serve_http(_LOOPBACK, tls, routes, gateway, routes.table),
+            listen(*_LOOPBACK, lambda at: self._server.serve_clients(at, tls, on_call, None)),
+            listen(*_LOOPBACK, lambda at: self._server.serve_http(at, tls, routes, gateway, routes.table)),
         )
 
     async def echo(self, request, _context):

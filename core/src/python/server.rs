@@ -1,6 +1,7 @@
 //! The ports of a gateway or a worker. Each call goes to the core if it is an inference's, and else to Python.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::TcpListener;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +39,12 @@ pub fn tls_files(tls: &Bound<'_, PyAny>) -> PyResult<Option<Files>> {
         key: tls.getattr("key")?.extract()?,
         ca: tls.getattr("ca")?.extract()?,
     }))
+}
+
+#[allow(unsafe_code)]
+fn duplicate(socket: RawFd) -> std::io::Result<TcpListener> {
+    // SAFETY: Python keeps the socket open during its call.
+    Ok(unsafe { BorrowedFd::borrow_raw(socket) }.try_clone_to_owned()?.into())
 }
 
 struct GatewayCalls {
@@ -142,15 +149,15 @@ impl PyServer {
 
     fn serve_clients(
         &self,
-        address: (IpAddr, u16),
+        socket: RawFd,
         tls: &Bound<'_, PyAny>,
         on_call: Py<PyAny>,
         gateway: Option<&PyGateway>,
-    ) -> PyResult<u16> {
+    ) -> PyResult<()> {
         let (gateway, server) = (gateway.map(|own| own.gateway.clone()), self.0.clone());
         let health_checks = Handlers::new(on_call.clone_ref(tls.py()));
         self.serve_grpc(
-            address.into(),
+            socket,
             tls,
             GatewayCalls { gateway, server, handlers: Handlers::new(on_call), health_checks },
         )
@@ -158,26 +165,22 @@ impl PyServer {
 
     fn serve_peers(
         &self,
-        address: (IpAddr, u16),
+        socket: RawFd,
         tls: &Bound<'_, PyAny>,
         on_call: Py<PyAny>,
         mesh: &PyMesh,
-    ) -> PyResult<u16> {
-        self.serve_grpc(
-            address.into(),
-            tls,
-            WorkerCalls { mesh: mesh.0.clone(), handlers: Handlers::new(on_call) },
-        )
+    ) -> PyResult<()> {
+        self.serve_grpc(socket, tls, WorkerCalls { mesh: mesh.0.clone(), handlers: Handlers::new(on_call) })
     }
 
     fn serve_http(
         &self,
-        address: (IpAddr, u16),
+        socket: RawFd,
         tls: &Bound<'_, PyAny>,
         on_call: Py<PyAny>,
         gateway: &PyGateway,
         routes: Vec<(String, String, String)>,
-    ) -> PyResult<u16> {
+    ) -> PyResult<()> {
         let service = Arc::new(HttpCalls {
             routes: routes
                 .into_iter()
@@ -189,7 +192,7 @@ impl PyServer {
         });
         let (server, tls) =
             (self.0.clone(), tls_files(tls)?.map(|files| files.server("http/1.1")).transpose()?);
-        Ok(self.0.listen(address.into(), tls, move |socket| {
+        Ok(self.0.listen(duplicate(socket)?, tls, move |socket| {
             http::serve(server.clone(), service.clone(), socket)
         })?)
     }
@@ -220,14 +223,11 @@ impl PyServer {
 }
 
 impl PyServer {
-    fn serve_grpc(
-        &self,
-        address: SocketAddr,
-        tls: &Bound<'_, PyAny>,
-        service: impl grpc::Service,
-    ) -> PyResult<u16> {
+    fn serve_grpc(&self, socket: RawFd, tls: &Bound<'_, PyAny>, service: impl grpc::Service) -> PyResult<()> {
         let (server, service) = (self.0.clone(), Arc::new(service));
         let tls = tls_files(tls)?.map(|files| files.server("h2")).transpose()?;
-        Ok(self.0.listen(address, tls, move |socket| grpc::serve(server.clone(), service.clone(), socket))?)
+        Ok(self.0.listen(duplicate(socket)?, tls, move |socket| {
+            grpc::serve(server.clone(), service.clone(), socket)
+        })?)
     }
 }

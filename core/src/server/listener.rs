@@ -10,7 +10,7 @@ use futures_util::{FutureExt, TryFutureExt};
 use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{RwLock, Semaphore, watch};
 use tokio::task::unconstrained;
 use tokio::time::timeout;
@@ -82,21 +82,16 @@ impl Server {
         })
     }
 
-    /// Gives the port that it got.
     pub fn listen<F: Future<Output = ()> + Send + 'static>(
         self: &Arc<Self>,
-        address: SocketAddr,
+        listener: std::net::TcpListener,
         tls: Option<Arc<ServerConfig>>,
         serve: impl Fn(Box<dyn Socket>) -> F + Send + Sync + 'static,
-    ) -> std::io::Result<u16> {
+    ) -> std::io::Result<()> {
         let _entered = tasks::runtime().enter();
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        if address.is_ipv6() {
-            sockopt::set_ipv6_v6only(&socket, !address.ip().is_unspecified())?;
-        }
-        socket.bind(address)?;
-        let (listener, this, serve) = (socket.listen(BACKLOG)?, self.clone(), Arc::new(serve));
+        listener.set_nonblocking(true)?;
+        rustix::net::listen(&listener, BACKLOG as i32)?;
+        let (listener, this, serve) = (TcpListener::from_std(listener)?, self.clone(), Arc::new(serve));
         let port = listener.local_addr()?.port();
         self.connections.spawn(async move {
             let (mut next_warning, mut late) = (Instant::now(), 0..BACKLOG);
@@ -129,7 +124,7 @@ impl Server {
                 });
             }
         });
-        Ok(port)
+        Ok(())
     }
 
     /// It may come before `stop`, where clients have another server to go to. They have this long to do so.

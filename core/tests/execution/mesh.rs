@@ -80,8 +80,9 @@ impl Pair {
             Server::new(Access { token: Some("token".into()), control_token: None }, 1 << 20, PATIENCE);
         let parts = (server.clone(), worker.clone());
         let serve = move |socket| grpc::serve(parts.0.clone(), parts.1.clone(), socket);
-        let address =
-            format!("127.0.0.1:{}", server.listen(([127, 0, 0, 1], 0).into(), None, serve).unwrap());
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        server.listen(listener, None, serve).unwrap();
 
         let (executor, plan) =
             (Executor::new(gateway.id.clone(), gateway.links.clone(), true), plan("model"));

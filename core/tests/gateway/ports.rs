@@ -1,7 +1,7 @@
 //! gRPC and REST, over real sockets.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -73,12 +73,13 @@ impl Ports {
             |path: &str| web::Route { method: "POST".into(), path: path.into(), call: "ModelInfer".into() };
         let routes = vec![route("/{name}/infer"), route("/panic"), route("/events")];
         let calls = Arc::new(Calls(served.gateway.clone(), server.clone(), routes));
-        let (address, same) = (|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)), calls.clone());
-        let grpc =
-            server.listen(address(0), None, move |socket| grpc::serve(same.1.clone(), same.clone(), socket));
-        let http =
-            server.listen(address(0), None, move |socket| web::serve(calls.1.clone(), calls.clone(), socket));
-        Self { served, server, grpc: address(grpc.unwrap()), http: address(http.unwrap()) }
+        let [first, second] = [(); 2].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
+        let (grpc, http, same) = (first.local_addr().unwrap(), second.local_addr().unwrap(), calls.clone());
+        server.listen(first, None, move |socket| grpc::serve(same.1.clone(), same.clone(), socket)).unwrap();
+        server
+            .listen(second, None, move |socket| web::serve(calls.1.clone(), calls.clone(), socket))
+            .unwrap();
+        Self { served, server, grpc, http }
     }
 
     pub fn channel(&self) -> Channel {

@@ -1,9 +1,8 @@
 """HOST:PORT addresses."""
 
-import contextlib
 import ipaddress
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from dinfer.errors import UnavailableError, UsageError
 
@@ -35,23 +34,22 @@ class UsualPort(int):
 
 
 def check_port_is_free(host: str, port: int) -> None:
-    with _listening(host, port) as (ip, _):
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        socket.create_server((ip, int(port)), family=family, dualstack_ipv6=ip == "::").close()
+    bind(host, port).close()
 
 
-def listen(host: str, port: int, serve: Callable[[tuple[str, int]], int]) -> str:
-    """`serve` binds an IP address and a port, and gives the port that it got."""
-    with _listening(host, port) as address:
-        return join_address(host, serve(address))
+def listen(host: str, port: int, serve: Callable[[int], None]) -> str:
+    """`serve` is given the socket's descriptor."""
+    with bind(host, port) as listener:
+        serve(listener.fileno())
+        return join_address(host, listener.getsockname()[1])
 
 
-@contextlib.contextmanager
-def _listening(host: str, port: int) -> Iterator[tuple[str, int]]:
+def bind(host: str, port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise UsageError(f"A port is a number from 0 to 65535, not {port}.")
     try:
-        yield str(socket.getaddrinfo(host, int(port), type=socket.SOCK_STREAM)[0][4][0]), int(port)
+        family, *_, address = socket.getaddrinfo(host, int(port), type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
     except OSError as error:
         reason = str(error.strerror or error).partition(" (")[0].lower()
         raise UnavailableError(

@@ -21,7 +21,7 @@ from dinfer.runtime.notice import Notice
 from dinfer.runtime.peers import ask
 from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.runtime.wire import handlers, rpc
-from dinfer.runtime.wire.address import UsualPort, check_port_is_free, listen
+from dinfer.runtime.wire.address import UsualPort, check_port_is_free, split_address
 from dinfer.runtime.wire.allocator import keep_freed_memory
 from dinfer.runtime.wire.generated.workload_pb2 import DescribeRequest
 from dinfer.runtime.wire.loop import Tasks, run_on_loop
@@ -40,6 +40,7 @@ from dinfer.serving.gateway.rest import Rest
 from dinfer.serving.gateway.routing import Routing
 from dinfer.serving.gateway.service import UNIMPLEMENTED, InferenceService
 from dinfer.serving.gateway.settings import ENVELOPE_BYTES, Addresses, GatewaySettings
+from dinfer.serving.gateway.sockets import ListeningSockets
 from dinfer.serving.gateway.table import Report, RoutingTable, Traffic
 from dinfer.serving.gateway.trials.batching import batching_problem
 from dinfer.serving.gateway.trials.version import Trials, VersionTrial
@@ -54,7 +55,8 @@ _PERIOD_SECONDS = 0.5
 _LINK_SECONDS = 5.0
 _FIRST_ROUTES_SECONDS = 15.0
 _REMOVAL_SECONDS = 3.0  # for a coordinator to hear of a stop, which it would otherwise take for a crash
-_LEAVING_SHARE = 0.6  # of a drain, for clients to end their streams by themselves
+_SUCCESSOR_SHARE = 0.4  # of a drain, for a successor to start
+_LEAVING_SHARE = 0.6  # of the rest, for clients to end their streams by themselves
 
 
 class GatewayState(NamedTuple):
@@ -179,6 +181,8 @@ class _Server:
         self._ports.limit_age(timers.CONNECTION_AGE.seconds)
         self._ports.set_accepting(not self._awaits_routes)
         asyncio.get_running_loop().call_later(_FIRST_ROUTES_SECONDS, self._ports.set_accepting, True)
+        self._sockets = ListeningSockets(settings.host, worker_token)
+        self._sockets.take_over(settings.grpc_port)
         metrics = metrics_route(self._control.reading)
         routes = [*Rest(self._service).routes(), *openai_routes(models), *page_routes(self._control), metrics]
         addresses = Addresses(
@@ -186,6 +190,7 @@ class _Server:
             self._start_http(settings.http_port, Routes(routes)),
             self._start_http(settings.metrics_port, Routes([metrics])),
         )
+        self._grpc_port = split_address(addresses.grpc)[1]
         self._tasks.spawn(self._keep_watch())
         self._tasks.spawn(self._renew_plans())
         return addresses
@@ -204,14 +209,14 @@ class _Server:
         if port is None:
             return None
         host, tls = self._settings.host, self._settings.tls
-        if isinstance(port, UsualPort):
+        if isinstance(port, UsualPort) and port not in self._sockets:
             try:
                 check_port_is_free(host, port)
             except Error:
                 logger.warning("Port %d is not free, so another is used in its place.", port)
                 port = 0
-        return listen(
-            host, port, lambda at: self._ports.serve_http(at, tls, routes, self._core, routes.table)
+        return self._sockets.listen(
+            port, lambda at: self._ports.serve_http(at, tls, routes, self._core, routes.table)
         )
 
     async def _start_grpc(self) -> str:
@@ -228,8 +233,8 @@ class _Server:
             reflection.aio.ReflectionServicer(services, POOL), server
         )
         await self._update_health()
-        host, port, tls = self._settings.host, self._settings.grpc_port, self._settings.tls
-        return listen(host, port, lambda at: self._ports.serve_clients(at, tls, server, self._core))
+        port, tls = self._settings.grpc_port, self._settings.tls
+        return self._sockets.listen(port, lambda at: self._ports.serve_clients(at, tls, server, self._core))
 
     async def update(self, changes: Changes) -> dict[str, Error]:
         old, old_catalogue = self.announced
@@ -319,19 +324,33 @@ class _Server:
                 await asyncio.sleep(timers.UNREADY.seconds)
                 while self._core.sequence_hosts() and not self._closing:
                     await asyncio.sleep(_PERIOD_SECONDS)
-        if not self._closing:
-            self._has_left = True
-        await self.stop(notice.drain_seconds)
-
-    async def stop(self, seconds: float = DRAIN_SECONDS) -> None:
-        self._closing = self._closing or asyncio.create_task(self._close(seconds))
+        has_coordinator = self._outbox.unpolled_seconds() < timers.NO_COORDINATOR.seconds
+        self._closing = self._closing or asyncio.create_task(
+            self._leave(notice.drain_seconds, notice.node_stays and has_coordinator)
+        )
         await self._closing
+
+    async def stop(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close(DRAIN_SECONDS))
+        await self._closing
+
+    async def _leave(self, seconds: float, expects_successor: bool) -> None:
+        def ask_for_successor() -> None:
+            self._has_left = True
+
+        end = time.monotonic() + seconds
+        if expects_successor:
+            patience = seconds * _SUCCESSOR_SHARE
+            await asyncio.to_thread(self._sockets.hand_over, self._grpc_port, patience, ask_for_successor)
+        self._sockets.close()
+        ask_for_successor()
+        await asyncio.wrap_future(self._ports.leave((end - time.monotonic()) * _LEAVING_SHARE))
+        await self._close(end - time.monotonic())
 
     async def _close(self, seconds: float) -> None:
         end = time.monotonic() + seconds
+        self._sockets.close()
         await self._health.enter_graceful_shutdown()
-        if self._has_left:
-            await asyncio.wrap_future(self._ports.leave(seconds * _LEAVING_SHARE))
         await asyncio.wrap_future(self._ports.stop(max(end - time.monotonic(), 0)))
         await self._tasks.cancel()
         self._mesh.close()

@@ -1,6 +1,7 @@
 """Health checks need no token, so they must cost other calls nothing."""
 
 from dinfer import _core
+from dinfer.runtime.wire.address import listen
 from tests.support.frames import STREAMS, RawClient, call, opening
 from tests.support.processes import wait_until
 
@@ -17,9 +18,9 @@ def test_health_checks_take_no_places_from_other_calls():
             taken.finish(None)
 
     server = _core.Server("secret", None, 1 << 20, 60)
-    port = server.serve_clients(("127.0.0.1", 0), None, on_call, None)
+    address = listen("127.0.0.1", 0, lambda at: server.serve_clients(at, None, on_call, None))
     try:
-        with RawClient(f"127.0.0.1:{port}") as client:
+        with RawClient(address) as client:
             watch = {":path": "/grpc.health.v1.Health/Watch"}
             client.send(*(opening(stream, "", watch) for stream in STREAMS[:PLACES]))
             wait_until(lambda: len(watches) == PLACES)

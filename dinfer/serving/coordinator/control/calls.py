@@ -384,7 +384,7 @@ class DrainGateway(MemberCall[Gateway]):
         super().begin(observed, now)
         self.member.health = Health.STOPPING
         if self.member.report.is_leaving:
-            observed.tell(f"The gateway at {self.process and self.process.address} has closed its ports.")
+            observed.tell(f"The gateway at {self.process and self.process.address} is leaving.")
             begun = observed.node_probes.begun
             observed.gateways.append(Gateway(node=self.member.node, lost=self.process, last_node_probe=begun))
 

@@ -39,4 +39,4 @@ def _watch(node: str, notices: Notices) -> None:
         with contextlib.suppress(Exception):  # Ray's head is away
             if (deadline_ms := state.get_draining_nodes().get(node)) is not None:
                 seconds = deadline_ms / 1000 - time.time() - _MARGIN_SECONDS if deadline_ms else None
-                return notices.give(notice_of("its node is draining", seconds))
+                return notices.give(notice_of("its node is draining", seconds)._replace(node_stays=False))
