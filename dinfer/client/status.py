@@ -29,11 +29,13 @@ def _problems(reply: StatusReply) -> Iterator[tuple[str, str]]:
         yield "server", reply.problem
     for model in reply.models:
         if (state := _state(model)) not in ("ready", UNLOADED):
-            text = _failures(model) if state == "failing" else model.problem or "A worker is being replaced."
+            problem = model.problem or "It cannot answer until a lost worker has been replaced."
+            text = _failures(model) if state == "failing" else problem
             yield f"{model.name} {model.version}".rstrip(), text
     for worker in reply.workers:
         if not worker.reachable:
-            yield worker.address, f"This worker does not answer. {worker.problem}".rstrip()
+            unreplaced = f", and cannot be replaced yet. {worker.problem}" if worker.problem else "."
+            yield worker.address, f"This worker does not answer{unreplaced}"
         elif worker.info.usage.full_disk:
             yield worker.info.host, worker.info.usage.full_disk
         for partition in worker.info.partitions:

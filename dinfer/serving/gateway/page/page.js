@@ -170,7 +170,10 @@ function stageBox(model, stage, index) {
         ),
         make("div.quiet", stage.operators.map(([name, times]) => `${times}\u00a0${name}`).join(", ")),
       ];
-  return make("div.box.stage", make("b", backend), make("span.quiet", ` on ${plural(workers.length, "worker")}`), ...lines);
+  const lost = latest.workers.filter((worker) => !worker.reachable && workers.includes(worker.id)).length;
+  const where = make("span.quiet", ` on ${plural(workers.length, "worker")}`);
+  const trouble = lost ? make("div.bad", `${plural(lost, "worker")} unreachable`) : null;
+  return make("div.box.stage", make("b", backend), where, trouble, ...lines);
 }
 
 // Those that can run at once share a column.
@@ -282,16 +285,17 @@ function modelRows(model, openAtFirst) {
 function workerRow(worker) {
   const degraded = worker.partitions.some((partition) => partition.degraded);
   const names = [...new Set(worker.partitions.map((partition) => partition.model))];
+  const busy = ratio((step) => (step.busy.get(worker.id) ?? 0) / 1e9, seconds);
   return make(
     "tr",
     ...[worker.address, worker.backend, worker.host].map((text) => make("td", text)),
     make("td.number", String(worker.pid)),
     make("td", pill(worker.reachable ? (degraded ? "degraded" : "up") : "unreachable")),
     make("td.name", names.length > 4 ? plural(names.length, "model") : names.join(", ") || NONE),
-    make("td.busy", ...meter(ratio((step) => (step.busy.get(worker.id) ?? 0) / 1e9, seconds))),
+    make("td.busy", ...(worker.reachable ? meter(busy) : [NONE])),
     make("td.number", worker.reachable ? `${Math.round(worker.cpu_percent)}%` : NONE),
     make("td.number", worker.reachable ? bytes(worker.memory_bytes) : NONE),
-    make("td.number", count(worker.queued)),
+    make("td.number", worker.reachable ? count(worker.queued) : NONE),
     make("td.number", bytes(worker.weight_bytes_received)),
   );
 }
