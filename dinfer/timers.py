@@ -28,6 +28,10 @@ COPY_PAUSE = Timer("COPY_PAUSE", 5.0)
 """How long a first read waits for the rest, if only some of a model's files have just been written."""
 TRIAL = Timer("TRIAL", 300.0)
 """How long one replica of a new version may take over one check, or one entry of its warm-up."""
+SCRIPT_TRIAL = Timer("SCRIPT_TRIAL", 60.0)
+"""How long one instance of a new Python model may take over all of the made-up inputs."""
+SERVING_SCRIPT = Timer("SERVING_SCRIPT", 10.0)
+"""How much longer than that took the serving version is waited for. If it has hung, its clients wait too."""
 GATEWAY_PROBE = Timer("GATEWAY_PROBE", 6.0)
 """A gateway that has missed a poll is replaced if it is then silent for this long."""
 NO_GATEWAY = Timer("NO_GATEWAY", 60.0)

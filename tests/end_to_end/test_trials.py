@@ -8,6 +8,7 @@ import pytest
 import tritonclient.grpc as triton
 
 import dinfer
+from dinfer import timers
 from dinfer.testing import RemoteFaults
 from tests.support.engines import own_engine
 from tests.support.models import onnx_model
@@ -212,6 +213,63 @@ def test_a_script_s_error_about_a_check_is_quoted_only_in_the_log(served, caplog
     assert held_back(served, "telling", files).endswith("failed in execute: KeyError. The log may say more.")
     assert "word4321" not in str(served.client.status())
     wait_until(lambda: "word4321" in caplog.text)
+
+
+MOODY = """
+import time
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        x = pb_utils.get_input_tensor_by_name(requests[0], "x").as_numpy()
+        with open(%r, "a") as file:
+            file.write("%d")
+        y = %s
+        if y is None:
+            error = pb_utils.TritonError("No such key.", pb_utils.TritonError.NOT_FOUND)
+            return [pb_utils.InferenceResponse(error=error)]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", y)])]
+"""
+
+
+def test_a_script_gets_made_up_inputs_unless_its_checks_are_empty(served, tmp_path, shorten):
+    def version(number, y):
+        return {f"{number}/model.py": MOODY % (str(log), number, y)}
+
+    def runs():
+        """The versions that have run since the last call."""
+        seen = log.read_text()
+        log.write_text("")
+        return seen
+
+    (log := tmp_path / "log").touch()
+    void = graph("y = Mul(x, w)", "(float[n] x) => (float[n] y)", w=np.float32("nan"))
+    spoilt = {"config.pbtxt": ensemble(VECTORS, step("moody", "x", "y=t"), step("void", "x=t", "y"))}
+    put(served.folder, {"void.onnx": void})
+    load(served, "moody", version(1, "x") | {"config.pbtxt": 'backend: "python"' + VECTORS})
+    load(served, "around", {"config.pbtxt": ensemble(VECTORS, step("moody", "x", "y"))})
+    assert runs() == ""
+    assert "nothing but NaN" in held_back(served, "around", spoilt)
+    assert runs() == "11"
+    assert held_back(served, "moody", version(2, "x * np.nan")) == (
+        "Its output 'y' is nothing but NaN on made-up inputs, which version 1 answers with numbers."
+    )
+    assert held_back(served, "moody", version(2, "{}['secret']")).endswith(
+        "which version 1 answers: The Python model 'moody' failed in execute: KeyError. The log may say more."
+    )
+    assert runs() == "2121"
+    shorten(timers.SCRIPT_TRIAL, 0.3)
+    assert "within 0.3 s. To skip" in held_back(served, "moody", version(2, "time.sleep(1)"))
+    assert "1" not in runs()
+    shorten(timers.SCRIPT_TRIAL, 60)
+
+    assert load(served, "moody", version(2, "x") | {"dinfer.yaml": "checks: []"}) == ["2"]
+    load(served, "around", spoilt)
+    assert load(served, "moody", version(3, "None") | {"dinfer.yaml": ""}) == ["3"]
+    assert runs() == "3"
+    assert load(served, "moody", version(4, "None")) == ["4"]
+    assert runs() == "43"
 
 
 def test_an_ensemble_is_checked_and_is_compared_with_its_serving_version(served):

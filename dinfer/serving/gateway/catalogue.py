@@ -66,6 +66,8 @@ class Policy(SchedulingOptions):
     """Whether it is dinfer's own text generation, which takes OpenAI's requests too."""
     steps: tuple[Step, ...] = ()
     """Of an ensemble, in the order of its configuration."""
+    takes_made_up_inputs: bool = True
+    """Whether a trial may give it inputs that its own files do not have."""
 
     @property
     def limits_queue(self) -> bool:

@@ -44,6 +44,8 @@ def read_own_config(path: Path, into: Configuration) -> None:
             f"In {path}, {unfit[0]} does not apply to {KINDS[into.kind]}, whose keys are {keys}."
         )
     into.stamp |= stamp_of(_named(path, values))
+    if values.get("checks") == ():
+        into.policy["takes_made_up_inputs"] = False
     into.checks = values.pop("checks", ())
     into.policy.update((key, values.pop(key)) for key in SchedulingOptions.among(values))
     into.load.update(values)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dinfer import timers
 from dinfer.errors import InputError, ModelError
 from dinfer.ir.graph import STRING, Array
 from dinfer.ir.tensorfiles import TensorFile
@@ -40,7 +41,7 @@ def read_trials(configuration: Configuration, version: Version) -> Trials:
         Check(_open(inputs, homes), _open(outputs, homes), usual if tolerance is None else tolerance)
         for inputs, outputs, tolerance in configuration.checks
     ]
-    return Trials(_samples(configuration), checks)
+    return Trials(_samples(configuration), checks, timers.SCRIPT_TRIAL.seconds)
 
 
 def _open(name: str, homes: Sequence[Path]) -> TensorFile:

@@ -98,8 +98,7 @@ class VersionLoader:
             else load_program(self._repository, self._deployment, entry, version, usual.load, usual.policy)
         )
         try:
-            if steps or any(trials):  # a script may do more than compute, so it is never run unasked
-                self._ask_a_gateway("try_version", offer, others, trials, {})
+            self._ask_a_gateway("try_version", offer, others, trials, {})
         except Error:
             self._deployment.remove(wiring.plan_id)
             raise

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from dinfer import _core
-from dinfer.errors import Error, InputError, UnavailableError
+from dinfer.errors import DeadlineError, Error, InputError, ModelError, TooLargeError, UnavailableError
 from dinfer.ir.graph import STRING, Array
 from dinfer.ir.graph.strings import pack_strings
 from dinfer.runtime.wire.datatypes import DTYPES
@@ -16,7 +16,7 @@ from dinfer.runtime.wire.loop import run_on_loop
 from dinfer.serving.gateway.catalogue import Catalogue, Control, Offer
 from dinfer.serving.gateway.models import Models, Served
 from dinfer.serving.gateway.routing import Routing
-from dinfer.serving.gateway.trials.made_up import Tensors
+from dinfer.serving.gateway.trials.made_up import REFUSALS, Tensors
 
 MOST_AT_ONCE = 64
 
@@ -54,19 +54,30 @@ class Runner:
 
         run_on_loop(offer_all())
         self.served = self._models.find(wiring.name, wiring.version)
+        self._parts = self._with_steps(self.served)
+        self.has_script = any(each.wiring.is_program for each in self._parts)
         self._has_text_ids = any(
             (control.kind, control.datatype) == ("id", "BYTES")
-            for each in self._with_steps(self.served)
+            for each in self._parts
             for control in each.offer.policy.controls
         )
 
     @property
-    def only_computes(self) -> bool:
-        """Whether a run can neither have side effects, nor take a place from a client's sequence."""
-        return self._is_graph or not any(
-            each.wiring.is_program or each.wiring.stateful or each.front
-            for each in self._with_steps(self.served)
-        )
+    def takes_made_up_inputs(self) -> bool:
+        return all(each.offer.policy.takes_made_up_inputs for each in self._parts)
+
+    @property
+    def may_take_a_slot(self) -> bool:
+        """Whether a run could take the place of a client's sequence, or of its stream of text."""
+        return not self._is_graph and any(each.wiring.stateful or each.front for each in self._parts)
+
+    def is_refusal(self, error: Error) -> bool:
+        """Whether a run that failed so has ended, and may only have had inputs that do not suit it."""
+        if isinstance(error, TooLargeError) and self.served.offer.policy.decoupled:
+            return False  # it may still be sending
+        if self.has_script:  # which answers with any code that it likes, but for those of a crash or a hang
+            return not isinstance(error, ModelError | DeadlineError)
+        return isinstance(error, REFUSALS)
 
     @property
     def takes_batches(self) -> bool:

@@ -27,7 +27,7 @@ from dinfer.serving.gateway.catalogue import Offer
 from dinfer.serving.gateway.models import Models, Served
 from dinfer.serving.gateway.monitoring.failures import LastError
 from dinfer.serving.gateway.routing import Routing
-from dinfer.serving.gateway.trials.made_up import REFUSALS, Tensors, guesses
+from dinfer.serving.gateway.trials.made_up import Tensors, guesses
 from dinfer.serving.gateway.trials.runner import MOST_AT_ONCE, AbsentCallee, Runner
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MADE_UP = "made-up inputs"
+_WAY_OUT = " To skip this trial, put `checks: []` in its dinfer.yaml."
 
 
 class Sample(NamedTuple):
@@ -54,6 +55,8 @@ class Trials(NamedTuple):
 
     samples: Sequence[Sample] = ()
     checks: Sequence["Check"] = ()
+    script_seconds: float = timers.SCRIPT_TRIAL.usual
+    """With neither, how long a script may take over made-up inputs."""
 
 
 class VersionTrial:
@@ -67,6 +70,7 @@ class VersionTrial:
         versions = [each for each in self._on_offer if each.wiring.name == self._wiring.name]
         same = [each for each in versions if each.wiring.version == self._wiring.version]
         self._serving = next(iter(same or versions), None)
+        self._patience = timers.SERVING_SCRIPT.seconds
 
     def run(self, trials: Trials, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raises an UnavailableError if it may do better later, and else a ModelError."""
@@ -77,8 +81,8 @@ class VersionTrial:
             self._warm_up(sample, compares=not trials.checks)
         for number, check in enumerate(trials.checks, 1):
             self._check(number, check)
-        if serving and not any(trials):
-            self._try_made_up_inputs(shapes)
+        if serving and not (trials.samples or trials.checks):
+            self._try_made_up_inputs(shapes, trials.script_seconds)
 
     def _warm_up(self, sample: Sample, compares: bool) -> None:
         what = f"its model_warmup {sample.name[:200]!r}"
@@ -112,27 +116,36 @@ class VersionTrial:
                     answer = runner.run(inputs, replica, _deadline())
                 check.verify(answer, signature)
 
-    def _try_made_up_inputs(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """They may suit no version, so only a crash counts against it by itself."""
+    def _try_made_up_inputs(self, shapes: Mapping[str, Sequence[int]], script_seconds: float) -> None:
+        """They may suit no version, so only a crash or a run with no end counts against it by itself."""
         runner, refused = self._runner(self._offer, self._others, {}), []
-        if not runner.only_computes:
+        if runner.may_take_a_slot or not runner.takes_made_up_inputs:
             return
+        what, began = f"on {_MADE_UP}", time.monotonic()
+        seconds = script_seconds if runner.has_script else timers.TRIAL.seconds
         for inputs in guesses(runner.served.signature.inputs, _as_clients_see(shapes, runner.served)):
-            for replica in range(runner.replicas):
-                with _failing(f"on {_MADE_UP}"):
-                    try:
-                        answer = runner.run(inputs, replica, _deadline())
-                    except REFUSALS as error:
-                        if replica:
-                            raise
-                        refused.append((inputs, error))
-                        break
+            with _failing(what, seconds, _WAY_OUT):
+                try:
+                    answers = [runner.run(inputs, 0, began + seconds)]
+                except Error as error:
+                    if not runner.is_refusal(error):
+                        raise
+                    refused.append((inputs, error))
+                    continue
+                finally:
+                    self._patience = timers.SERVING_SCRIPT.seconds + time.monotonic() - began
+                with _unquoted(runner.served, runner.has_script):
+                    answers += [runner.run(inputs, n, _deadline(seconds)) for n in range(1, runner.replicas)]
+            for answer in {tuple(_only_nan(each)): each for each in answers}.values():
                 self._compare(inputs, answer, _MADE_UP, is_asked_for=False)
-            else:
-                return
+            return
         for inputs, refusal in refused:
             if (theirs := self._ask_the_serving(inputs, False)).keys() - _only_nan(theirs):
-                raise ModelError(f"It fails on {_MADE_UP}, which {self._serving_name} answers: {refusal}")
+                with (
+                    _failing(f"{what}, which {self._serving_name} answers"),
+                    _unquoted(runner.served, runner.has_script),
+                ):
+                    raise refusal
 
     def _compare(self, inputs: Tensors, answer: Tensors, what: str, is_asked_for: bool) -> None:
         if not (spoilt := _only_nan(answer)):
@@ -154,13 +167,28 @@ class VersionTrial:
         try:
             others = [each.offer for each in self._on_offer] if self._others else []
             runner = self._runner(self._serving.offer, others, inputs)
-            if runner.only_computes or (is_asked_for and not self._serving.wiring.stateful):
-                return runner.run(inputs, 0, _deadline())
         except UnavailableError:
             raise
         except Error:
-            pass
-        return {}
+            return {}
+        disturbs = runner.may_take_a_slot and (self._serving.wiring.stateful or not is_asked_for)
+        if disturbs or not runner.takes_made_up_inputs:
+            return {}
+        seconds = self._patience if runner.has_script and not is_asked_for else None
+        try:
+            return runner.run(inputs, 0, _deadline(seconds))
+        except Error as error:
+            if runner.is_refusal(error):
+                return {}
+            if isinstance(error, UnavailableError):
+                raise
+            logger.warning(
+                "The new version of %s is not compared with %s, which has crashed or not finished.",
+                self._wiring.name,
+                self._serving_name,
+            )
+            self._serving = None  # more inputs could cost it more replicas
+            return {}
 
     @property
     def _serving_name(self) -> str:
@@ -169,20 +197,20 @@ class VersionTrial:
         return "its earlier load" if version == self._wiring.version else f"version {version}"
 
 
-def _deadline() -> float:
-    return time.monotonic() + timers.TRIAL.seconds
+def _deadline(seconds: float | None = None) -> float:
+    return time.monotonic() + (seconds or timers.TRIAL.seconds)
 
 
 @contextlib.contextmanager
-def _failing(what: str) -> Iterator[None]:
+def _failing(what: str, seconds: float | None = None, advice: str = "") -> Iterator[None]:
     try:
         yield
     except UnavailableError as error:
         raise type(error)(f"For now, it fails {what}: {error}") from None
     except Error as error:
         is_late = isinstance(error, DeadlineError)
-        reason = f"It has not answered within {timers.TRIAL.seconds:g} s." if is_late else error
-        raise ModelError(f"It fails {what}: {reason}") from None
+        reason = f"It has not answered within {seconds or timers.TRIAL.seconds:g} s." if is_late else error
+        raise ModelError(f"It fails {what}: {reason}{advice}") from None
 
 
 @contextlib.contextmanager
