@@ -17,7 +17,7 @@ BENCHMARKS ?= $(filter-out measuring,$(basename $(notdir $(wildcard benchmarks/*
 # The tests start hundreds of processes, and each would compile dinfer again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install parts compilers core demo test test-slow fuzz lint format protos operators pins peers genai bench
+.PHONY: install parts compilers core demo test test-slow fuzz lint lint-types lint-core format protos operators pins peers genai bench
 
 # The core compiles while the libraries download.
 install: compilers
@@ -35,7 +35,7 @@ core: compilers
 	$(PYTHON) scripts/build_core.py
 
 .venv/libraries: requirements.txt | compilers
-	$(PYTHON) -m venv .venv
+	[ -x $(BIN)/pip ] || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements.txt
 	touch $@
 
@@ -66,13 +66,18 @@ test-slow: install
 fuzz: compilers
 	DINFER_FUZZ_ROUNDS=$(DINFER_FUZZ_ROUNDS) cargo test --quiet --locked $(CRATE)
 
-lint: .venv/installed
+lint: .venv/installed lint-types lint-core
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
 	$(BIN)/python scripts/generate_operators.py --check
+
+# These two do not need the core to be built.
+lint-types: .venv/libraries
+	$(BIN)/mypy
+
+lint-core: compilers
 	cargo fmt --check $(CRATE)
 	PYO3_NO_PYTHON=1 PYO3_BUILD_EXTENSION_MODULE=1 \
 		cargo clippy --quiet --locked $(CRATE) --all-targets --all-features -- --deny warnings
