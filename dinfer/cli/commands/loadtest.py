@@ -107,7 +107,8 @@ def loadtest(
             connections=connections,
             max_outstanding=max_outstanding or usual_max_outstanding(requests),
         )
-        job, line = Job(target, settings, resources, requests, connect_timeout), views.ProgressLine(settings)
+        job = Job(target, settings, resources, requests, not data, connect_timeout)
+        line = views.ProgressLine(settings)
         with event_set_on_signals() as stop:  # so that what was measured is still reported
             try:
                 report = run_load_test(job, stop, line.show)

@@ -32,6 +32,7 @@ class Job:
     settings: Settings
     resources: Resources
     requests: Sequence[PreparedRequest]
+    inputs_are_made_up: bool
     connect_timeout: float
 
 

@@ -26,6 +26,18 @@ class Progress(NamedTuple):
     answers: int = 0
     errors: int = 0
     latency_seconds: float = 0.0
+    refusals: int = 0
+    """The errors that the inputs may have caused."""
+    last_refusal: str = ""
+
+    def plus(self, other: "Progress") -> "Progress":
+        return Progress(
+            self.answers + other.answers,
+            self.errors + other.errors,
+            self.latency_seconds + other.latency_seconds,
+            self.refusals + other.refusals,
+            other.last_refusal or self.last_refusal,
+        )
 
 
 def take_orders(pipe: Connection) -> None:
@@ -54,7 +66,8 @@ def _run_step(generator: Generator, step: Step, pipe: Connection) -> None:
         if pipe.poll():
             pipe.recv()
             run_on_loop(generator.stop())
-        pipe.send(Progress(recorder.seen_answers, recorder.seen_errors, recorder.seen_seconds))
+        seen = recorder.seen_answers, recorder.seen_errors, recorder.seen_seconds
+        pipe.send(Progress(*seen, recorder.seen_refusals, recorder.last_refusal))
     pipe.send(running.result())
 
 

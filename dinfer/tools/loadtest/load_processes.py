@@ -8,14 +8,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, cast
 
-from dinfer.errors import Error
+from dinfer.errors import Error, UsageError, brief
 from dinfer.tools.loadtest.generator import Job, Step
 from dinfer.tools.loadtest.load_process import Progress, take_orders
 from dinfer.tools.loadtest.measurement import Measurement, combine
 from dinfer.tools.loadtest.report import Report, Shard
+from dinfer.tools.loadtest.settings import Settings
 
 _LONGEST_SILENCE_SECONDS = 60  # ample for many processes to start on a busy machine
 _EXIT_SECONDS = 5
@@ -35,13 +37,29 @@ class Status:
 
 def run_load_test(job: Job, stop: threading.Event, show: Callable[[Status], None]) -> Report:
     """Once `stop` is set, it reports what has been measured so far."""
+
+    def check_and_show(status: Status) -> None:
+        if job.inputs_are_made_up and status.step == 0:
+            _check_inputs_suit(job.settings, status.progress)
+        show(status)
+
     steps: list[Measurement] = []
     with _generators(job) as pipes:
         for index, level in enumerate(job.settings.levels):
             if stop.is_set():
                 break
-            steps.append(_run_step(pipes, index, level, stop, show))
+            steps.append(_run_step(pipes, index, level, stop, check_and_show))
     return Report(job.settings, (Shard.of_this_run(steps, interrupted=stop.is_set()),))
+
+
+def _check_inputs_suit(settings: Settings, progress: Progress) -> None:
+    """Failures come back sooner than answers, so it takes more than one for each request under way."""
+    if not progress.answers and progress.refusals > max(settings.levels[0], 2):
+        raise UsageError(
+            f"{settings.model!r} fails on the zeros that were made up for it ({', '.join(settings.inputs)}). "
+            "Give it real inputs with -d, or other sizes with --shape.\n"
+            f"The server said: {brief(progress.last_refusal, 300)}"
+        )
 
 
 def _run_step(
@@ -64,7 +82,7 @@ def _run_step(
             progress[pipe] = message
             if stop.is_set():
                 pipe.send(None)
-        total = Progress(*map(sum, zip(*progress.values(), strict=True)))
+        total = reduce(Progress.plus, progress.values())
         show(Status(index, time.monotonic() - step.begin, total))
     return combine(list(measured.values()))
 

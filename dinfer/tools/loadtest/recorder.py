@@ -9,6 +9,7 @@ from dinfer.tools.loadtest.latencies import Latencies
 from dinfer.tools.loadtest.measurement import Measurement, Moment
 
 _TICK_SECONDS = 0.02
+_REFUSALS = ("INVALID_ARGUMENT", "INTERNAL")  # an engine may report inputs that do not suit it as either
 
 
 class Recorder:
@@ -18,6 +19,7 @@ class Recorder:
         self.start, self.end = start, end
         self.seen_answers = self.seen_errors = 0  # for showing progress, so with the warm-up's
         self.seen_seconds = 0.0
+        self.seen_refusals, self.last_refusal = 0, ""
         self._unix_offset, self._moment_seconds = unix_offset, moment_seconds
         self._succeeded = self._held_back = self._sent_freely = 0
         self._errors: Counter[str] = Counter()
@@ -47,6 +49,8 @@ class Recorder:
 
     def failed(self, due: float, now: float, status: str, text: str, count: int = 1) -> None:
         self.seen_errors += count
+        if status in _REFUSALS:
+            self.seen_refusals, self.last_refusal = self.seen_refusals + count, text
         if now >= self.start:
             if status not in self._errors:
                 self._examples[status] = brief(text, 300) if text else ""

@@ -8,11 +8,13 @@ import socket
 import subprocess
 import time
 
+import grpc
 import psutil
 import pytest
 
 from tests.support.command import command
 from tests.support.processes import DINFER, is_alive, wait_until
+from tests.tools.loadtest.runs import loadtest
 
 
 @pytest.mark.parametrize(
@@ -78,3 +80,28 @@ def test_a_generator_that_dies_fails_the_run(server):
         out, err = process.communicate(timeout=20)
     assert (process.returncode, out) == (1, "")
     assert "A generator ended early" in err
+
+
+@pytest.mark.parametrize(
+    ("status", "load"), [("INVALID_ARGUMENT", "--concurrency 1,2"), ("INTERNAL", "--rate 20 --processes 2")]
+)
+def test_a_model_that_fails_on_made_up_inputs_stops_the_run(server, tmp_path, status, load):
+    server.before_answering = lambda _, context: context.abort(grpc.StatusCode[status], "Reshape has failed.")
+    result = loadtest(server, f"{load} --duration 600")
+    assert (result.status, result.report) == (2, None)
+    assert "(x FP32 [1, 1]). Give it real inputs with -d" in result.err
+    assert "The server said: Reshape has failed." in result.err
+
+    (tmp_path / "x.json").write_text("[[1, 2]]")
+    report = loadtest(server, f"--duration 0.5 -d {tmp_path / 'x.json'}").report
+    assert report["errors_by_status"] == {status: report["requests"]}
+
+
+def test_a_few_failures_before_the_first_answer_do_not_stop_the_run(server):
+    def fail_early_or_answer_late(number, context):
+        if number <= 4:
+            context.abort(grpc.StatusCode.INTERNAL, "")
+        server.closing.wait(0.3)
+
+    server.before_answering = fail_early_or_answer_late
+    assert loadtest(server, "--concurrency 4 --duration 1").json["errors_by_status"] == {"INTERNAL": 4}
