@@ -242,7 +242,8 @@ def test_each_kind_of_bad_version_is_held_back_and_no_request_fails(hosts, monke
 
 
 def test_no_request_fails_when_a_gateway_and_a_worker_get_sigterm_or_their_node_drains(hosts, tmp_path):
-    with serving(hosts, onnx_file(tmp_path, CHAIN), "--replicas", 3, "--gateways", 2) as server:
+    flags = "--replicas", 3, "--gateways", 2, "--resource", "gateway.front=1"
+    with serving(hosts, onnx_file(tmp_path, CHAIN), *flags) as server:
         first, second = server.ready["gateways"]
         (host,) = (host for host in hosts[1:] if second.startswith(f"{host.address}:"))
         both = "ipv4:" + ",".join(map(hosts.forward, (first, second)))
@@ -273,7 +274,7 @@ def test_no_request_fails_when_a_gateway_and_a_worker_get_sigterm_or_their_node_
             steady_load(ask) as load,
         ):
             host.run("sh", "-c", 'kill -TERM "$@"', "sh", *(old := pids()))
-            wait_until(lambda: has_replaced(1), 60)
+            wait_until(lambda: pids() and has_replaced(1), 60)  # which fails if its port ever closes
             wait_until(lambda: len(new := pids()) == 2 and not set(new) & set(old))
             with connect(hosts, second) as other:
                 wait_until(lambda: other.status()["models"][0]["succeeded"] > 10)

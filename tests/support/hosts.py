@@ -123,6 +123,7 @@ class Host:
     def start_ray(self, *options, env=None):
         """With small stores, and no process before it is needed."""
         place = f"--node-ip-address={self.address}", f"--object-store-memory={80 << 20}"
+        place += ('--resources={"front": 1}',)
         self.run(RAY, "start", *place, *options, env=NO_PRESTART | {"RAY_worker_niceness": "0"} | (env or {}))
 
     def bytes_received(self):

@@ -15,6 +15,9 @@ from dinfer.runtime.settings import DRAIN_SECONDS
 from dinfer.runtime.wire.address import is_wildcard, split_address
 from dinfer.serving.coordinator.control.observed import Verdict
 from dinfer.serving.coordinator.placement.resources import (
+    CPU,
+    GPU,
+    MEMORY,
     Resources,
     barred_in_words,
     in_words,
@@ -33,6 +36,7 @@ from dinfer.serving.gateway.table import Report, RoutingTable
 logger = logging.getLogger(__name__)
 
 _LOG_SECONDS = 0.05  # lines gather meanwhile, as each call costs the gateway a millisecond
+_SMALL_AMOUNT = 0.001  # not 0, so that an autoscaler sees the node in use
 
 
 class RayGateways:
@@ -66,7 +70,8 @@ class RayGateways:
 
     def launch(self, node: str, ports: Addresses | None) -> "GatewayClient":
         """On the node of an earlier one it takes the same ports, which clients know."""
-        client = self.client(self._namespace.launch(actors.GATEWAY, GATEWAY, self._needs, node), node)
+        actor = self._namespace.launch(actors.GATEWAY, GATEWAY, _reservation(self._needs), node)
+        client = self.client(actor, node)
         record = Record(self._settings, self._token, node).packed() if self._namespace.name else None
         client.start(self._settings.on_ports_of(ports) if ports else self._settings, self._token, record)
         return client
@@ -162,6 +167,14 @@ class GatewayClient:
     def _check(self, cancelled: threading.Event | None) -> None:
         if self._killed.is_set() or (cancelled is not None and cancelled.is_set()):
             raise actors.ActorLost("The gateway does not answer.")
+
+
+def _reservation(needs: Resources) -> Resources:
+    """A custom resource only chooses the node. Holding all of it would leave none for a successor."""
+    return {
+        name: amount if name in (CPU, GPU, MEMORY) else min(amount, _SMALL_AMOUNT)
+        for name, amount in needs.items()
+    }
 
 
 def log_again(record: logging.LogRecord) -> None:
