@@ -17,7 +17,7 @@ BENCHMARKS ?= $(filter-out measuring,$(basename $(notdir $(wildcard benchmarks/*
 # The tests start hundreds of processes, and each would compile dinfer again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install parts compilers core demo test test-slow fuzz lint lint-types lint-core format protos operators pins peers genai bench
+.PHONY: install parts compilers core demo test test-slow fuzz lint lint-types lint-core format protos reference pins peers genai bench
 
 # The core compiles while the libraries download.
 install: compilers
@@ -50,7 +50,7 @@ $(TOSA)/installed: requirements-tosa.txt pyproject.toml .venv/libraries
 	$(PIP_TOSA) --requirement requirements-tosa.txt \
 		&& $(BIN)/python -c 'from hatchling.build import build_editable; build_editable("$(TOSA)")' \
 		&& $(PIP_TOSA) $(TOSA)/dinfer-*.whl && touch $@ \
-		|| { rm -r $(TOSA); echo "Could not install the tosa backend's environment: see docs/tosa.md." >&2; }
+		|| { rm -r $(TOSA); echo "Could not install the tosa backend's environment: see docs/reference/backends.md." >&2; }
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -71,7 +71,7 @@ lint: .venv/installed lint-types lint-core
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
-	$(BIN)/python scripts/generate_operators.py --check
+	$(BIN)/python scripts/generate_reference.py --check
 
 # These two do not need the core to be built.
 lint-types: .venv/libraries
@@ -90,8 +90,8 @@ format: install
 protos: install
 	$(BIN)/python scripts/generate_protos.py
 
-operators: install
-	$(BIN)/python scripts/generate_operators.py
+reference: install
+	$(BIN)/python scripts/generate_reference.py
 
 pins: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra generate --extra openvino \

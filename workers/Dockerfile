@@ -1,6 +1,6 @@
 # One image for Ray's pods and for the Jobs. From the repository's root:
-#   docker build -f workers/Dockerfile -t dinfer:0.1.0 .
-#   docker build -f workers/Dockerfile -t dinfer-gpu:0.1.0 --target gpu .
+#   docker build -f workers/Dockerfile -t dinfer:0.2.0 .
+#   docker build -f workers/Dockerfile -t dinfer-gpu:0.2.0 --target gpu .
 FROM python:3.11-slim AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /src

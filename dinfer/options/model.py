@@ -45,7 +45,7 @@ class BackendOptions(Group):
         in_saved_plan=True,
     )
     options: Mapping[str, Any] | None = option(
-        None, kinds.BACKEND_OPTIONS, "Options of backends.", flags="-O --option", in_saved_plan=True
+        None, kinds.BACKEND_OPTIONS, "Set an option of a backend.", flags="-O --option", in_saved_plan=True
     )
     fallback: bool = option(
         True, kinds.SWITCH, "A backend's failure is an error; its layers do not move to the next."

@@ -55,14 +55,19 @@ class GatewayOptions(Group):
     SECTION = Section.LIMITS
 
     host: str = option("127.0.0.1", kinds.ADDRESS, "The address to listen on.", section=Section.COMMON)
-    grpc_port: int = option(0, kinds.PORT, "For gRPC. 0 takes any free port.", section=Section.COMMON)
+    grpc_port: int = option(
+        0, kinds.PORT, "The port for gRPC. 0 takes any free port.", section=Section.COMMON
+    )
     http_port: int | None = option(
-        0, kinds.PORT_OR_NONE, "For REST. 0 takes any free port, and None is no port.", section=Section.COMMON
+        0,
+        kinds.PORT_OR_NONE,
+        "The port for REST. 0 takes any free port, and None is no port.",
+        section=Section.COMMON,
     )
     metrics_port: int | None = option(
         None,
         kinds.PORT,
-        "For Prometheus. 0 takes any free port, and None is no port.",
+        "The port for Prometheus. 0 takes any free port, and None is no port.",
         section=Section.MONITORING,
     )
     max_request_bytes: int = option(

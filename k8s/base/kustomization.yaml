@@ -15,7 +15,7 @@ components:
   - ../settings
 secretGenerator:
   - name: dinfer-tokens
-    envs: [tokens.env] # not in the repository, so that there is no default token: see docs/deploy.md
+    envs: [tokens.env] # not in the repository, so that there is no default token: see docs/guides/kubernetes.md
 configMapGenerator:
   - name: dinfer-scripts
     files: [supervise.sh]

@@ -3,5 +3,5 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 namespace: dinfer
 images:
-  - {name: dinfer, newName: dinfer, newTag: 0.1.0}
-  - {name: dinfer-gpu, newName: dinfer-gpu, newTag: 0.1.0}
+  - {name: dinfer, newName: dinfer, newTag: 0.2.0}
+  - {name: dinfer-gpu, newName: dinfer-gpu, newTag: 0.2.0}

@@ -34,7 +34,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def hosts():
-    """As docs/cluster.md says to start them."""
+    """As docs/guides/cluster.md says to start them."""
     redis, password = redis_server(), secrets.token_hex(16)
     with isolated_hosts(3) as hosts:
         for path in Path(sysconfig.get_path("purelib")).glob("*dinfer*"):

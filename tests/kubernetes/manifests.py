@@ -18,7 +18,7 @@ FOLDERS = sorted(
 )
 JOBS = [folder for folder in FOLDERS if folder.startswith("jobs/")]
 CLUSTERS = [folder for folder in FOLDERS if folder not in JOBS]
-MANUAL = (ROOT / "docs" / "deploy.md").read_text()
+MANUAL = (ROOT / "docs/guides/kubernetes.md").read_text()
 
 
 def missing(reason):

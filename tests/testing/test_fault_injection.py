@@ -1,4 +1,4 @@
-"""Each fault at each stage, in process, against the table in docs/reliability.md."""
+"""Each fault at each stage, in process, against the table in docs/reference/failures.md."""
 
 import gc
 import threading

@@ -34,8 +34,10 @@ def infer(
     sequence: Annotated[
         str | None, typer.Option(metavar="ID", help="Continue this sequence: a number or a name.")
     ] = None,
-    sequence_start: Annotated[bool, typer.Option("--sequence-start", help="Start it.")] = False,
-    sequence_end: Annotated[bool, typer.Option("--sequence-end", help="End it with this request.")] = False,
+    sequence_start: Annotated[bool, typer.Option("--sequence-start", help="Start that sequence.")] = False,
+    sequence_end: Annotated[
+        bool, typer.Option("--sequence-end", help="End that sequence with this request.")
+    ] = False,
     token_file: flags.TokenFile = None,
     tls: flags.UseTls = False,
     tls_cert: flags.TlsCert = None,

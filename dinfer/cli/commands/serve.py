@@ -20,8 +20,8 @@ _GRPC_PORT, _HTTP_PORT, _METRICS_PORT = 8001, 8000, 8002
 _FLAGS = OptionFlags(
     *declared(ServeOptions),
     grpc_port={"default": _GRPC_PORT},
-    http_port={"default": None, "help": "For REST.", "unset": _HTTP_PORT},
-    metrics_port={"help": "For Prometheus.", "unset": _METRICS_PORT},
+    http_port={"default": None, "help": "The port for REST.", "unset": _HTTP_PORT},
+    metrics_port={"help": "The port for Prometheus.", "unset": _METRICS_PORT},
 )
 
 

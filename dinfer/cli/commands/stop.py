@@ -10,7 +10,10 @@ def stop(
         str | None, typer.Argument(metavar="[DEPLOYMENT]", help="[default: the only one]", show_default=False)
     ] = None,
     ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Its Ray. [default: RAY_ADDRESS, else this node's]")
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="The Ray that it runs on. [default: RAY_ADDRESS, else this node's]"
+        ),
     ] = None,
     as_json: flags.AsJson = False,
 ) -> None:

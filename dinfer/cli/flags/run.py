@@ -76,7 +76,11 @@ class RunFlags:
     threads: Annotated[
         int,
         typer.Option(
-            "--threads", "--number-of-threads", min=0, metavar="N", help="For each engine. 0 is all cores."
+            "--threads",
+            "--number-of-threads",
+            min=0,
+            metavar="N",
+            help="Threads for each engine. 0 is all cores.",
         ),
     ] = 0
     threshold_ms: Annotated[
@@ -112,7 +116,9 @@ class RunFlags:
     ] = False
     write_layers: Annotated[
         bool,
-        typer.Option("-F", "--print-intermediate-layers-to-file", help="Write that to NAME.layers.jsonl."),
+        typer.Option(
+            "-F", "--print-intermediate-layers-to-file", help="Write those values to NAME.layers.jsonl."
+        ),
     ] = False
     draw: Annotated[
         bool,
@@ -124,7 +130,7 @@ class RunFlags:
         bool, typer.Option("-e", "--event-based-profiling", help="Print a JSON profile.")
     ] = False
     network_details: Annotated[
-        bool, typer.Option("--output-network-details", help="The same, with each layer's tensors.")
+        bool, typer.Option("--output-network-details", help="Add each layer's tensors to that profile.")
     ] = False
     profile: Annotated[bool, typer.Option("--profile", help="Print where the time went.")] = False
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None

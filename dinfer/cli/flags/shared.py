@@ -28,7 +28,7 @@ WorkerTokenFile = Annotated[
 ]
 UseTls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the system's roots.")]
 TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="This end's certificate, for TLS.")]
-TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its key.")]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's private key.")]
 TlsCa = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The other end must have a certificate signed by this.")
 ]

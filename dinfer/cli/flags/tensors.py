@@ -43,8 +43,8 @@ Scale = Annotated[
         help="Images give (pixel × scale - mean) / std. 1/255 is allowed. [default: as the model states]",
     ),
 ]
-Mean = Annotated[str | None, typer.Option("--mean", metavar="X|R,G,B", help="For images; see --scale.")]
-Std = Annotated[str | None, typer.Option("--std", metavar="X|R,G,B", help="For images; see --scale.")]
+Mean = Annotated[str | None, typer.Option("--mean", metavar="X|R,G,B", help="The mean, for --scale.")]
+Std = Annotated[str | None, typer.Option("--std", metavar="X|R,G,B", help="The std, for --scale.")]
 
 
 def input_sets(

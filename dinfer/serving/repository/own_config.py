@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 _FILE_NAME = re.compile(r"[^./\0][^/\0]*")  # hidden files are no part of a repository
 _KINDS = {name: option.kind for name, option in declared(ModelOptions).items() if option.kind.in_yaml}
 _KEYS = ("format_version", "checks", *_KINDS)
-_APPLICABLE = {
+APPLICABLE_KEYS = {
     "file": ("checks", *(key for key in _KINDS if key != "environment")),
     "python": ("environment", "replicas", "resources", "sequence_timeout", "max_sequences", "checks"),
     "ensemble": ("sequence_timeout", "max_sequences", "checks"),
@@ -38,8 +38,8 @@ def read_own_config(path: Path, into: Configuration) -> None:
         return
     values = {key: _value(path, key, value) for key, value in _parse(path).items()}
     values.pop("format_version", None)
-    if unfit := [key for key in values if key not in _APPLICABLE[into.kind]]:
-        keys = ", ".join(_APPLICABLE[into.kind])
+    if unfit := [key for key in values if key not in APPLICABLE_KEYS[into.kind]]:
+        keys = ", ".join(APPLICABLE_KEYS[into.kind])
         raise ModelError(
             f"In {path}, {unfit[0]} does not apply to {KINDS[into.kind]}, whose keys are {keys}."
         )

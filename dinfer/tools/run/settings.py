@@ -1,4 +1,4 @@
-"""What one `dinfer run` is asked to do. docs/run.md describes the flags that these come from."""
+"""What one `dinfer run` is asked to do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

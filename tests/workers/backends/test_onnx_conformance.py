@@ -1,4 +1,4 @@
-"""ONNX's own node cases, through `dinfer.load`. docs/conformance.md explains those that do not pass."""
+"""ONNX's own node cases, through `dinfer.load`. The reference explains those that do not pass."""
 
 import warnings
 from pathlib import Path
@@ -21,7 +21,7 @@ def product(*parts):
 
 SMALL_LOG = "logsoftmax_small_log_probability"
 AXES = "axis_0 axis_1 axis_-1"
-# By the reason's name in docs/conformance.md.
+# By the reason's name in docs/reference/operators.md.
 FAIL_ON_BOTH = {
     "Random": product("bernoulli", "- double seed", "- expanded"),
     "Lossy expansion": product(SMALL_LOG, "float32 float64", AXES, "expanded expanded_ver18"),
@@ -105,6 +105,6 @@ def test_only_the_listed_cases_fail(cases, backends, listed, fewest):
 
 
 def test_the_page_gives_every_reason_with_its_count():
-    page = (Path(__file__).parents[3] / "docs" / "conformance.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/operators.md").read_text()
     for reason, names in (FAIL_ON_BOTH | FAIL_ON_DEFAULT).items():
         assert f"| {reason} | {len(names)} |" in page

@@ -752,7 +752,7 @@ Global___ModelConfigResponse: _TypeAlias = ModelConfigResponse  # noqa: Y015
 @_typing.final
 class ModelConfig(_message.Message):
     """Triton's model configuration. All of it is here, since a client may send any of it with a load, and a
-    Python model may read any of it. docs/repository.md says which fields dinfer follows.
+    Python model may read any of it. The manual says which fields dinfer follows.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -21,8 +21,8 @@ _MODEL = ["model", "version"]
 _BATCH_BOUNDS = [2**power for power in range(11)]
 
 _MODEL_SECONDS = {
-    "queue_ns": ("dinfer_queue_seconds", "What answered requests waited, for a batch and on workers"),
-    "compute_ns": ("dinfer_compute_seconds", "What answered requests spent in backends"),
+    "queue_ns": ("dinfer_queue_seconds", "Time that answered requests spent in queues"),
+    "compute_ns": ("dinfer_compute_seconds", "Time that answered requests spent in backends"),
 }
 
 
@@ -33,26 +33,26 @@ class _Total(NamedTuple):
 
 
 _PARTITION_TOTALS = {
-    "runs": _Total("dinfer_partition_runs", "Runs, with those that failed"),
+    "runs": _Total("dinfer_partition_runs", "Runs, including warm-ups and failures"),
     "failures": _Total("dinfer_partition_failures", "Runs that failed"),
-    "queue_ns": _Total("dinfer_partition_queue_seconds", "What runs waited for their worker", 1e9),
-    "compute_ns": _Total("dinfer_partition_compute_seconds", "What runs spent in the backend", 1e9),
-    "boundary_bytes": _Total("dinfer_partition_boundary_bytes", "Of the tensors from other partitions"),
+    "queue_ns": _Total("dinfer_partition_queue_seconds", "Time that runs waited for the worker", 1e9),
+    "compute_ns": _Total("dinfer_partition_compute_seconds", "Time that runs spent in the backend", 1e9),
+    "boundary_bytes": _Total("dinfer_partition_boundary_bytes", "Bytes received from other partitions"),
 }
 
 _STREAM_FIGURES = {
     "running": (GaugeMetricFamily, "dinfer_streams_running", "Texts that are being generated"),
-    "waiting": (GaugeMetricFamily, "dinfer_streams_waiting", "Those that wait for room in the cache"),
-    "cached_tokens": (GaugeMetricFamily, "dinfer_cache_tokens", "Of the streams that are running"),
-    "cached_bytes": (GaugeMetricFamily, "dinfer_cache_bytes", "Their keys and values, in all stages"),
-    "prompt_tokens": (CounterMetricFamily, "dinfer_prompt_tokens", "Of the prompts that were read"),
-    "generated_tokens": (CounterMetricFamily, "dinfer_generated_tokens", "Without any that were replayed"),
+    "waiting": (GaugeMetricFamily, "dinfer_streams_waiting", "Texts that wait for room in the cache"),
+    "cached_tokens": (GaugeMetricFamily, "dinfer_cache_tokens", "Tokens in the running streams' caches"),
+    "cached_bytes": (GaugeMetricFamily, "dinfer_cache_bytes", "Size of those caches, over all stages"),
+    "prompt_tokens": (CounterMetricFamily, "dinfer_prompt_tokens", "Tokens read from prompts"),
+    "generated_tokens": (CounterMetricFamily, "dinfer_generated_tokens", "Tokens generated, without replays"),
 }
 _STREAM_HISTOGRAMS = {
-    "first_token_seconds": ("dinfer_time_to_first_token_seconds", "With a stream's wait for the cache"),
+    "first_token_seconds": ("dinfer_time_to_first_token_seconds", "Time to the first token, with any wait"),
     "tokens_per_second": (
         "dinfer_stream_tokens_per_second",
-        "Of each finished stream, after its first token",
+        "Pace of each finished stream after its first token",
     ),
 }
 
@@ -69,25 +69,32 @@ def metrics_route(read: Callable[[], Awaitable[Reading]]) -> Route:
 
 
 class _Families(Collector):
-    def __init__(self, *groups: Iterable[Metric]) -> None:
-        self._groups = groups
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
 
-    def collect(self) -> Iterator[Metric]:
-        return itertools.chain(*self._groups)
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def own_families(reading: Reading) -> Iterator[Metric]:
+    """All of them, even with no samples, since the reference is made from their names and help."""
+    return itertools.chain(
+        _server(reading), _models(reading), _streams(reading), _partitions(reading), _workers(reading.status)
+    )
 
 
 def _exposition(reading: Reading) -> bytes:
-    own = _Families(
-        _server(reading), _models(reading), _streams(reading), _partitions(reading), _workers(reading.status)
-    )
-    return generate_latest(own) + with_triton_names(generate_latest(_Families(triton_families(reading))))
+    own, triton = (generate_latest(_Families(of(reading))) for of in (own_families, triton_families))
+    return own + with_triton_names(triton)
 
 
 def _server(reading: Reading) -> Iterator[Metric]:
     gateway, replacements = reading.status.gateway, reading.status.replacements
-    yield GaugeMetricFamily("dinfer_requests_in_flight", "Not yet answered", gateway.requests_in_flight)
+    yield GaugeMetricFamily(
+        "dinfer_requests_in_flight", "Requests not yet answered", gateway.requests_in_flight
+    )
     yield CounterMetricFamily("dinfer_retries", "Attempts after a request's first", gateway.retries)
-    yield CounterMetricFamily("dinfer_overload_refusals", "Requests refused at once", gateway.refused)
+    yield CounterMetricFamily("dinfer_overload_refusals", "Requests refused for overload", gateway.refused)
     yield CounterMetricFamily("dinfer_worker_replacements", "Lost workers replaced", replacements)
 
 
@@ -95,21 +102,27 @@ def _models(reading: Reading) -> Iterator[Metric]:
     readiness: dict[tuple[str, str], bool] = {}
     for entry in reading.status.models:  # a version that serves may also have new files that failed
         readiness.setdefault((entry.name, entry.version), entry.ready)
-    ready = GaugeMetricFamily("dinfer_model_ready", "Whether it takes requests", labels=_MODEL)
+    ready = GaugeMetricFamily("dinfer_model_ready", "1 if the model takes requests", labels=_MODEL)
     for labels, is_ready in readiness.items():
         ready.add_metric(labels, is_ready)
-    failed = GaugeMetricFamily("dinfer_model_load_failed", "Its latest files did not load", labels=_MODEL)
+    failed = GaugeMetricFamily(
+        "dinfer_model_load_failed", "1 if its latest files did not load", labels=_MODEL
+    )
     for absence in reading.failed_loads:
         failed.add_metric(absence[:2], 1)
 
-    requests = CounterMetricFamily("dinfer_requests", "By gRPC status", labels=[*_MODEL, "status"])
+    requests = CounterMetricFamily(
+        "dinfer_requests", "Requests by gRPC status, also over REST", labels=[*_MODEL, "status"]
+    )
     for status, count in reading.unserved.items():
         requests.add_metric(["", "", status], count)
-    latency = HistogramMetricFamily("dinfer_request_duration_seconds", "Of answered requests", labels=_MODEL)
-    batches = HistogramMetricFamily("dinfer_batch_size", "The rows of each run", labels=_MODEL)
-    sequences = GaugeMetricFamily("dinfer_sequences", "Those that hold state", labels=_MODEL)
+    latency = HistogramMetricFamily(
+        "dinfer_request_duration_seconds", "Latency of answered requests", labels=_MODEL
+    )
+    batches = HistogramMetricFamily("dinfer_batch_size", "Rows in each run", labels=_MODEL)
+    sequences = GaugeMetricFamily("dinfer_sequences", "Open sequences", labels=_MODEL)
     seconds = {field: CounterMetricFamily(*about, labels=_MODEL) for field, about in _MODEL_SECONDS.items()}
-    failing = GaugeMetricFamily("dinfer_model_failing", "Whether its recent requests fail", labels=_MODEL)
+    failing = GaugeMetricFamily("dinfer_model_failing", "1 if its recent requests fail", labels=_MODEL)
     for model in reading.models:
         labels = model.status.name, model.status.version
         sequences.add_metric(labels, model.status.sequences)
@@ -126,8 +139,7 @@ def _models(reading: Reading) -> Iterator[Metric]:
 
 
 def _streams(reading: Reading) -> Iterator[Metric]:
-    if not (models := [model for model in reading.models if model.streams]):
-        return
+    models = [model for model in reading.models if model.streams]
     for field, (kind, name, text) in _STREAM_FIGURES.items():
         family = kind(name, text, labels=_MODEL)
         for model in models:
@@ -164,7 +176,7 @@ def _partitions(reading: Reading) -> Iterator[Metric]:
         field: CounterMetricFamily(total.name, total.help, labels=names)
         for field, total in _PARTITION_TOTALS.items()
     }
-    degraded = GaugeMetricFamily("dinfer_partition_degraded", "Whether it runs on a fallback", labels=names)
+    degraded = GaugeMetricFamily("dinfer_partition_degraded", "1 if it runs on a fallback", labels=names)
     offered = {model.offer.plan_id for model in reading.models}
     for worker in reading.status.workers:
         for partition in worker.info.partitions if worker.reachable else ():
@@ -178,14 +190,22 @@ def _partitions(reading: Reading) -> Iterator[Metric]:
 
 def _workers(status: StatusReply) -> Iterator[Metric]:
     names = ["worker", "backend"]
-    up = GaugeMetricFamily("dinfer_worker_up", "Whether it answers", labels=names)
+    up = GaugeMetricFamily("dinfer_worker_up", "1 if the worker answers", labels=names)
     queued = GaugeMetricFamily("dinfer_worker_queued", "Runs that wait for inputs or a turn", labels=names)
-    sent = CounterMetricFamily("dinfer_worker_tensors_sent", "By how they went", labels=[*names, "way"])
-    weights = CounterMetricFamily("dinfer_worker_weight_bytes_received", "In loads", labels=names)
-    cpu = CounterMetricFamily("dinfer_worker_cpu_seconds", "With that of its children", labels=names)
-    memory = GaugeMetricFamily("dinfer_worker_memory_bytes", "Resident, with its children's", labels=names)
+    sent = CounterMetricFamily(
+        "dinfer_worker_tensors_sent", "Tensors sent, by how they travelled", labels=[*names, "way"]
+    )
+    weights = CounterMetricFamily(
+        "dinfer_worker_weight_bytes_received", "Bytes of weights that loads have sent it", labels=names
+    )
+    cpu = CounterMetricFamily("dinfer_worker_cpu_seconds", "CPU time, with its child processes", labels=names)
+    memory = GaugeMetricFamily(
+        "dinfer_worker_memory_bytes", "Resident memory, with its child processes", labels=names
+    )
     counters = GaugeMetricFamily(
-        "dinfer_backend_counter", "A backend's own", labels=[*names, "category", "name", "core"]
+        "dinfer_backend_counter",
+        "A counter that the backend declares",
+        labels=[*names, "category", "name", "core"],
     )
     for worker in status.workers:
         info, labels = worker.info, [worker.address, worker.info.backend]

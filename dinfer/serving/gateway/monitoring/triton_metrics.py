@@ -32,7 +32,11 @@ def triton_families(reading: Reading) -> Iterator[Metric]:
         key: CounterMetricFamily(f"nv_inference_{key}", about, labels=_LABELS)
         for key, (about, _) in _COUNTERS.items()
     }
-    failures = CounterMetricFamily("nv_inference_request_failure", "Failures", labels=[*_LABELS, "reason"])
+    failures = CounterMetricFamily(
+        "nv_inference_request_failure",
+        "Failed requests. REJECTED is a deadline or a limit.",
+        labels=[*_LABELS, "reason"],
+    )
     pending = GaugeMetricFamily("nv_inference_pending_request_count", "Requests that wait", labels=_LABELS)
     for labels, totals in reading.totals.items():
         for key, (_, read) in _COUNTERS.items():

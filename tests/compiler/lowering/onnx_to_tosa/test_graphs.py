@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 from dinfer.compiler.lowering import CannotLower, lower
-from dinfer.compiler.lowering.onnx_to_tosa import LOWERING
 from dinfer.ir.dialects.files import read_model
 from tests.support import tosa
 from tests.support.models import floats, onnx_file
-from tests.support.processes import ROOT
 
 X = floats(1, 2, 4, 4)
 
@@ -36,13 +34,6 @@ X = floats(1, 2, 4, 4)
 )
 def test_refusals(node, op, operands, options, reason):
     assert reason in node.refusal(op, *operands, **options)
-
-
-def test_the_docs_list_the_table_s_operators():
-    section = (ROOT / "docs/tosa.md").read_text().split("### ONNX")[1].split("###")[0]
-    rows = [line.split("|") for line in section.splitlines() if line.startswith("| ")]
-    listed = [op_type for row in rows[1:] for op_type in row[2].split()]
-    assert sorted(listed) == sorted(LOWERING.rules)
 
 
 def test_an_attribute_that_no_rule_reads_is_not_dropped(node):

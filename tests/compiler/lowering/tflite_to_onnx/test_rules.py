@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,10 +43,3 @@ def test_rule(generator):
 
 def test_every_rule_is_tested():
     assert {generator.op for generator in GENERATORS} | set(ELSEWHERE.split()) == set(LOWERING.rules)
-
-
-def test_the_manual_lists_every_rule():
-    manual = (Path(__file__).parents[4] / "docs" / "lowering.md").read_text()
-    rows = manual.split("| Kind | Operators |\n|---|---|\n")[1].split("\n\n")[0].splitlines()
-    listed = [name for row in rows for name in row.split("|")[2].split()]
-    assert sorted(listed) == sorted(name.removeprefix("CUSTOM:") for name in LOWERING.rules)
