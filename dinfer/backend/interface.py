@@ -13,6 +13,8 @@ from dinfer.ir.graph import Array, Graph
 
 @dataclass(frozen=True)
 class Device:
+    """What a backend runs on. Plans are cut to fit its `memory_bytes`, and use its `relative_speed`."""
+
     name: str
     feature_level: int | None = None
     memory_bytes: int | None = None
@@ -25,6 +27,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Counter:
+    """Something that a backend counts. It has a value for each of `cores`, which `multiplier` scales."""
+
     category: str
     name: str
     description: str = ""
@@ -35,12 +39,13 @@ class Counter:
 
 @dataclass(frozen=True, slots=True)
 class LayerTime:
+    """When one layer ran, on the clock of `time.monotonic_ns`."""
+
     name: str
     """The layer's, or those of several that ran as one, joined by " + "."""
     op: str
     """The operator that ran, as the engine calls it."""
     start_ns: int
-    """On the clock of `time.monotonic_ns`, as is the end."""
     end_ns: int
 
 
@@ -56,8 +61,10 @@ class Workload(ABC):
     ) -> Mapping[str, Array]:
         """Computes the subgraph's outputs, or at least those named in `outputs`.
 
-        Inputs may be read-only, and are not to be changed. Results belong to the caller, so a later run
-        must not overwrite them. String tensors are object arrays of bytes.
+        Inputs may be read-only or not contiguous, and are not to be changed. Free dimensions may differ
+        at each run. Each result is an array of its tensor's type and rank, even at rank 0. It belongs to
+        the caller, so a later run must not overwrite it. Booleans are 0 or 1, and string tensors are
+        object arrays of bytes.
 
         `state` is one sequence's memory: empty at its start, then whatever the last run left there. With
         None, the run starts fresh and leaves nothing.
@@ -81,14 +88,19 @@ class Workload(ABC):
     ) -> AbstractContextManager["Workload"]:
         """Optional: gives a workload for one run of these inputs, whose layers are recorded by the exit.
 
-        It may be this one. If it is another, a sequence's state must suit both. What the entry and the exit
-        take does not count as part of the run.
+        By then it must have called `record` for each layer, in order. The workload may be this one. If it
+        is another, a sequence's state must suit both. What the entry and the exit take does not count as
+        part of the run. If either raises, that is logged and the request is answered all the same.
         """
         return nullcontext(self)
 
 
 class Backend(ABC):
-    """An engine or device. It is registered under the `dinfer.backends` entry point."""
+    """An engine or device. It is registered under the `dinfer.backends` entry point.
+
+    It may be constructed several times in one process, and in other processes than the one that runs it.
+    `__init__` may raise UsageError for an option's bad value. Load a driver in `device`.
+    """
 
     summary: ClassVar[str] = ""
     """One line for `dinfer backends`: what it runs."""
@@ -103,9 +115,16 @@ class Backend(ABC):
     resources: ClassVar[Mapping[str, float]] = {}
     """The Ray resources that each of its workers asks for, such as `{"GPU": 1}`."""
     environment: ClassVar[str] = ""
-    """The name of the Python environment that its workers run in, if they need their own."""
+    """The name of the Python environment that its workers run in, if they need their own.
+
+    Install the backend's package both there and beside dinfer. A worker there is a child process, and
+    `Workload.timed` and `activate_counters` do not reach it from `dinfer.load` or `dinfer worker`.
+    """
     requires: ClassVar[tuple[str, ...]] = ()
-    """The modules that it needs from there. Where all are installed, it runs in the current process."""
+    """The modules that it needs from there. Where all are installed, it runs in the current process.
+
+    Import them only inside methods, since the class is also imported where they are missing.
+    """
 
     _has_found_device = False
 
@@ -118,12 +137,16 @@ class Backend(ABC):
     def support(self, subgraph: Graph) -> Mapping[str, str]:
         """The reason for each layer that this backend cannot run, by the layer's name. It runs the rest.
 
-        Only small constants are sure to have their values here. Large ones may read as zeros.
+        Users see the reasons. Refuse every dialect, type and attribute that is not implemented. Constants
+        over 4 KiB may read as zeros here.
         """
 
     @abstractmethod
     def compile(self, subgraph: Graph) -> Workload:
-        """Prepares a subgraph made only of layers that `support` accepted. It may raise LayersFailed."""
+        """Prepares a subgraph made only of layers that `support` accepted.
+
+        It may still hand layers back to other backends, by raising `LayersFailed({layer name: reason})`.
+        """
 
     def infer_dtypes(self, subgraph: Graph) -> Mapping[str, np.dtype[Any]]:
         """Optional: the types that this engine knows for tensors whose `dtype` is None."""
@@ -139,7 +162,8 @@ class Backend(ABC):
     def counters(self) -> Mapping[Counter, Sequence[float]]:
         """Optional: the present value of each counter, for each of its cores.
 
-        The counters and their order never change. It is called from another thread than the runs.
+        The counters and their order never change, since the order gives their ids. It is called from
+        another thread than the runs, and should be quick.
         """
         return {}
 

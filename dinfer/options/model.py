@@ -17,7 +17,7 @@ class BackendOptions(Group):
     backends: str | Sequence[str] | None = option(
         None,
         kinds.NAMES,
-        "Backends by preference; NAME=BACKEND names an instance; auto measures them.",
+        "Backends in order of preference, or auto to measure them. NAME=BACKEND names an instance.",
         flags="-c --compute",
         unset="the format's engine, then reference",
         section=Section.COMMON,
@@ -76,7 +76,7 @@ class PartitionOptions(Group):
     keep_slivers: bool = option(
         False,
         kinds.SWITCH,
-        "Keep partitions that cost more in boundaries than they gain.",
+        "Keep partitions whose boundaries cost more time than they save.",
         in_saved_plan=True,
     )
     max_partitions: int | None = option(
@@ -162,7 +162,7 @@ class SchedulingOptions(Group):
     max_batch: int | None = option(
         None,
         kinds.SMALL_COUNT,
-        "Join waiting requests, up to this many rows.",
+        "Join waiting requests into batches of up to this many rows.",
         unset="no batching, or what auto finds best",
         section=Section.COMMON,
     )

@@ -24,11 +24,13 @@ class CoordinatorOptions(Group):
         unset="the file's stem, or the Network's name",
         section=Section.COMMON,
     )
-    watch: bool = option(False, kinds.SWITCH, "Follow the files as they change.", section=Section.COMMON)
+    watch: bool = option(
+        False, kinds.SWITCH, "Load models again when their files change.", section=Section.COMMON
+    )
     load_model: str | Sequence[str] | None = option(
         None,
         kinds.MODELS,
-        "Start with only these of a folder's models, and their steps. * is all of them.",
+        "Start with only these of a folder's models, and those that they have as steps. * is all of them.",
         unset="*",
         section=Section.COMMON,
     )
@@ -41,7 +43,7 @@ class CoordinatorOptions(Group):
     deployment: str | None = option(
         None,
         kinds.NAME,
-        "The name under which workers and gateways outlive a crash of this process, for the next to adopt.",
+        "The deployment's name. After a crash, a server with this name adopts its workers and gateways.",
         unset="the model's, on a cluster that dinfer joins itself",
     )
     gateways: int = option(1, kinds.SMALL_COUNT, "How many gateways to run, each on its own node.")
@@ -75,7 +77,7 @@ class GatewayOptions(Group):
     )
     max_queue: int = option(1024, kinds.COUNT, "The most requests under way.")
     max_queue_bytes: int = option(
-        2 << 30, kinds.SIZE, "The most that the inputs of those requests may hold.", flags="--max-queue-size"
+        2 << 30, kinds.SIZE, "The largest total size of the requests under way.", flags="--max-queue-size"
     )
     log_requests: bool = option(
         False, kinds.SWITCH, "Log every request, and not only those that fail.", section=Section.MONITORING
@@ -108,7 +110,7 @@ class WorkerOptions(Group):
         "A worker on which one run lasts this many seconds is ended.",
     )
     allow_fault_injection: bool = option(
-        False, kinds.SWITCH, "Take rules from dinfer.testing. Only for tests.", section=Section.SECURITY
+        False, kinds.SWITCH, "Let tests add faults through dinfer.testing.", section=Section.SECURITY
     )
 
 
@@ -117,10 +119,10 @@ class AccessOptions(Group):
     SECTION = Section.SECURITY
 
     token_file: str | os.PathLike[str] | None = option(
-        None, kinds.FILE, "Holds the token, in place of DINFER_TOKEN."
+        None, kinds.FILE, "A file with the token, in place of DINFER_TOKEN."
     )
     control_token_file: str | os.PathLike[str] | None = option(
-        None, kinds.FILE, "Holds the control token, in place of DINFER_CONTROL_TOKEN."
+        None, kinds.FILE, "A file with the control token, in place of DINFER_CONTROL_TOKEN."
     )
     insecure: bool = option(False, kinds.SWITCH, "Listen beyond loopback with no token.")
     worker_tls: str | os.PathLike[str] | None = option(

@@ -13,7 +13,15 @@ _FLAGS = OptionFlags("shapes", "signature", shapes={"help": "Fix the free dimens
 @_FLAGS.add_to()
 def convert(
     model: flags.ModelFile,
-    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="X.onnx or X.tosa.", show_default=False)],
+    out: Annotated[
+        Path,
+        typer.Option(
+            "--out",
+            metavar="FILE",
+            help="The file to write, which ends in .onnx or .tosa.",
+            show_default=False,
+        ),
+    ],
     **given: Any,
 ) -> None:
     """Write a model as ONNX or TOSA. If any layer cannot be lowered, list them all and write nothing."""

@@ -36,11 +36,19 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to generate.")] = 512,
     temperature: Annotated[
-        float, typer.Option(metavar="T", help="Up to 2. With 0, the likeliest token.")
+        float, typer.Option(metavar="T", help="How random the text is, up to 2. 0 takes the likeliest token.")
     ] = 0,
-    top_p: Annotated[float, typer.Option(metavar="SHARE", help="Draw from this share of the likeliest.")] = 1,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes the draws repeatable.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text.")] = None,
+    top_p: Annotated[
+        float,
+        typer.Option(metavar="SHARE", help="Draw from the likeliest tokens that add up to this probability."),
+    ] = 1,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="A seed that makes the draws repeatable.")
+    ] = None,
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="End the answer before this text. Repeat it for several."),
+    ] = None,
     as_json: flags.AsJson = False,
     version: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="The model's version. [default: the newest]")

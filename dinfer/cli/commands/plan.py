@@ -37,7 +37,7 @@ def plan(
     dot: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan for Graphviz.")] = None,
     visualize: Annotated[
         bool,
-        typer.Option("-v", "--visualize", help="As --dot, to the model's name with .dot, in this folder."),
+        typer.Option("-v", "--visualize", help="Write the plan for Graphviz to NAME.dot in this folder."),
     ] = False,
     as_json: flags.AsJson = False,
     **given: Any,

@@ -7,7 +7,8 @@ from dinfer.cli.flags import shared as flags
 
 def stop(
     name: Annotated[
-        str | None, typer.Argument(metavar="[DEPLOYMENT]", help="[default: the only one]", show_default=False)
+        str | None,
+        typer.Argument(metavar="[DEPLOYMENT]", help="Its name. [default: the only one]", show_default=False),
     ] = None,
     ray: Annotated[
         str | None,

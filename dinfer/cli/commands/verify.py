@@ -29,18 +29,23 @@ def verify(
     scale: tensor_flags.Scale = None,
     mean: tensor_flags.Mean = None,
     std: tensor_flags.Std = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For random inputs, when -d gives none.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The seed of the random inputs, if there is no -d.")
+    ] = 0,
     tolerance: Annotated[
         float | None,
-        typer.Option(metavar="SHARE", help="For a float layer, as a share of its peak. [default: 1e-4]"),
+        typer.Option(
+            metavar="SHARE", help="How far a float layer may differ, as a share of its peak. [default: 1e-4]"
+        ),
     ] = None,
     tolerance_steps: Annotated[
-        int, typer.Option(min=0, metavar="N", help="For a quantized layer, in quantization steps.")
+        int, typer.Option(min=0, metavar="N", help="How many steps a quantized layer may differ.")
     ] = 1,
     output_tolerance: Annotated[
         float | None,
         typer.Option(
-            metavar="SHARE", help="For the model's outputs. [default: 1e-3, if it is not quantized]"
+            metavar="SHARE",
+            help="How far the model's outputs may differ. [default: 1e-3, if it is not quantized]",
         ),
     ] = None,
     save_repro: Annotated[

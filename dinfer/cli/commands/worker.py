@@ -20,7 +20,7 @@ def worker(
         str, typer.Option("-c", "--compute", metavar="BACKEND", help="The backend to host, or NAME=BACKEND.")
     ],
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes any free one.")
+        str, typer.Option(metavar="HOST:PORT", help="Where to listen. Port 0 takes any free one.")
     ] = "127.0.0.1:8100",
     token_file: flags.WorkerTokenFile = None,
     as_json: flags.AsJson = False,

@@ -43,20 +43,27 @@ Version = Annotated[
 Concurrency = Annotated[
     str | None,
     typer.Option(
-        metavar="N", help="Closed loop: keep N requests under way. N,N,... or A:B[:STEP] sweeps. [default: 1]"
+        metavar="N",
+        help="Closed loop: keep N requests under way. 1,2,8 or A:B[:STEP] tries each. [default: 1]",
     ),
 ]
 Rate = Annotated[
     str | None,
-    typer.Option(metavar="PER_SECOND", help="Open loop: send at this rate, answered or not. It sweeps too."),
+    typer.Option(
+        metavar="PER_SECOND",
+        help="Open loop: send at this rate, answered or not. It takes a list or range too.",
+    ),
 ]
-Poisson = Annotated[bool, typer.Option("--poisson", help="With --rate: random gaps, not even ones.")]
+Poisson = Annotated[
+    bool, typer.Option("--poisson", help="With --rate, make the gaps between requests random.")
+]
 Duration = Annotated[float, _seconds(0.01, 30 * _DAY, "How long to measure each step.")]
-Warmup = Annotated[float, _seconds(0, _DAY, "Load before each step that is not measured.")]
+Warmup = Annotated[float, _seconds(0, _DAY, "How long to send before each step is measured.")]
 Timeout = Annotated[float, _seconds(0.001, _DAY, "Each request's deadline.")]
 ConnectTimeout = Annotated[float, _seconds(0.001, _DAY, "How long the server may take to answer at first.")]
 Connections = Annotated[
-    int, typer.Option(min=1, max=256, metavar="N", help="From each process, to each of the host's addresses.")
+    int,
+    typer.Option(min=1, max=256, metavar="N", help="Connections from each process to each server address."),
 ]
 Processes = Annotated[
     int, typer.Option(min=1, max=128, metavar="N", help="Divide the load among N processes.")
@@ -79,22 +86,25 @@ Tolerance = Annotated[
     typer.Option(
         metavar="SHARE",
         callback=_within(0, math.inf),
-        help="How far floats may differ, of the output's peak. [default: 1e-4]",
+        help="How far floats may differ, as a share of the output's peak. [default: 1e-4]",
     ),
 ]
 Merge = Annotated[
     list[str] | None,
-    typer.Option(metavar="PATH", help="Send nothing, but merge a report, a folder of them, or a log on -."),
+    typer.Option(
+        metavar="PATH",
+        help="Only merge reports, from a file or a folder. With -, find them in a log on stdin.",
+    ),
 ]
 Shards = Annotated[int | None, typer.Option(min=1, metavar="N", help="With --merge: demand exactly N runs.")]
-Wait = Annotated[float, _seconds(0, 30 * _DAY, "With --shards: how long they may take to appear.")]
+Wait = Annotated[float, _seconds(0, 30 * _DAY, "With --shards, how long to wait for their reports.")]
 MaxP99 = Annotated[
     float | None,
     typer.Option(metavar="MS", callback=_within(0, math.inf), help="Fail if a step's p99 latency is higher."),
 ]
 MaxErrorRate = Annotated[
     float | None,
-    typer.Option(metavar="FRACTION", callback=_within(0, 1), help="Fail if more of a step's requests do."),
+    typer.Option(metavar="FRACTION", callback=_within(0, 1), help="Fail if a step's error rate is higher."),
 ]
 
 

@@ -42,7 +42,7 @@ class RunFlags:
         ),
     ] = None
     model_path: Annotated[
-        str | None, typer.Option("-m", "--model-path", metavar="MODEL", help="The model, as a flag.")
+        str | None, typer.Option("-m", "--model-path", metavar="MODEL", help="Another way to give MODEL.")
     ] = None
 
     data: tensor_flags.InputData = None
@@ -67,11 +67,19 @@ class RunFlags:
     iterations: Annotated[
         int | None,
         typer.Option(
-            "-I", "--iterations", min=1, metavar="N", help="Runs. [default: one for each input set]"
+            "-I", "--iterations", min=1, metavar="N", help="How many runs. [default: one for each input set]"
         ),
     ] = None
     at_once: Annotated[
-        int, typer.Option("-P", "--thread-pool-size", min=0, max=256, metavar="N", help="Runs at once.")
+        int,
+        typer.Option(
+            "-P",
+            "--thread-pool-size",
+            min=0,
+            max=256,
+            metavar="N",
+            help="How many runs to have under way at once.",
+        ),
     ] = 1
     threads: Annotated[
         int,
@@ -85,7 +93,9 @@ class RunFlags:
     ] = 0
     threshold_ms: Annotated[
         float,
-        typer.Option("-r", "--threshold-time", min=0, metavar="MS", help="Fail if a run takes longer."),
+        typer.Option(
+            "-r", "--threshold-time", min=0, metavar="MS", help="Fail if a run takes longer. 0 is no limit."
+        ),
     ] = 0
 
     compare_files: Annotated[
@@ -104,7 +114,9 @@ class RunFlags:
     tolerance: Annotated[
         float | None,
         typer.Option(
-            min=0, metavar="SHARE", help="How far floats may differ, of the output's peak. [default: 1e-4]"
+            min=0,
+            metavar="SHARE",
+            help="How far floats may differ, as a share of the output's peak. [default: 1e-4]",
         ),
     ] = None
     tolerance_steps: Annotated[
@@ -117,7 +129,9 @@ class RunFlags:
     write_layers: Annotated[
         bool,
         typer.Option(
-            "-F", "--print-intermediate-layers-to-file", help="Write those values to NAME.layers.jsonl."
+            "-F",
+            "--print-intermediate-layers-to-file",
+            help="Write what each layer computes to NAME.layers.jsonl.",
         ),
     ] = False
     draw: Annotated[
@@ -139,7 +153,10 @@ class RunFlags:
     ] = None
 
     subgraph: Annotated[
-        int | None, typer.Option("-x", "--subgraph-number", min=0, metavar="N", help="A TFLite subgraph.")
+        int | None,
+        typer.Option(
+            "-x", "--subgraph-number", min=0, metavar="N", help="Run this subgraph of a TFLite file."
+        ),
     ] = None
     sample: planning.Samples = None
     token_file: flags.WorkerTokenFile = None

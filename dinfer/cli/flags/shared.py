@@ -20,11 +20,11 @@ Shapes = Annotated[list[str] | None, flag_of("shapes")]
 TokenFile = Annotated[Path | None, flag_of("token_file")]
 ControlTokenFile = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Holds the control token, in place of DINFER_CONTROL_TOKEN."),
+    typer.Option(metavar="FILE", help="A file with the control token, in place of DINFER_CONTROL_TOKEN."),
 ]
 WorkerTokenFile = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Holds the workers' token, in place of DINFER_CONTROL_TOKEN."),
+    typer.Option(metavar="FILE", help="A file with the workers' token, in place of DINFER_CONTROL_TOKEN."),
 ]
 UseTls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the system's roots.")]
 TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="This end's certificate, for TLS.")]

@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 InputNames = Annotated[
     list[str] | None,
-    typer.Option("-i", "--input-name", metavar="A,B", help="The files' inputs. [default: the model's order]"),
+    typer.Option(
+        "-i",
+        "--input-name",
+        metavar="A,B",
+        help="The input that each file is for. [default: the model's order]",
+    ),
 ]
 InputData = Annotated[
     list[str] | None,
@@ -40,11 +45,18 @@ Scale = Annotated[
     typer.Option(
         "--scale",
         metavar="X",
-        help="Images give (pixel × scale - mean) / std. 1/255 is allowed. [default: as the model states]",
+        help="An image becomes (pixel × scale - mean) / std. Fractions such as 1/255 work. "
+        "[default: as the model states]",
     ),
 ]
-Mean = Annotated[str | None, typer.Option("--mean", metavar="X|R,G,B", help="The mean, for --scale.")]
-Std = Annotated[str | None, typer.Option("--std", metavar="X|R,G,B", help="The std, for --scale.")]
+Mean = Annotated[
+    str | None,
+    typer.Option("--mean", metavar="X|R,G,B", help="The mean that is subtracted from an image's pixels."),
+]
+Std = Annotated[
+    str | None,
+    typer.Option("--std", metavar="X|R,G,B", help="The standard deviation that divides an image's pixels."),
+]
 
 
 def input_sets(

@@ -84,7 +84,10 @@ class Builder:
         name: str | None = None,
         quantization: QuantizationLike | None = None,
     ) -> TensorInfo:
-        """The values are copied. Those of a quantized constant are the stored integers."""
+        """The values are copied. Those of a quantized constant are the stored integers.
+
+        An array keeps its type. Python's floats become float32, and its integers int64, or int32 in TFLite.
+        """
         with self._adding("constant", name=name, quantization=quantization) as call:
             return call.commit([call.constant(read_values(value, dtype, call.whole), call.quantization)])[0]
 
@@ -138,12 +141,16 @@ class Builder:
     ) -> TensorInfo | tuple[TensorInfo, ...]:
         """Any operator of the dialect, as its format defines it: "Erf", "com.microsoft:Gelu", "GATHER".
 
+        TFLite's custom operators are "CUSTOM:Name", with the attribute `custom_options`. No operator with
+        a body or a variable can be built.
+
         Args:
             inputs: None leaves out an optional one.
-            attributes: By their names in the format's schema.
+            attributes: By their names in the format's schema. In TFLite an enum may be named, and one that
+                is left out has the schema's default, which is mostly 0, even for SOFTMAX's `beta`.
             outputs: For a tuple of results: how many, or a dict for each of what is stated about it.
             options: `name` and `hint`; and the result's `dtype`, `shape` and `quantization`, to state what
-                cannot be inferred.
+                cannot be inferred, as for a custom operator or TFLite's CAST.
         """
         op_type = str(op).removeprefix(f"{self.dialect}.")
         with self._adding(op_type, name=options.pop("name", None), hint=options.pop("hint", None)) as call:

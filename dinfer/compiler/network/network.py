@@ -43,7 +43,22 @@ class Network(Builder):
 
     Each method checks its arguments at once and returns its result, which has a `name`, `dtype`, `shape`
     and `quantization`. A call that fails adds nothing. The named layers mean the same in both dialects:
-    images are [batch, height, width, channels], and operands broadcast as in NumPy.
+    images are [batch, height, width, channels], and operands broadcast as in NumPy. Numbers, lists and
+    arrays may stand for any operand, and take the type of the tensor beside them.
+
+    A size, stride or dilation is one number or (height, width). `padding` is "valid", "same" (an odd
+    amount has its extra one at the end), one number, (height, width) or ((top, bottom), (left, right)).
+    A reduction's `axis` is one, several, or None for all.
+
+    Layers also take these options:
+        name: The name of the layer and its result.
+        hint: The backend to try first. It is passed over if it refuses the layer or is not in `backends`.
+        quantization: That of the result, as (scale, zero_point), (scales, zero_points, axis) or another
+            tensor's `quantization`. The default is the first operand's, so a result with a wider range
+            saturates. `sigmoid`, `tanh` and `softmax` default to the range that they have.
+
+    Only "tflite" computes on quantized tensors. A bias of plain values is real numbers, and is quantized
+    to suit. In "onnx", only `quantize` and `dequantize` take a quantized tensor.
     """
 
     def conv2d(
@@ -249,7 +264,10 @@ class Network(Builder):
     def quantize(
         self, x: Operand, dtype: DTypeLike, quantization: QuantizationLike, **options: Unpack[NameAndHint]
     ) -> TensorInfo:
-        """From floats, or from another quantization."""
+        """From floats, or from another quantization.
+
+        ONNX rounds halves to even, and needs opset 21 for 16 bits. TFLite rounds them away from zero.
+        """
         with self._adding("quantize", quantization=quantization, **options) as call:
             data = call.operand(x, np.float32)
             if call.quantization is None:

@@ -14,6 +14,8 @@ BOUNDARY_INPUTS = "boundary_inputs"
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """One operator of a model, with the layout and the meaning that its own format gives it."""
+
     name: str
     op: str
     """The dialect, then the file's own operator: `onnx.Conv`, `onnx.com.microsoft:Gelu`, `tflite.CONV_2D`."""
@@ -92,7 +94,11 @@ class SharedVariable:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A model, a subgraph of one, or the body of a layer. Layers stand in an order in which they can run."""
+    """A model, a subgraph of one, or the body of a layer. Layers stand in an order in which they can run.
+
+    `dialect` is "onnx" or "tflite". `inputs` and `outputs` are names in `tensors`. Each item of `state` is
+    read from its tensor `before`, and left in `after` for the sequence's next run.
+    """
 
     dialect: str
     name: str

@@ -41,6 +41,8 @@ class Normalization:
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """A tensor's description. A free dimension is None or a name, and an unknown `dtype` or rank is None."""
+
     name: str
     dtype: np.dtype[Any] | None = None
     """None when it is unknown, or when the value is not a tensor (a sequence, a map, a resource)."""
