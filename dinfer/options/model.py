@@ -34,7 +34,7 @@ class BackendOptions(Group):
         None,
         kinds.SMALL_COUNT,
         "Threads for each engine.",
-        unset="all cores, which an embedded Ray's workers divide",
+        unset="all cores, which an embedded Ray's workers divide, and on a cluster 1",
         section=Section.WORKERS,
     )
     shapes: Mapping[str, Sequence[int]] | None = option(
