@@ -14,6 +14,7 @@ import pytest
 import tritonclient.grpc as by_grpc
 from tritonclient.utils import triton_to_np_dtype
 
+import dinfer
 from tests.support.processes import wait_until
 from tests.triton_parity.ensembles import UNSOUND
 from tests.triton_parity.servers import Answer, Failure
@@ -31,6 +32,11 @@ def rows(count, value=1.0):
 def at_once(ask, values):
     with ThreadPoolExecutor(len(values)) as pool:
         return list(pool.map(ask, values))
+
+
+def test_a_call_of_dinfers_own_that_reaches_triton_says_so(servers):
+    with dinfer.Client(servers[0].address) as client, pytest.raises(dinfer.Error, match="is it Triton"):
+        client.status()
 
 
 class TestPythonModels:

@@ -113,6 +113,10 @@ def to_error(failure: grpc.RpcError, address: str) -> Error:
         return UnimplementedError(
             f"{address} lacks this call; is it a worker's port and not a server's, or the reverse?"
         )
+    if code == grpc.StatusCode.UNIMPLEMENTED and not details:
+        return UnimplementedError(
+            f"{address} lacks this call; is it Triton or another server, and not dinfer?"
+        )
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return LimitError(f"The request is over the size limit of {address}, which --max-request-size sets.")
     return from_code(code.name, details or f"The call to {address} ended with {code.name}.")
