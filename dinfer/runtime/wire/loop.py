@@ -10,6 +10,8 @@ import uvloop
 
 Result = TypeVar("Result")
 
+_finding_loop = threading.Lock()
+
 
 @cache
 def _process_loop() -> asyncio.AbstractEventLoop:
@@ -20,7 +22,9 @@ def _process_loop() -> asyncio.AbstractEventLoop:
 
 
 def run_on_loop(coroutine: Coroutine[Any, Any, Result]) -> Result:
-    return asyncio.run_coroutine_threadsafe(coroutine, _process_loop()).result()
+    with _finding_loop:  # `cache` alone gives a loop each to threads that come at once
+        loop = _process_loop()
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
 
 class Tasks:
