@@ -101,7 +101,9 @@ def plan(
     may_predict = options.tune_seconds and options.plan is None and not options.generate
     if planned.findings is None and planned.stages and may_predict:
         console.print_line()
-        console.print_line("It might take long to run, so nothing is predicted; --goal measures it.")
+        console.print_line(
+            "The model might be slow to time, so nothing is predicted; --goal times it anyway."
+        )
     if written:
         console.print_line()
         console.print_line(f"Wrote {' and '.join(map(str, written))}.")

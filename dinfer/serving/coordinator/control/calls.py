@@ -233,7 +233,7 @@ class Load(MemberCall[Worker]):
             )
             loads.append((plan.spec, replica.stages, plan.is_new and plan.spec.hand_back, address))
             if plan.is_new and all(each.state is State.PENDING for each in plan.replicas):
-                logger.info("Loading partitions")
+                logger.info("Loading %s", plan.spec.name)
             replica.state, replica.source = State.LOADING, source
 
     def end(self, observed: Observed, outcome: Sequence[Error | None] | Error, now: float) -> None:
@@ -263,7 +263,7 @@ class Load(MemberCall[Worker]):
         if replica.plan.is_new:
             states = [each.state for each in replica.plan.replicas]
             done = len(states) - states.count(State.PENDING) - states.count(State.LOADING)
-            logger.info("Loading partitions (%d of %d workers done)", done, len(states))
+            logger.info("Loading %s (%d of %d workers done)", replica.plan.spec.name, done, len(states))
 
     def _crashed(self, observed: Observed, replica: Replica, now: float) -> None:
         replica.crashes, name = replica.crashes + 1, replica.plan.spec.name
