@@ -41,7 +41,9 @@ class ElementwiseBackend(Backend):
             tensor = graph.tensors[name]
             if tensor.dtype != np.float32:
                 return f"it takes only float32, not {tensor.dtype}"
-            if tensor.shape is None or len(tensor.shape) > self.options["max_rank"]:
+            if tensor.shape is None:
+                return "it must know how many dimensions each tensor has"
+            if len(tensor.shape) > self.options["max_rank"]:
                 return f"it takes at most {self.options['max_rank']} dimensions"
         return None
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dinfer
-from tests.support.models import floats
+from tests.support.models import floats, onnx_file
 from tests.support.processes import ROOT, run, running
 
 
@@ -55,6 +55,14 @@ def test_it_takes_its_share_of_a_plan(project):
     partitions = json.loads(result.stdout)["partitions"]
     assert [partition["backend"] for partition in partitions] == ["elementwise", "onnxruntime", "elementwise"]
     assert partitions[1]["layers"][-1]["refusals"] == {"elementwise": "it has no kernel for this operator"}
+
+
+def test_it_tells_an_unknown_rank_from_one_that_is_too_high(project, tmp_path):
+    text = """(float[4] x, int64[n] sizes) => (float y) {
+        a = Reshape(x, sizes) b = Relu(a) y = ReduceSum<keepdims = 0>(b) }"""
+    flags = "-c", "elementwise,onnxruntime", "--tune-seconds", 0
+    result = run("plan", onnx_file(tmp_path, text), *flags, **with_plug_in(project))
+    assert "it must know how many dimensions" in result.stdout, result.stdout + result.stderr
 
 
 def test_it_serves_from_a_worker_though_it_is_not_installed_here(project, ray_address):
