@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,9 @@ for name in (
     os.environ.pop(name, None)
 for name in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[name]
+
+# A shell starts a background job with SIGINT ignored, which the tests of Ctrl-C would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(

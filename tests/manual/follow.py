@@ -21,13 +21,15 @@ VALUE = re.compile(r"-?\d\.\d{6,}")  # of a tensor, where any other fraction is 
 
 
 def shows(printed, shown, exact_counts=True):
-    """`...` stands for anything, and spaces may differ."""
-    parts = re.split(rf"(\.\.\.|\s+|─+|{NUMBER})", shown.strip())
+    """`...` stands for anything. Spaces may differ, and so may times and shares of a time."""
+    parts = re.split(rf"(\.\.\.|\s+|─+|{NUMBER}%?)", shown.strip())
     values = [float(part) for part in parts if VALUE.fullmatch(part)]
 
     def pattern(part):
         if VALUE.fullmatch(part):
             return f"({NUMBER})"
+        if re.fullmatch(f"{NUMBER}%", part):
+            return f"{NUMBER}%"
         if re.fullmatch(NUMBER, part) and ("." in part or not exact_counts):
             return NUMBER
         return (
