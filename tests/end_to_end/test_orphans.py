@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from dinfer.ir.dialects.files import read_model
 from dinfer.runtime import settings
 from dinfer.runtime.wire.tokens import user_token
 from dinfer.runtime.wiring import wire_alone
+from dinfer.serving.coordinator import worker_client
 from dinfer.serving.coordinator.worker_client import WorkerClient
+from dinfer_workers.orphans import Orphans
 from dinfer_workers.worker import Worker
 from tests.support.models import onnx_file
 from tests.support.processes import wait_until
@@ -51,6 +54,27 @@ def test_the_plan_of_a_server_that_is_gone_is_unloaded_and_no_other(path):
         killed.close()
 
 
+def test_a_worker_whose_python_is_busy_is_not_lost(shorten, monkeypatch):
+    """As while an engine compiles with the GIL held: only the core answers."""
+
+    def renew_slowly(_, plan_ids):
+        time.sleep(0.2)
+        renewals.append(plan_ids)
+        return []
+
+    renewals = []
+    shorten(timers.RENEWAL, 0.01)
+    monkeypatch.setattr(worker_client, "_PROBE_SECONDS", 0.05)
+    with (
+        start_worker() as worker,
+        contextlib.closing(WorkerClient(worker.address, user_token(), standalone=True)) as client,
+    ):
+        monkeypatch.setattr(Orphans, "renew", renew_slowly)
+        (watch := threading.Thread(target=client.wait_until_lost, daemon=True)).start()
+        wait_until(lambda: len(renewals) >= 3 or not watch.is_alive())
+        assert watch.is_alive()
+
+
 @pytest.mark.usefixtures("ray_address")
 def test_a_server_loads_again_whatever_its_worker_has_lost(path, monkeypatch):
     def answers():
@@ -69,6 +93,6 @@ def test_a_server_loads_again_whatever_its_worker_has_lost(path, monkeypatch):
                 worker = running.enter_context(start_worker(port))
                 wait_until(lambda: replacements() == restarts and answers())  # noqa: B023
             with monkeypatch.context() as cut_off:
-                cut_off.setattr(WorkerClient, "is_still_there", lambda _: True)
+                cut_off.setattr(WorkerClient, "_renew", lambda *_: True)
                 wait_until(lambda: not models_on(worker))
             wait_until(lambda: replacements() == 3 and answers())

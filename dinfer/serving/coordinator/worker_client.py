@@ -62,12 +62,7 @@ class WorkerClient:
 
         With `wait`, a connection that has broken gets the time to be made again.
         """
-        request = pb.DescribeRequest(plans_in_use=list(self._plans), brief=True)
-        try:
-            info = self._call("Describe", request, _PROBE_SECONDS, wait)
-        except Error:
-            return False
-        return info.id == self.info.id and not info.expired_plans
+        return self._renew(_PROBE_SECONDS, wait)
 
     def wait_for_notice(self) -> str:
         """Why the worker is to stop. It raises if the worker dies, freezes or is cut off first."""
@@ -82,9 +77,9 @@ class WorkerClient:
 
         def frames() -> Iterator[Frame]:
             yield Frame(hello=f"coordinator {secrets.token_hex(8)}")
-            # Only a standalone worker's plans expire. Another's silence may be a model that keeps the GIL.
-            period = timers.RENEWAL.seconds if self.standalone else None
-            while not ended.wait(period) and self.is_still_there():
+            period = timers.RENEWAL.seconds if self.standalone else None  # no other worker's plans expire
+            # A renewal has no deadline, since an engine may keep the GIL. Pings tell that from a freeze.
+            while not ended.wait(period) and self._renew(None):
                 pass
 
         with contextlib.suppress(grpc.RpcError, ValueError):  # the latter once the channel is closed
@@ -151,6 +146,14 @@ class WorkerClient:
                 self.unload(plan_id)
         self._closed = True
         self._channel.close()
+
+    def _renew(self, seconds: float | None, wait: bool = False) -> bool:
+        request = pb.DescribeRequest(plans_in_use=list(self._plans), brief=True)
+        try:
+            info = self._call("Describe", request, seconds, wait)
+        except Error:
+            return False
+        return info.id == self.info.id and not info.expired_plans
 
     def _call(
         self, method: str, request: Any, seconds: float | None = _QUICK_SECONDS, wait: bool = False
