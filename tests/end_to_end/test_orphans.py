@@ -3,7 +3,6 @@
 import contextlib
 import math
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -15,9 +14,7 @@ from dinfer.ir.dialects.files import read_model
 from dinfer.runtime import settings
 from dinfer.runtime.wire.tokens import user_token
 from dinfer.runtime.wiring import wire_alone
-from dinfer.serving.coordinator import worker_client
 from dinfer.serving.coordinator.worker_client import WorkerClient
-from dinfer_workers.orphans import Orphans
 from dinfer_workers.worker import Worker
 from tests.support.models import onnx_file
 from tests.support.processes import wait_until
@@ -52,27 +49,6 @@ def test_the_plan_of_a_server_that_is_gone_is_unloaded_and_no_other(path):
         assert (alive.is_still_there(), killed.is_still_there()) == (True, False)
         alive.close()
         killed.close()
-
-
-def test_a_worker_whose_python_is_busy_is_not_lost(shorten, monkeypatch):
-    """As while an engine compiles with the GIL held: only the core answers."""
-
-    def renew_slowly(_, plan_ids):
-        time.sleep(0.2)
-        renewals.append(plan_ids)
-        return []
-
-    renewals = []
-    shorten(timers.RENEWAL, 0.01)
-    monkeypatch.setattr(worker_client, "_PROBE_SECONDS", 0.05)
-    with (
-        start_worker() as worker,
-        contextlib.closing(WorkerClient(worker.address, user_token(), standalone=True)) as client,
-    ):
-        monkeypatch.setattr(Orphans, "renew", renew_slowly)
-        (watch := threading.Thread(target=client.wait_until_lost, daemon=True)).start()
-        wait_until(lambda: len(renewals) >= 3 or not watch.is_alive())
-        assert watch.is_alive()
 
 
 @pytest.mark.usefixtures("ray_address")

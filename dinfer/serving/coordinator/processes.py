@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dinfer.errors import Error, UnavailableError
+from dinfer.errors import DeadlineError, Error, UnavailableError
 from dinfer.serving.coordinator.control import calls
 from dinfer.serving.coordinator.control.observed import Process, Verdict, Worker
 from dinfer.serving.coordinator.launchers import GatewayHandle, Gateways, Launcher
@@ -171,7 +171,7 @@ def _link(client: WorkerClient, peer: WorkerClient | None) -> bool:
         return False
     try:
         client.connect(peer)
-    except UnavailableError:
+    except (UnavailableError, DeadlineError):  # either may be busy, with an engine that holds the GIL
         if client.is_still_there() and peer.is_still_there():
             raise
         return False
