@@ -118,6 +118,6 @@ $(PEERS) $(GENAI): .venv/environments/%/installed: $(CONTENDERS)/requirements-%.
 	$(BIN)/python -m pip --python $(@D) install --quiet --no-deps --only-binary :all: --requirement $<
 	touch $@
 
-bench: install $(if $(filter peers,$(BENCHMARKS)),peers) $(if $(filter generation,$(BENCHMARKS)),genai)
+bench: install $(if $(filter peers front pipelines loadtest,$(BENCHMARKS)),peers) $(if $(filter generation,$(BENCHMARKS)),genai)
 	@failed=; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; done; \
 		[ -z "$$failed" ] || { echo "Failed, or missed a target:$$failed" >&2; exit 1; }

@@ -15,6 +15,7 @@ import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
 from dinfer.ir.dialects.hub import download
+from dinfer_workers.backends.onnxruntime.saturation import kernels_saturate
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 MINILM_NAME = "MiniLM 1x128"
@@ -44,7 +45,8 @@ def bare_engine(
     if path.suffix == ".onnx":
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        if kernels_saturate():  # elsewhere it would only slow the engine down
+            options.add_session_config_entry("session.x64quantprecision", "1")
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         return lambda: session.run(None, inputs)
     interpreter = Interpreter(str(path), num_threads=threads)
